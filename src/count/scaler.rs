@@ -1,0 +1,105 @@
+//! Scaling for multiplexing, one interval at a time: scaling lifetime totals would make counters fall.
+
+/// One nanosecond that was counted stands for at most this many that were not.
+const MAX_STRETCH: u64 = 100;
+/// How much uncounted time waits for a rate to estimate it with, and how far a past rate reaches.
+const CARRY_NS: u64 = 1_000_000_000;
+
+/// What a group counted in an interval.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Delta {
+    pub counts: Vec<u64>,
+    /// Nanoseconds on the PMU.
+    pub ran: u64,
+    /// Nanoseconds enabled but off the PMU.
+    pub missed: u64,
+}
+
+impl Delta {
+    #[inline]
+    pub fn add(&mut self, counts: impl ExactSizeIterator<Item = u64>, ran: u64, missed: u64) {
+        self.counts.resize(self.counts.len().max(counts.len()), 0);
+        self.counts.iter_mut().zip(counts).for_each(|(total, count)| *total += count);
+        self.ran += ran;
+        self.missed += missed;
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Scaler {
+    /// Counts that have not yet given a rate, and the uncounted time that waits for one.
+    pending: Delta,
+    /// Counts per nanosecond.
+    rates: Vec<f64>,
+    reach: u64,
+}
+
+impl Scaler {
+    /// The interval's counts, plus an estimate for as much uncounted time as there is evidence for.
+    /// `None` while nothing is known.
+    pub fn scale(&mut self, delta: &Delta) -> Option<Vec<f64>> {
+        self.pending.missed = self.pending.missed.min(CARRY_NS);
+        self.pending.add(delta.counts.iter().copied(), delta.ran, delta.missed);
+        let Delta { counts, ran, missed } = &mut self.pending;
+        let stretch = ran.saturating_mul(MAX_STRETCH);
+        if *ran > 0 && stretch >= *missed {
+            self.rates = counts.iter_mut().map(|count| std::mem::take(count) as f64 / *ran as f64).collect();
+            self.reach = stretch.min(*missed + CARRY_NS);
+            *ran = 0;
+        }
+        let estimated = self.reach.min(*missed);
+        self.reach -= estimated;
+        *missed -= estimated;
+        let value = |index: usize| {
+            let estimate = self.rates.get(index).map_or(0.0, |rate| (rate * estimated as f64).round());
+            delta.counts.get(index).map_or(0.0, |count| *count as f64) + estimate
+        };
+        (delta.ran > 0 || estimated > 0).then(|| (0..counts.len()).map(value).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MS: u64 = 1_000_000;
+
+    fn step(scaler: &mut Scaler, count: u64, ran: u64, missed: u64) -> Option<f64> {
+        scaler.scale(&Delta { counts: vec![count], ran, missed }).map(|values| values[0])
+    }
+
+    #[test]
+    fn counter_never_falls_when_coverage_rises() {
+        let scaler = &mut Scaler::default();
+        assert_eq!(step(scaler, 1000, 100 * MS, 900 * MS), Some(10_000.0));
+        assert_eq!(step(scaler, 5, 1000 * MS, 0), Some(5.0));
+    }
+
+    #[test]
+    fn no_running_time_is_unknown_and_a_sliver_makes_no_spike() {
+        let scaler = &mut Scaler::default();
+        assert_eq!(step(scaler, 0, 0, 0), None);
+        assert_eq!(step(scaler, 0, 0, 500 * MS), None);
+        assert_eq!(step(scaler, 900, 1000, 400 * MS), Some(900.0));
+    }
+
+    #[test]
+    fn a_starved_group_is_estimated_for_a_second_at_most() {
+        let scaler = &mut Scaler::default();
+        step(scaler, 5000, 5000 * MS, 0);
+        assert_eq!(step(scaler, 0, 0, 5000 * MS), Some(1000.0));
+        assert_eq!(step(scaler, 0, 0, 5000 * MS), None);
+    }
+
+    #[test]
+    fn a_steady_rate_comes_out_whole_however_the_time_is_cut() {
+        let mut rng = fastrand::Rng::with_seed(2);
+        let (scaler, mut total, mut time) = (&mut Scaler::default(), 0.0, 0);
+        for ran in (0..2000).map(|_| rng.u64(..3) * 10 * MS).chain([1000 * MS]).collect::<Vec<_>>() {
+            let missed = rng.u64(..50) * MS;
+            total += step(scaler, 3 * ran, ran, missed).unwrap_or(0.0);
+            time += ran + missed;
+        }
+        assert_eq!(total, 3.0 * time as f64);
+    }
+}

@@ -1,0 +1,8 @@
+//! Event names, presets and formulas, resolved against a host.
+
+mod presets;
+mod resolve;
+mod vendor;
+
+pub use presets::{Recipe, recipe};
+pub use resolve::{Entry, Home, Resolved, Resolver};

@@ -1,0 +1,134 @@
+//! Processes, as procfs shows them. Any of them may be gone by the time it is read.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::{Host, keyed, list, read};
+use crate::model::{FileId, Mapping, Pid, Text, text};
+
+#[derive(Clone, Debug)]
+pub struct ProcessInfo {
+    pub pid: Pid,
+    pub parent: Pid,
+    pub name: Text,
+    /// In ticks since boot. With the pid, it names one process for good.
+    pub started: u64,
+    pub zombie: bool,
+}
+
+/// What the agent itself uses.
+#[derive(Clone, Copy, Debug)]
+pub struct Usage {
+    pub cpu: Duration,
+    pub resident: Option<u64>,
+    pub descriptors: Option<usize>,
+    pub max_descriptors: Option<u64>,
+}
+
+/// One line of `maps`, if it is executable. The path is bytes, and may hold spaces.
+fn mapping(line: &[u8]) -> Option<Mapping> {
+    let mut fields = line.splitn(6, |byte| *byte == b' ');
+    let mut field = || std::str::from_utf8(fields.next()?).ok();
+    let hex = |digits| u64::from_str_radix(digits, 16).ok();
+    let ((start, end), permissions) = (field()?.split_once('-')?, field()?);
+    permissions.contains('x').then_some(())?;
+    let (offset, _device, inode) = (hex(field()?)?, field()?, field()?.parse().ok()?);
+    let path = OsStr::from_bytes(fields.next().unwrap_or_default().trim_ascii_start()).into();
+    Some(Mapping { start: hex(start)?, end: hex(end)?, offset, path, file: FileId::Inode(inode), mapped: None })
+}
+
+impl Host {
+    pub fn process_file(&self, pid: Pid, name: &str) -> PathBuf {
+        self.proc.join(format!("{pid}/{name}"))
+    }
+
+    pub fn processes(&self) -> Vec<ProcessInfo> {
+        list(&self.proc).iter().filter_map(|name| self.process(name.parse().ok()?)).collect()
+    }
+
+    pub fn process(&self, pid: Pid) -> Option<ProcessInfo> {
+        let stat = std::fs::read(self.process_file(pid, "stat")).ok()?;
+        // The name may hold anything, parentheses too.
+        let (open, close) = (stat.iter().position(|byte| *byte == b'(')?, stat.iter().rposition(|byte| *byte == b')')?);
+        let fields: Vec<_> = std::str::from_utf8(&stat[close + 1..]).ok()?.split_whitespace().collect();
+        Some(ProcessInfo {
+            pid,
+            parent: fields.get(1)?.parse().ok()?,
+            name: text(stat.get(open + 1..close)?),
+            started: fields.get(19)?.parse().ok()?,
+            zombie: fields[0] == "Z" && fields[17] == "1",
+        })
+    }
+
+    pub fn threads(&self, pid: Pid) -> Vec<Pid> {
+        list(self.process_file(pid, "task")).iter().filter_map(|name| name.parse().ok()).collect()
+    }
+
+    /// The last number of a line of `status`.
+    fn status(&self, pid: Pid, key: &str) -> Option<Pid> {
+        keyed(&read(self.process_file(pid, "status"))?, key)?.split_whitespace().last()?.parse().ok()
+    }
+
+    pub fn process_of(&self, tid: Pid) -> Option<Pid> {
+        self.status(tid, "Tgid")
+    }
+
+    /// The id that a process has in its own pid namespace.
+    pub fn own_pid(&self, pid: Pid) -> Option<Pid> {
+        self.status(pid, "NSpid")
+    }
+
+    /// The executable mappings.
+    pub fn mappings(&self, pid: Pid) -> std::io::Result<Vec<Mapping>> {
+        Ok(std::fs::read(self.process_file(pid, "maps"))?.split(|byte| *byte == b'\n').filter_map(mapping).collect())
+    }
+
+    /// The agent's own executable mappings.
+    pub fn own_mappings() -> Vec<Mapping> {
+        std::fs::read("/proc/self/maps").unwrap_or_default().split(|byte| *byte == b'\n').filter_map(mapping).collect()
+    }
+
+    /// The user that owns the files which a process makes.
+    pub fn user_of(&self, pid: Pid) -> Option<u32> {
+        self.status(pid, "Uid")
+    }
+
+    /// The time that all CPUs spent on anything but idling.
+    pub fn busy_time(&self) -> Option<Duration> {
+        let stat = read(self.proc.join("stat"))?;
+        let ticks: Vec<u64> = stat.lines().next()?.split_whitespace().filter_map(|field| field.parse().ok()).collect();
+        let [user, nice, system, _idle, _iowait, irq, softirq, ..] = ticks[..] else { return None };
+        Some(Duration::from_millis((user + nice + system + irq + softirq) * 1000 / rustix::param::clock_ticks_per_second()))
+    }
+
+    pub fn usage(&self) -> Usage {
+        let pages = read(self.proc.join("self/statm")).and_then(|statm| statm.split(' ').nth(1)?.parse::<u64>().ok());
+        Usage {
+            cpu: rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime).try_into().unwrap_or_default(),
+            resident: pages.map(|pages| pages * rustix::param::page_size() as u64),
+            // The listing's own descriptor is not counted.
+            descriptors: std::fs::read_dir(self.proc.join("self/fd")).ok().map(|entries| entries.count().saturating_sub(1)),
+            max_descriptors: rustix::process::getrlimit(rustix::process::Resource::Nofile).current,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn hostile_names_and_paths_are_read_whole() {
+        let stat = format!("7 (a) S 9 (\n) R 3 {} 55 0", "0 ".repeat(17));
+        let maps = b"1000-2000 r-xp 00003000 08:01 12     /a b/\xff (deleted)\n2000-3000 rw-p 0 08:01 12 /data\n5000-6000 rwxp 0 00:00 0 \n";
+        let root = crate::host::fake_root([("proc/7/stat", stat.as_bytes()), ("proc/7/maps", maps)]);
+        let host = Host::under(root.path());
+        let process = host.process(7).unwrap();
+        assert_eq!((&*process.name, process.parent, process.started), ("a) S 9 (\n", 3, 55));
+        let mappings = host.mappings(7).unwrap();
+        assert_eq!((mappings.len(), mappings[0].offset), (2, 0x3000));
+        assert_eq!(mappings[0].path.as_os_str().as_bytes(), b"/a b/\xff (deleted)");
+    }
+}

@@ -1,0 +1,36 @@
+//! Waiting on rings, in a way that another thread can cut short.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+
+pub struct Bell(OwnedFd);
+
+impl Bell {
+    pub fn new() -> std::io::Result<Self> {
+        Ok(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
+    }
+
+    pub fn ring(&self) {
+        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
+    }
+
+    pub fn silence(&self) {
+        let _ = rustix::io::read(&self.0, &mut [0; 8]);
+    }
+
+    pub fn fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// Sleeps until one of the descriptors is readable, or the time is up.
+pub fn wait<'a>(descriptors: impl Iterator<Item = BorrowedFd<'a>>, timeout: Duration) {
+    let mut descriptors: Vec<_> = descriptors.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+    let polled = poll(&mut descriptors, Timespec::try_from(timeout).ok().as_ref());
+    // A dead event reports a hang-up for ever, which must not become a busy loop.
+    if polled != Ok(0) && !descriptors.iter().any(|fd| fd.revents().contains(PollFlags::IN)) {
+        std::thread::sleep(timeout.min(Duration::from_millis(20)));
+    }
+}

@@ -1,0 +1,90 @@
+//! perf descriptors, ring and AUX buffers: the only `unsafe`, behind a narrow trait.
+#![allow(unsafe_code)]
+
+mod bell;
+mod linux;
+mod refusal;
+mod ring;
+
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+pub use linux::{Linux, release_freed_memory};
+pub use bell::{Bell, wait};
+pub use ring::{AuxBuffer, Ring};
+
+use crate::host::{Hierarchy, Host, Tree, Watch};
+use crate::identity::Directory;
+use crate::model::{Attr, CpuId, Pid, Problem};
+
+/// The machine that groups and sessions run on: real, or made up by a test.
+#[derive(Clone)]
+pub struct Node {
+    pub host: Arc<Host>,
+    pub kernel: Arc<dyn Kernel>,
+    pub directory: Arc<Directory>,
+}
+
+impl Node {
+    /// Reads the host. Its cgroups stay current for as long as someone updates the watch.
+    pub fn new(host: Host, kernel: Arc<dyn Kernel>) -> (Self, Watch) {
+        let tree = Arc::new(Tree::new(Hierarchy::find(&host)));
+        let watch = Watch::new(&host, tree.clone());
+        (Self { host: Arc::new(host), kernel, directory: Arc::new(Directory::new(tree)) }, watch)
+    }
+
+    pub fn real() -> (Self, Watch) {
+        Self::new(Host::under("/".as_ref()), Arc::new(Linux))
+    }
+
+    /// Explains an error of opening an event with this attr.
+    pub fn explain(&self, attr: &Attr, error: &io::Error) -> Problem {
+        refusal::explain(&self.host, attr, error)
+    }
+}
+
+/// Whose events to count.
+#[derive(Clone, Copy, Debug)]
+pub enum Target<'a> {
+    Cpu(CpuId),
+    /// The cgroup's open folder.
+    Cgroup(BorrowedFd<'a>, CpuId),
+    /// Thread 0 is the calling one.
+    Thread(Pid, Option<CpuId>),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Control<'a> {
+    /// For a leader, this starts or stops its whole group.
+    Enable,
+    Disable,
+    Period(u64),
+    /// Write records to another event's ring.
+    Output(BorrowedFd<'a>),
+    Filter(&'a std::ffi::CStr),
+}
+
+/// `perf_event_open`.
+pub trait Kernel: Send + Sync {
+    fn open(&self, attr: &Attr, target: Target, leader: Option<&dyn Event>) -> io::Result<Box<dyn Event>>;
+}
+
+/// An open event. Dropping it closes it.
+pub trait Event: Send {
+    /// The descriptor to map.
+    fn fd(&self) -> BorrowedFd<'_>;
+
+    /// The descriptor that turns readable when the ring should be drained.
+    fn wakeup(&self) -> BorrowedFd<'_> {
+        self.fd()
+    }
+
+    /// Reads the counts, and returns how many words they took.
+    fn read(&self, words: &mut [u64]) -> io::Result<usize>;
+
+    fn control(&self, control: Control) -> io::Result<()>;
+
+    /// The id that its records carry.
+    fn id(&self) -> io::Result<u64>;
+}

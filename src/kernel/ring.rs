@@ -1,0 +1,153 @@
+//! The memory that an event shares with the kernel.
+
+use std::io;
+use std::mem::offset_of;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+
+use perf_event_open_sys::bindings::perf_event_mmap_page as Page;
+use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+use rustix::param::page_size;
+
+use super::Event;
+use crate::decode::{TimeConversion, record};
+
+struct Region {
+    base: *mut u8,
+    len: usize,
+}
+
+// SAFETY: the mapping belongs to no thread.
+unsafe impl Send for Region {}
+
+impl Region {
+    /// Maps `extra` bytes and a buffer of `wanted`, halved until it fits the locked-memory limit.
+    fn map(
+        event: &dyn Event,
+        offset: usize,
+        extra: usize,
+        wanted: usize,
+        announce: impl Fn(usize),
+    ) -> io::Result<Self> {
+        let least = 2 * page_size();
+        let mut size = wanted.next_power_of_two().max(least);
+        loop {
+            announce(size);
+            let (len, protection) = (extra + size, ProtFlags::READ | ProtFlags::WRITE);
+            // SAFETY: a new mapping at an address of the kernel's choice touches no other memory.
+            match unsafe { mmap(std::ptr::null_mut(), len, protection, MapFlags::SHARED, event.fd(), offset as u64) } {
+                Ok(base) => return Ok(Self { base: base.cast(), len }),
+                Err(rustix::io::Errno::PERM | rustix::io::Errno::NOMEM) if size > least => size /= 2,
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
+
+    /// The `len` bytes from `position` of the circular buffer that follows `skip` bytes, in up to two pieces.
+    /// The caller asks only for bytes between the tail and the head.
+    fn pieces(&self, skip: usize, position: u64, len: usize) -> [&[u8]; 2] {
+        let size = self.len - skip;
+        let (start, len) = (position as usize & (size - 1), len.min(size));
+        let first = len.min(size - start);
+        // SAFETY: both pieces lie within the mapping, and the kernel leaves them alone until the tail passes them.
+        unsafe {
+            let data = self.base.add(skip);
+            [std::slice::from_raw_parts(data.add(start), first), std::slice::from_raw_parts(data, len - first)]
+        }
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours, and every borrow of it has ended.
+        let _ = unsafe { munmap(self.base.cast(), self.len) };
+    }
+}
+
+/// An event's control page and ring of records.
+pub struct Ring {
+    region: Region,
+    page: usize,
+    /// A record that wraps is put together here.
+    joined: Vec<u8>,
+}
+
+impl Ring {
+    pub fn map(event: &dyn Event, wanted: usize) -> io::Result<Self> {
+        let page = page_size();
+        Ok(Self { region: Region::map(event, 0, page, wanted, |_| ())?, page, joined: Vec::new() })
+    }
+
+    fn word(&self, offset: usize) -> &AtomicU64 {
+        // SAFETY: callers give the offsets of aligned words of the control page, which lives as long as `self`.
+        unsafe { AtomicU64::from_ptr(self.region.base.add(offset).cast()) }
+    }
+
+    /// Hands over each waiting record, then frees their room.
+    pub fn drain(&mut self, mut each: impl FnMut(&[u8])) {
+        let head = self.word(offset_of!(Page, data_head)).load(Ordering::Acquire);
+        let mut tail = self.word(offset_of!(Page, data_tail)).load(Ordering::Relaxed);
+        while tail < head {
+            // Records are multiples of 8 bytes, so a header never wraps.
+            let size = record::header(self.region.pieces(self.page, tail, record::HEADER_LEN)[0]).map_or(0, |header| header.1);
+            if size < record::HEADER_LEN || size as u64 > head - tail {
+                break;
+            }
+            match self.region.pieces(self.page, tail, size) {
+                [whole, []] => each(whole),
+                pieces => {
+                    self.joined.clear();
+                    pieces.iter().for_each(|piece| self.joined.extend_from_slice(piece));
+                    each(&self.joined);
+                }
+            }
+            tail += size as u64;
+        }
+        self.word(offset_of!(Page, data_tail)).store(head, Ordering::Release);
+    }
+
+    /// How to turn hardware timestamps into record times, where the kernel offers it.
+    pub fn time_conversion(&self) -> Option<TimeConversion> {
+        const TIME_ZERO: u64 = 1 << 4;
+        const TIME_SHORT: u64 = 1 << 5;
+        // SAFETY: the sequence lock is an aligned field of the control page.
+        let lock = unsafe { AtomicU32::from_ptr(self.region.base.add(offset_of!(Page, lock)).cast()) };
+        let load = |offset| self.word(offset).load(Ordering::Acquire);
+        loop {
+            let sequence = lock.load(Ordering::Acquire);
+            let capabilities = load(offset_of!(Page, __bindgen_anon_1));
+            // One word holds the counter's width, the shift and the multiplier.
+            let scale = load(offset_of!(Page, pmc_width));
+            let short = (load(offset_of!(Page, time_cycles)), load(offset_of!(Page, time_mask)));
+            let conversion = TimeConversion {
+                shift: (scale >> 16 & 0xffff) as u32,
+                mult: scale >> 32,
+                zero: load(offset_of!(Page, time_zero)),
+                short: (capabilities & TIME_SHORT != 0).then_some(short),
+            };
+            if sequence % 2 == 0 && lock.load(Ordering::Acquire) == sequence {
+                return (capabilities & TIME_ZERO != 0).then_some(conversion);
+            }
+        }
+    }
+}
+
+/// The buffer into which a tracing PMU writes by itself. Its head and tail are in the ring's control page.
+pub struct AuxBuffer(Region);
+
+impl AuxBuffer {
+    pub fn map(event: &dyn Event, ring: &Ring, wanted: usize) -> io::Result<Self> {
+        ring.word(offset_of!(Page, aux_offset)).store(ring.region.len as u64, Ordering::Release);
+        let announce = |size| ring.word(offset_of!(Page, aux_size)).store(size as u64, Ordering::Release);
+        Region::map(event, ring.region.len, 0, wanted, announce).map(Self)
+    }
+
+    /// Copies out what was written, with its position in the stream, and frees the room.
+    pub fn drain(&mut self, ring: &Ring) -> (u64, Vec<u8>) {
+        let head = ring.word(offset_of!(Page, aux_head)).load(Ordering::Acquire);
+        let tail = ring.word(offset_of!(Page, aux_tail)).load(Ordering::Relaxed);
+        let bytes = self.0.pieces(0, tail, head.wrapping_sub(tail) as usize).concat();
+        ring.word(offset_of!(Page, aux_tail)).store(head, Ordering::Release);
+        (tail, bytes)
+    }
+}
+

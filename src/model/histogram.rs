@@ -1,0 +1,207 @@
+//! A latency histogram with both classic and exponential buckets.
+
+/// Exponential buckets grow by 2^(2^-3), about 9%.
+pub const NATIVE_SCALE: i32 = 3;
+
+/// The fraction bits of 2^(k/8), for k = 0 to 7: where the buckets of one octave end.
+const OCTAVE: [u64; 8] = [
+    0,
+    0x1_72B8_3C7D_517B,
+    0x3_06FE_0A31_B715,
+    0x4_BFDA_D536_2A27,
+    0x6_A09E_667F_3BCD,
+    0x8_ACE5_422A_A0DB,
+    0xA_E89F_995A_D3AD,
+    0xD_5818_DCFB_A487,
+];
+
+/// What the recorded integers are, and so where the classic bounds lie.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scale {
+    /// Bounds 8, 16, ... 4096.
+    Cycles,
+    /// Published in seconds, with bounds 4 µs, 16 µs, ... 4.19 s.
+    Nanoseconds,
+}
+
+impl Scale {
+    fn bounds(self) -> usize {
+        match self {
+            Self::Cycles => 10,
+            Self::Nanoseconds => 11,
+        }
+    }
+
+    fn bound(self, index: usize) -> u64 {
+        match self {
+            Self::Cycles => 8 << index,
+            Self::Nanoseconds => 4000 << (2 * index),
+        }
+    }
+
+    #[inline]
+    fn bucket(self, value: u64) -> usize {
+        let below = value.saturating_sub(1);
+        let index = match self {
+            Self::Cycles => 64 - (below >> 3).leading_zeros(),
+            Self::Nanoseconds => (64 - (below / 4000).leading_zeros()).div_ceil(2),
+        };
+        self.bounds().min(index as usize)
+    }
+
+    #[inline]
+    fn publish(self, value: u64) -> f64 {
+        match self {
+            Self::Cycles => value as f64,
+            Self::Nanoseconds => value as f64 / 1e9,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Histogram {
+    scale: Scale,
+    sum: u64,
+    classic: [u64; 12],
+    zeros: u64,
+    first: i32,
+    native: Vec<u64>,
+}
+
+impl Histogram {
+    pub fn new(scale: Scale) -> Self {
+        Self { scale, sum: 0, classic: [0; 12], zeros: 0, first: 0, native: Vec::new() }
+    }
+
+    #[inline]
+    pub fn record(&mut self, value: u64, times: u64) {
+        self.sum = self.sum.saturating_add(value.saturating_mul(times));
+        self.classic[self.scale.bucket(value)] += times;
+        if value == 0 {
+            self.zeros += times;
+            return;
+        }
+        let bits = self.scale.publish(value).to_bits();
+        let fraction = bits & ((1 << 52) - 1);
+        let step = OCTAVE.iter().filter(|end| **end < fraction).count();
+        *self.slot(((bits >> 52) as i32 - 1023) * 8 + step as i32) += times;
+    }
+
+    #[inline]
+    fn slot(&mut self, index: i32) -> &mut u64 {
+        if self.native.is_empty() {
+            self.first = index;
+        }
+        if index < self.first {
+            self.native.splice(0..0, std::iter::repeat_n(0, (self.first - index) as usize));
+            self.first = index;
+        }
+        let at = (index - self.first) as usize;
+        if at >= self.native.len() {
+            self.native.resize(at + 1, 0);
+        }
+        &mut self.native[at]
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        self.sum = self.sum.saturating_add(other.sum);
+        self.combine(other, |own, other| own + other);
+    }
+
+    /// What was recorded after `earlier`, an older state of this histogram.
+    #[must_use]
+    pub fn since(&self, earlier: &Self) -> Self {
+        let mut delta = self.clone();
+        delta.sum = self.sum.saturating_sub(earlier.sum);
+        delta.combine(earlier, u64::saturating_sub);
+        delta
+    }
+
+    fn combine(&mut self, other: &Self, op: fn(u64, u64) -> u64) {
+        self.zeros = op(self.zeros, other.zeros);
+        for (own, other) in self.classic.iter_mut().zip(other.classic) {
+            *own = op(*own, other);
+        }
+        for (index, count) in (other.first..).zip(&other.native) {
+            let slot = self.slot(index);
+            *slot = op(*slot, *count);
+        }
+    }
+
+    pub fn count(&self) -> u64 {
+        self.classic.iter().sum()
+    }
+
+    pub fn sum(&self) -> f64 {
+        self.scale.publish(self.sum)
+    }
+
+    /// Each bucket's upper bound and its own count. The last bound is infinite.
+    pub fn classic(&self) -> impl Iterator<Item = (f64, u64)> {
+        let bounds = (0..self.scale.bounds()).map(|index| self.scale.publish(self.scale.bound(index)));
+        bounds.chain([f64::INFINITY]).zip(self.classic)
+    }
+
+    /// The index of the first exponential bucket, and the counts from there on. Bucket `i` ends at 2^(i/8).
+    pub fn native(&self) -> (i32, &[u64]) {
+        (self.first, &self.native)
+    }
+
+    pub fn zeros(&self) -> u64 {
+        self.zeros
+    }
+
+    /// The upper end of the exponential bucket that holds the quantile.
+    pub fn quantile(&self, q: f64) -> f64 {
+        let rank = (q * self.count() as f64).ceil() as u64;
+        let mut seen = self.zeros;
+        let mut end = 0.0;
+        for (index, count) in (self.first..).zip(&self.native) {
+            if seen >= rank {
+                break;
+            }
+            seen += count;
+            end = (f64::from(index) / 8.0).exp2();
+        }
+        end
+    }
+
+    /// Lines in the text exposition: the buckets, the sum and the count.
+    pub fn lines(&self) -> usize {
+        self.scale.bounds() + 3
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_value_lands_in_the_buckets_that_hold_it() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for scale in [Scale::Cycles, Scale::Nanoseconds] {
+            let edges = (0..scale.bounds()).flat_map(|i| [scale.bound(i), scale.bound(i) + 1]);
+            for value in edges.chain((0..5000).map(|_| 1 + (rng.u64(..) >> rng.u32(28..64)))) {
+                let mut histogram = Histogram::new(scale);
+                histogram.record(value, 1);
+                let published = scale.publish(value);
+                assert_eq!(histogram.classic().find(|(bound, _)| published <= *bound).unwrap().1, 1, "{value}");
+                assert_eq!(histogram.native().0, (published.log2() * 8.0).ceil() as i32, "{value}");
+            }
+        }
+    }
+
+    #[test]
+    fn merging_equals_recording_and_since_undoes_it() {
+        let of = |values: &[u64]| {
+            let mut histogram = Histogram::new(Scale::Cycles);
+            values.iter().for_each(|value| histogram.record(*value, 1));
+            histogram
+        };
+        let mut merged = of(&[300, 0]);
+        merged.merge(&of(&[4, 9000]));
+        assert_eq!(merged, of(&[4, 300, 9000, 0]));
+        assert_eq!(merged.since(&of(&[300, 0])), of(&[4, 9000]));
+        assert_eq!(merged.quantile(0.5), 4.0);
+    }
+}

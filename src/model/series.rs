@@ -1,0 +1,165 @@
+//! Series, and the blocks in which sources hand them over.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use super::{Family, Histogram, Text};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Labels(Arc<[(Cow<'static, str>, Text)]>);
+
+impl Labels {
+    pub fn new(pairs: &[(&'static str, &str)]) -> Self {
+        Self::default().and(pairs)
+    }
+
+    #[must_use]
+    pub fn and(&self, pairs: &[(&'static str, &str)]) -> Self {
+        let more = pairs.iter().map(|(key, value)| (Cow::Borrowed(*key), Text::from(*value)));
+        self.0.iter().cloned().chain(more).collect()
+    }
+
+    pub fn pairs(&self) -> &[(Cow<'static, str>, Text)] {
+        &self.0
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.iter().map(|(key, value)| (&**key, &**value))
+    }
+
+    pub fn get(&self, key: &str) -> Option<&str> {
+        self.iter().find(|pair| pair.0 == key).map(|pair| pair.1)
+    }
+}
+
+impl FromIterator<(Cow<'static, str>, Text)> for Labels {
+    fn from_iter<I: IntoIterator<Item = (Cow<'static, str>, Text)>>(pairs: I) -> Self {
+        Self(pairs.into_iter().collect())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
+pub enum CgroupKind {
+    Node,
+    Pod,
+    Container,
+    Unit,
+    Other,
+}
+
+/// A cgroup, with the labels that all its series carry.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Owner {
+    pub path: Text,
+    pub labels: Labels,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Value {
+    Number(f64),
+    Histogram(Arc<Histogram>),
+}
+
+#[derive(Clone, Debug)]
+pub struct Series {
+    pub family: Family,
+    pub labels: Labels,
+    pub value: Value,
+    /// When a counter or histogram began at zero.
+    pub start: SystemTime,
+}
+
+impl Series {
+    pub fn counter(family: Family, labels: Labels, value: f64, start: SystemTime) -> Self {
+        Self { family, labels, value: Value::Number(value), start }
+    }
+
+    pub fn gauge(family: Family, labels: Labels, value: f64) -> Self {
+        Self::counter(family, labels, value, SystemTime::UNIX_EPOCH)
+    }
+
+    pub fn number(&self) -> Option<f64> {
+        match self.value {
+            Value::Number(number) => Some(number),
+            Value::Histogram(_) => None,
+        }
+    }
+}
+
+/// The order of shedding at the series limit: the first goes first, and `Health` never.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Tier {
+    Lingering,
+    Detail,
+    Counts,
+    Health,
+}
+
+/// Series that are kept or shed together.
+#[derive(Clone, Debug)]
+pub struct Block {
+    pub owner: Option<Arc<Owner>>,
+    pub tier: Tier,
+    /// How busy the owner is, as a share of what its source saw.
+    pub activity: f64,
+    pub series: Vec<Series>,
+}
+
+impl Block {
+    /// Series that belong to no cgroup.
+    pub fn unowned(tier: Tier, series: Vec<Series>) -> Self {
+        Self { owner: None, tier, activity: 1.0, series }
+    }
+
+    pub fn lines(&self) -> usize {
+        let lines = |series: &Series| match &series.value {
+            Value::Number(_) => 1,
+            Value::Histogram(histogram) => histogram.lines(),
+        };
+        self.series.iter().map(lines).sum()
+    }
+}
+
+/// Counters and histograms that only grow, each with its own start time.
+#[derive(Clone, Debug, Default)]
+pub struct Totals(BTreeMap<(Family, Labels), (Value, SystemTime)>);
+
+impl Totals {
+    pub fn add(&mut self, family: Family, labels: Labels, amount: f64) {
+        self.merge(family, labels, &Value::Number(amount), SystemTime::now());
+    }
+
+    /// `since` becomes the start time of a series that is new.
+    pub fn merge(&mut self, family: Family, labels: Labels, more: &Value, since: SystemTime) {
+        self.0
+            .entry((family, labels))
+            .and_modify(|(total, _)| match (total, more) {
+                (Value::Number(total), Value::Number(more)) => *total += more,
+                (Value::Histogram(total), Value::Histogram(more)) => Arc::make_mut(total).merge(more),
+                _ => {}
+            })
+            .or_insert_with(|| (more.clone(), since));
+    }
+
+    pub fn dropped(&mut self, source: &str, reason: &str, count: u64) {
+        if count > 0 {
+            self.add(Family::Dropped, Labels::new(&[("source", source), ("reason", reason)]), count as f64);
+        }
+    }
+
+    pub fn contains(&self, family: Family, labels: &Labels) -> bool {
+        self.0.contains_key(&(family, labels.clone()))
+    }
+
+    pub fn series(&self) -> impl Iterator<Item = Series> {
+        self.0.iter().map(|((family, labels), (value, start))| Series {
+            family: *family,
+            labels: labels.clone(),
+            value: value.clone(),
+            start: *start,
+        })
+    }
+}

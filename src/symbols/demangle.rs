@@ -1,0 +1,57 @@
+//! Rust and C++ names. A short mangled name can expand without end, so the output is capped.
+
+use std::fmt::{self, Write};
+
+use super::table::MAX_NAME;
+use crate::model::Text;
+
+struct Capped(String);
+
+impl Write for Capped {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        self.0.push_str(text);
+        if self.0.len() > MAX_NAME { Err(fmt::Error) } else { Ok(()) }
+    }
+}
+
+/// A name that does not demangle stays as it is.
+pub fn demangle(name: &Text) -> Text {
+    // `@plt` and symbol versions follow the mangled part.
+    let (bare, suffix) = name.split_at(name.find('@').unwrap_or(name.len()));
+    let mut out = Capped(String::new());
+    // A C++ name with no parameters reads as Rust too, so old-style Rust must show its hash.
+    let rust = rustc_demangle::try_demangle(bare).ok().filter(|_| bare.starts_with("_R") || bare.contains("17h"));
+    let done = match rust {
+        Some(rust) => write!(out, "{rust:#}").is_ok(),
+        None if bare.starts_with("_Z") => cpp_demangle::Symbol::new(bare)
+            .is_ok_and(|symbol| symbol.structured_demangle(&mut out, &cpp_demangle::DemangleOptions::new().no_return_type()).is_ok()),
+        None => false,
+    };
+    if done { (out.0 + suffix).into() } else { name.clone() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rust_and_cpp_are_demangled_and_the_rest_is_kept() {
+        for (mangled, plain) in [
+            ("_ZN4core3fmt5write17h0123456789abcdefE", "core::fmt::write"),
+            ("_RNvCs1234_3app4main", "app::main"),
+            ("_ZN2ns3addEii@plt", "ns::add(int, int)@plt"),
+            ("main.(*T).f", "main.(*T).f"),
+            ("f", "f"),
+            ("_Zbroken", "_Zbroken"),
+        ] {
+            assert_eq!(&*demangle(&mangled.into()), plain);
+        }
+    }
+
+    #[test]
+    fn a_name_that_doubles_at_each_step_is_left_mangled() {
+        let steps: String = "0123456789ABCDEFGHIJKLMNOPQRSTUVW".chars().map(|n| format!("S_IS{n}_S{n}_E")).collect();
+        let bomb: Text = format!("_Z1f1pIiiE{steps}").into();
+        assert_eq!(demangle(&bomb), bomb);
+    }
+}
