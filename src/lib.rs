@@ -11,3 +11,4 @@ pub mod kernel;
 pub mod events;
 pub mod count;
 pub mod symbols;
+pub mod sample;

@@ -17,7 +17,7 @@ pub use group::{Engine, Group, Per, Preset};
 pub use otlp::{Endpoint, HistogramStyle, Otlp, Protocol};
 pub use scope::{Process, Scope, When};
 pub use session::{BranchFilter, Mode, Operation, RankBy, Session, SessionKind, SpeEvent, SymbolDepth};
-pub use value::{At, Bytes, Listen, Name, OneOrMany, Span};
+pub use value::{At, Bytes, Listen, Name, OneOrMany, Share, Span};
 pub use yaml::{parse_yaml, read_text};
 
 use crate::model::Set;
@@ -133,7 +133,9 @@ impl Config {
         let parsed = read_text(path).and_then(|text| Self::parse(&text));
         let mut config = parsed.map_err(|reason| format!("{}: {reason}", path.display()))?;
         let folder = path.parent().unwrap_or(Path::new(""));
-        for path in config.event_files.iter_mut().chain(&mut config.debug_dirs) {
+        let sessions = config.sessions.iter_mut().flatten().map(|session| &mut session.value);
+        let of_sessions = sessions.flat_map(|session| session.path.iter_mut().chain(&mut session.firmware)).map(|path| &mut path.value);
+        for path in config.event_files.iter_mut().chain(&mut config.debug_dirs).chain(of_sessions) {
             *path = folder.join(&path);
         }
         Ok(config)

@@ -10,7 +10,7 @@ use std::time::Duration;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::de::{self, Deserialize, Deserializer, IntoDeserializer, Visitor};
 
-use crate::syntax::{CpuList, EventSpec, Formula, NameGlob, PathGlob};
+use crate::syntax::{CpuList, EventSpec, Formula, NameGlob, PathGlob, Syscall};
 
 struct TextVisitor<T>(PhantomData<T>);
 
@@ -91,6 +91,22 @@ text_settings! {
     Formula: {"type": "string"},
     NameGlob: {"type": "string"},
     PathGlob: {"type": "string"},
+    Syscall: {"type": "string"},
+    Share: {"type": ["string", "number"], "examples": ["25%", 0.25]},
+}
+
+/// A share of one core, above zero.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Share(pub f64);
+
+impl FromStr for Share {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (number, whole) = text.trim().strip_suffix('%').map_or((text, 1.0), |number| (number, 100.0));
+        let share = number.trim().parse().ok().map(|number: f64| number / whole).filter(|share| *share > 0.0 && *share <= 1.0);
+        share.map(Self).ok_or_else(|| format!("{text:?} must be a share above zero and up to 100%, such as 25% or 0.25"))
+    }
 }
 
 /// A duration from 1 ms to a year.

@@ -1,4 +1,4 @@
-//! Pure bytes-to-records: perf records and files, SPE packets and data source words.
+//! Pure bytes-to-records: perf records and files, SPE packets, data source words, tracepoint formats and TS CPU slices.
 
 mod bytes;
 pub mod data_source;
@@ -7,6 +7,8 @@ pub mod record;
 pub mod spe;
 pub mod spe_access;
 mod time;
+pub mod tracepoint;
+pub mod tscpu;
 
 pub use bytes::{Reader, Words};
 pub use time::TimeConversion;

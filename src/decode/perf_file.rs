@@ -5,6 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use super::record::{HEADER_LEN, header};
+use super::tracepoint::{self, Format};
 use super::{Reader, TimeConversion, Words};
 use crate::model::{Attr, CpuId, Map, Text, text};
 
@@ -30,6 +31,7 @@ pub mod kind {
 
 /// The bits of the header's feature map.
 pub mod feature {
+    pub const TRACING_DATA: u64 = 1;
     pub const BUILD_ID: u64 = 2;
     pub const HOSTNAME: u64 = 3;
     pub const RELEASE: u64 = 4;
@@ -37,7 +39,7 @@ pub mod feature {
     pub const CPUID: u64 = 9;
     pub const EVENT_DESC: u64 = 12;
     pub const PMU_MAPPINGS: u64 = 16;
-    pub const READ: [u64; 7] = [BUILD_ID, HOSTNAME, RELEASE, ARCH, CPUID, EVENT_DESC, PMU_MAPPINGS];
+    pub const READ: [u64; 8] = [TRACING_DATA, BUILD_ID, HOSTNAME, RELEASE, ARCH, CPUID, EVENT_DESC, PMU_MAPPINGS];
 }
 
 /// Reads a `perf_event_attr` of any age: the fields that it lacks are zero.
@@ -109,6 +111,8 @@ pub struct Metadata {
     pub aux_kind: Option<u32>,
     /// The attr types of the SPE PMUs.
     pub spe_pmus: Vec<u32>,
+    /// By the id that is an attr's `config`.
+    pub tracepoints: Map<u64, Format>,
     cpuid: Option<u64>,
     midrs: Map<CpuId, u64>,
 }
@@ -197,6 +201,7 @@ impl Metadata {
     pub fn add_feature(&mut self, id: u64, bytes: &[u8]) -> Option<()> {
         let reader = &mut Reader(bytes);
         match id {
+            feature::TRACING_DATA => self.tracepoints = tracepoint::recorded(bytes)?.into_iter().map(|format| (format.id, format)).collect(),
             feature::BUILD_ID => {
                 while let Some((_, size)) = header(reader.0) {
                     self.add_build_id(reader.take(size)?)?;

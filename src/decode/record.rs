@@ -138,6 +138,14 @@ pub fn time(attr: &Attr, bytes: &[u8]) -> Option<u64> {
     Words::new(bytes).get(1 + before).filter(|_| attr.samples(PERF_SAMPLE_TIME))
 }
 
+/// The CPU that a record was written on.
+pub fn cpu(attr: &Attr, bytes: &[u8]) -> Option<CpuId> {
+    match parse(attr, bytes)? {
+        Record::Sample(sample) => sample.cpu,
+        _ => trailer(attr, bytes)?.cpu,
+    }
+}
+
 /// The id of the event that wrote a record. Events that share a ring or file keep it in the same place.
 #[inline]
 pub fn id(attr: &Attr, bytes: &[u8]) -> Option<u64> {

@@ -33,7 +33,7 @@ impl<T> Account<T> {
 /// Accounts are kept by path, so a service that restarts goes on from its totals.
 pub struct Accounts<T> {
     directory: Arc<Directory>,
-    linger: Duration,
+    pub linger: Duration,
     open: Map<Text, Account<T>>,
     generation: u64,
 }

@@ -97,6 +97,16 @@ pub fn release_freed_memory() {
     }
 }
 
+/// Keeps glibc from giving each thread a heap of its own, and from keeping large blocks once they are freed.
+pub fn keep_heap_small() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the calls only set the allocator's parameters.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

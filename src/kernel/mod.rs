@@ -10,7 +10,7 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
-pub use linux::{Linux, release_freed_memory};
+pub use linux::{Linux, keep_heap_small, release_freed_memory};
 pub use bell::{Bell, wait};
 pub use ring::{AuxBuffer, Ring};
 

@@ -11,6 +11,9 @@ use rustix::param::page_size;
 use super::Event;
 use crate::decode::{TimeConversion, record};
 
+/// A mapping with the longest path.
+const LARGEST_RECORD: usize = 4608;
+
 struct Region {
     base: *mut u8,
     len: usize,
@@ -82,10 +85,12 @@ impl Ring {
         unsafe { AtomicU64::from_ptr(self.region.base.add(offset).cast()) }
     }
 
-    /// Hands over each waiting record, then frees their room.
-    pub fn drain(&mut self, mut each: impl FnMut(&[u8])) {
+    /// Hands over each waiting record, then frees their room. Says whether the ring was so full that some may be
+    /// missing, which the kernel reports only with its next record.
+    pub fn drain(&mut self, mut each: impl FnMut(&[u8])) -> bool {
         let head = self.word(offset_of!(Page, data_head)).load(Ordering::Acquire);
         let mut tail = self.word(offset_of!(Page, data_tail)).load(Ordering::Relaxed);
+        let first = tail;
         while tail < head {
             // Records are multiples of 8 bytes, so a header never wraps.
             let size = record::header(self.region.pieces(self.page, tail, record::HEADER_LEN)[0]).map_or(0, |header| header.1);
@@ -102,7 +107,10 @@ impl Ring {
             }
             tail += size as u64;
         }
+        let filled = self.word(offset_of!(Page, data_head)).load(Ordering::Acquire).wrapping_sub(first) as usize;
         self.word(offset_of!(Page, data_tail)).store(head, Ordering::Release);
+        let size = self.region.len - self.page;
+        size.saturating_sub(filled) < LARGEST_RECORD.min(size / 4)
     }
 
     /// How to turn hardware timestamps into record times, where the kernel offers it.

@@ -61,6 +61,11 @@ catalog! {
     MemoryMispredicts: Counter, "pmuscope_memory_mispredicts", "{sample}", "Sampled branches that were mispredicted.";
     MemoryContended: Counter, "pmuscope_memory_contended_hits", "{sample}", "Sampled operations that hit a modified line or a peer's cache.";
     MemorySaturated: Counter, "pmuscope_memory_saturated_latencies", "{sample}", "Sampled operations whose latency counter reached its top value.";
+    RunqueueLatency: Histogram(Scale::Nanoseconds), "pmuscope_runqueue_latency_seconds", "s", "Time from wake-up or preemption until a task ran.";
+    RunqueueCaused: Counter, "pmuscope_runqueue_caused_seconds", "s", "Time that tasks of other cgroups waited for a CPU that this one held.";
+    RunqueueThrottled: Counter, "pmuscope_runqueue_throttled_seconds", "s", "Time that a cgroup's own quota held it back while the session ran.";
+    SyscallLatency: Histogram(Scale::Nanoseconds), "pmuscope_syscall_latency_seconds", "s", "Duration of system calls.";
+    TscpuEvents: Counter, "pmuscope_tscpu_events", "{event}", "Events counted by the task-scheduler CPU of an Ascend NPU.";
     SessionSamples: Counter, "pmuscope_session_samples", "{sample}", "Samples taken by a session.";
     SessionActiveSeconds: Counter, "pmuscope_session_active_seconds", "s", "Time that a session spent sampling.";
     SessionPeriod: Gauge, "pmuscope_session_period", "{event}", "Events or operations that one sample stands for.";
@@ -71,6 +76,9 @@ catalog! {
     BuildInfo: Gauge, "pmuscope_build_info", "", "The agent's version.";
     Dropped: Counter, "pmuscope_dropped", "", "What was lost or shed, by source and reason.";
     SourceState: Gauge, "pmuscope_source_state", "", "1 for the current state of a group or session.";
+    Paused: Gauge, "pmuscope_paused", "", "1 while all collection is paused.";
+    ConfigReloadSuccessful: Gauge, "pmuscope_config_last_reload_successful", "", "0 if the config file was refused, and an older one is still running.";
+    Pushes: Counter, "pmuscope_otlp_pushes", "{push}", "OTLP pushes, by result.";
     SymbolMemory: Gauge, "pmuscope_symbol_memory_bytes", "By", "Memory held by cached symbol tables.";
     ProcessCpuSeconds: Counter, "process_cpu_seconds", "s", "CPU time that the agent used.";
     ProcessResident: Gauge, "process_resident_memory_bytes", "By", "The agent's resident memory.";

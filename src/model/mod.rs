@@ -15,7 +15,7 @@ use std::sync::Arc;
 pub use attr::{Attr, Flag};
 pub use catalog::{Family, Kind};
 pub use histogram::{Histogram, NATIVE_SCALE, Scale};
-pub use profile::{Frame, Function, Line, Profile, Row};
+pub use profile::{ContendedLine, Frame, Function, Line, LineUse, Profile, Row};
 pub use sample::{Access, FileId, Level, Mapping, Op};
 pub use series::{Block, CgroupKind, Labels, Owner, Series, Tier, Totals, Value};
 pub use snapshot::{Report, Snapshot};

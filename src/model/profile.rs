@@ -48,6 +48,8 @@ pub struct Row {
     pub cgroup: Option<Text>,
     /// Indexes into [`Profile::frames`], the innermost first. Never empty.
     pub stack: Arc<[u32]>,
+    /// The frame whose function the samples count for: the innermost, or for a blocked thread the kernel's caller.
+    pub own: u32,
     pub samples: u64,
     pub weight: u64,
 }
@@ -73,7 +75,49 @@ impl Profile {
         })
     }
 
+    /// The share of the samples that got a function name. `None` if there are none.
+    pub fn named_ratio(&self) -> Option<f64> {
+        let samples = |all: bool| self.rows.iter().filter(|row| all || self.frames[row.own as usize].mangled.is_some()).map(|row| row.samples as f64).sum::<f64>();
+        Some(samples(false) / samples(true)).filter(|ratio| ratio.is_finite())
+    }
+
     pub fn function(&self, frame: u32) -> &Function {
         &self.functions[self.frames[frame as usize].function as usize]
+    }
+}
+
+/// The samples of one instruction at one offset of a cache line.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct LineUse {
+    pub offset: u8,
+    pub function: Function,
+    /// The instruction's offset in its function, or without one, its address in the file.
+    pub code: u64,
+    pub store: bool,
+    pub samples: u64,
+    pub contended: u64,
+}
+
+/// A cache line that was found modified in another core's cache.
+#[derive(Clone, Debug)]
+pub struct ContendedLine {
+    /// The process whose virtual address it is. `None` for a physical one.
+    pub pid: Option<super::Pid>,
+    pub address: u64,
+    pub contended: u64,
+    pub uses: Vec<LineUse>,
+}
+
+impl ContendedLine {
+    /// Adds it to a list, in which another event may have the same line.
+    pub fn join(self, lines: &mut Vec<Self>) {
+        match lines.iter_mut().find(|line| (line.pid, line.address) == (self.pid, self.address)) {
+            Some(line) => {
+                line.contended += self.contended;
+                line.uses.extend(self.uses);
+                line.uses.sort();
+            }
+            None => lines.push(self),
+        }
     }
 }

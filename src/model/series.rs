@@ -150,8 +150,8 @@ impl Totals {
         }
     }
 
-    pub fn contains(&self, family: Family, labels: &Labels) -> bool {
-        self.0.contains_key(&(family, labels.clone()))
+    pub fn remove(&mut self, family: Family) {
+        self.0.retain(|key, _| key.0 != family);
     }
 
     pub fn series(&self) -> impl Iterator<Item = Series> {

@@ -18,6 +18,7 @@ mod symtab;
 mod table;
 
 pub use disassembly::Instruction;
+pub use root::open_regular;
 pub use symbolizer::{Module, Place, RecordedKernel, Settings, Symbolizer};
 
 use crate::model::{Line, Text};

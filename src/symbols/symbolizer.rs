@@ -56,6 +56,8 @@ pub enum Place {
     File { mapping: Arc<Mapping>, lineage: Vec<Pid> },
     /// Memory of a process that no file backs.
     Jit(Pid),
+    /// A device's code, with its ELF file if the operator named one.
+    Firmware(Option<PathBuf>),
     /// Code that cannot be named, with its module.
     Opaque(Text),
 }
@@ -182,6 +184,14 @@ impl Symbolizer {
         let (name, content) = match place {
             Place::Kernel => ("[kernel]".into(), Content::Kernel),
             Place::Opaque(name) => (name.clone(), Content::Nothing),
+            Place::Firmware(path) => {
+                match path.as_ref().map(|path| self.open_file(path).map_err(|error| format!("{}: {error}", path.display()))) {
+                    Some(Ok(module)) => return module,
+                    Some(Err(cause)) => self.complain(Problem::degraded(cause, "correct `firmware`")),
+                    None => {}
+                }
+                ("[firmware]".into(), Content::Nothing)
+            }
             Place::File { mapping, lineage } => {
                 let image = wanted.then(|| self.locate(mapping, lineage)).flatten();
                 (text(locate::plain_path(mapping).as_os_str().as_bytes()), image.map_or(Content::Nothing, |image| self.hold(image)))
@@ -195,9 +205,8 @@ impl Symbolizer {
         Module { name, content }
     }
 
-    /// Opens a place for the end of a run: again, if there was no room to hold its file.
-    pub fn reopen(&mut self, place: &Place, opened: Option<Module>, depth: SymbolDepth) -> Module {
-        let mut module = opened.unwrap_or_else(|| self.open(place, depth));
+    /// Opens a place's file again, if there was no room to hold it.
+    pub fn reopen(&mut self, place: &Place, mut module: Module) -> Module {
         if let (Content::Elf(key, image @ None), Place::File { mapping, lineage }) = (&mut module.content, place) {
             *image = self.locate(mapping, lineage).filter(|again| again.key == *key).map(Arc::new);
         }

@@ -5,12 +5,14 @@ mod event;
 mod formula;
 mod generic;
 mod glob;
+mod syscall;
 
 pub use cpus::CpuList;
 pub use event::{Body, EventSpec, Modifiers, Term};
 pub use formula::Formula;
 pub use generic::generic_events;
 pub use glob::{NameGlob, PathGlob};
+pub use syscall::{Syscall, syscall_name};
 
 /// A decimal or `0x` hexadecimal number.
 pub fn number(text: &str) -> Option<u64> {

@@ -1,0 +1,76 @@
+//! Puts the records of all CPUs in time order.
+
+/// Past this, the older half is released without waiting for stragglers.
+const MAX_BYTES: usize = 16 << 20;
+
+#[derive(Clone, Copy)]
+struct Entry {
+    time: u64,
+    at: u32,
+    len: u16,
+    event: u16,
+}
+
+#[derive(Default)]
+pub struct Order {
+    bytes: Vec<u8>,
+    entries: Vec<Entry>,
+    /// The time of the newest record so far.
+    pub latest: u64,
+}
+
+impl Order {
+    /// A record's header limits it to 16 bits of length.
+    #[inline]
+    pub fn push(&mut self, time: u64, event: usize, record: &[u8]) {
+        self.entries.push(Entry { time, at: self.bytes.len() as u32, len: record.len() as u16, event: event as u16 });
+        self.bytes.extend_from_slice(record);
+        self.latest = self.latest.max(time);
+    }
+
+    /// If too much is waiting, the time up to which it should be released.
+    #[inline]
+    pub fn overflow(&mut self) -> Option<u64> {
+        (self.bytes.len() > MAX_BYTES).then(|| {
+            self.entries.sort_by_key(|entry| entry.time);
+            self.entries[self.entries.len() / 2].time
+        })
+    }
+
+    /// Hands over the time, event and bytes of each record up to a time. Equal times keep their order.
+    pub fn release(&mut self, until: u64, mut each: impl FnMut(u64, usize, &[u8])) {
+        self.entries.sort_by_key(|entry| entry.time);
+        let due = self.entries.partition_point(|entry| entry.time <= until);
+        for entry in self.entries.drain(..due) {
+            each(entry.time, entry.event.into(), &self.bytes[entry.at as usize..][..entry.len.into()]);
+        }
+        self.entries.sort_by_key(|entry| entry.at);
+        let mut end = 0;
+        for entry in &mut self.entries {
+            self.bytes.copy_within(entry.at as usize..entry.at as usize + usize::from(entry.len), end);
+            entry.at = end as u32;
+            end += usize::from(entry.len);
+        }
+        self.bytes.truncate(end);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn records_come_out_whole_and_in_order_over_many_rounds() {
+        let (mut rng, mut order, mut seen) = (fastrand::Rng::with_seed(2), Order::default(), Vec::new());
+        for round in 0..=50u64 {
+            for time in (0..40).filter(|_| round < 50).map(|_| round * 100 + rng.u64(1..200)) {
+                order.push(time, 3, &vec![time as u8; 8 + time as usize % 40]);
+            }
+            order.release(round * 100 + 100, |time, event, bytes| {
+                assert_eq!((event, bytes), (3, &vec![time as u8; 8 + time as usize % 40][..]));
+                seen.push(time);
+            });
+        }
+        assert!(seen.is_sorted() && seen.len() == 2000);
+    }
+}
