@@ -12,3 +12,6 @@ pub mod events;
 pub mod count;
 pub mod symbols;
 pub mod sample;
+pub mod export;
+pub mod agent;
+pub mod cli;

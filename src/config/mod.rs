@@ -1,10 +1,13 @@
 //! YAML to validated settings. The comments on the settings become the JSON Schema's descriptions.
 
 mod group;
+mod kubernetes;
 mod otlp;
 mod scope;
 mod session;
 mod value;
+mod variables;
+mod web;
 mod yaml;
 
 use std::path::{Path, PathBuf};
@@ -14,14 +17,16 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 pub use group::{Engine, Group, Per, Preset};
-pub use otlp::{Endpoint, HistogramStyle, Otlp, Protocol};
+pub use kubernetes::Kubernetes;
+pub use otlp::{AttributeNames, ClientTls, Compression, Endpoint, HistogramStyle, Otlp, Protocol, Secret, Temporality};
+pub use web::{ClientAuth, ServerTls, TlsVersion, Web};
 pub use scope::{Process, Scope, When};
 pub use session::{BranchFilter, Mode, Operation, RankBy, Session, SessionKind, SpeEvent, SymbolDepth};
 pub use value::{At, Bytes, Listen, Name, OneOrMany, Share, Span};
 pub use yaml::{parse_yaml, read_text};
 
 use crate::model::Set;
-use crate::syntax::PathGlob;
+use crate::syntax::{NameGlob, PathGlob};
 
 const DEFAULT: &str = include_str!("default.yaml");
 const MAX_SOURCES: usize = 256;
@@ -33,7 +38,12 @@ pub struct Config {
     pub listen: Listen,
     /// Counters are read at least this often.
     pub interval: Span,
+    /// The `node` label. The default is `$NODE_NAME`, else the host's name.
+    pub node: Option<String>,
+    /// Close every event, to lend the PMU to another tool. Totals are kept.
+    pub paused: bool,
     pub cgroups: Cgroups,
+    pub kubernetes: Kubernetes,
     /// Counting groups. Absent means the default set, and `[]` none.
     counters: Option<Vec<At<Group>>>,
     /// Sampling sessions. Absent means the default set, and `[]` none.
@@ -54,6 +64,9 @@ pub struct Cgroups {
     /// Globs. The default is every container and system service.
     pub include: Option<OneOrMany<PathGlob>>,
     pub exclude: OneOrMany<PathGlob>,
+    /// Patterns of Kubernetes namespaces. If any is given, only pods in those are selected.
+    pub namespaces: OneOrMany<NameGlob>,
+    pub exclude_namespaces: OneOrMany<NameGlob>,
     pub engine: Engine,
     /// How long the final values of a removed cgroup stay.
     pub linger: Span,
@@ -79,7 +92,10 @@ impl Default for Config {
         Self {
             listen: Listen::default(),
             interval: Span(Duration::from_secs(5)),
+            node: None,
+            paused: false,
             cgroups: Cgroups::default(),
+            kubernetes: Kubernetes::default(),
             counters: None,
             sessions: None,
             event_files: Vec::new(),
@@ -96,6 +112,8 @@ impl Default for Cgroups {
         Self {
             include: None,
             exclude: OneOrMany::default(),
+            namespaces: OneOrMany::default(),
+            exclude_namespaces: OneOrMany::default(),
             engine: Engine::Auto,
             linger: Span(Duration::from_secs(120)),
             max_switch_rate: const { std::num::NonZeroU64::new(500_000).unwrap() },
@@ -130,12 +148,15 @@ impl Config {
     /// Reads a file, or without one gives the embedded default. Paths in a file are relative to its folder.
     pub fn load(path: Option<&Path>) -> Result<Self, String> {
         let Some(path) = path else { return Self::parse("") };
-        let parsed = read_text(path).and_then(|text| Self::parse(&text));
+        let parsed = read_text(path).and_then(|text| variables::substitute(&text, &|name| std::env::var(name).ok())).and_then(|text| Self::parse(&text));
         let mut config = parsed.map_err(|reason| format!("{}: {reason}", path.display()))?;
         let folder = path.parent().unwrap_or(Path::new(""));
         let sessions = config.sessions.iter_mut().flatten().map(|session| &mut session.value);
         let of_sessions = sessions.flat_map(|session| session.path.iter_mut().chain(&mut session.firmware)).map(|path| &mut path.value);
-        for path in config.event_files.iter_mut().chain(&mut config.debug_dirs).chain(of_sessions) {
+        let ClientTls { ca_file, cert_file, key_file } = &mut config.otlp.tls;
+        let of_otlp = [ca_file, cert_file, key_file].into_iter().flatten().chain(config.otlp.header_files.values_mut());
+        let of_kubernetes = [&mut config.kubernetes.log_links, &mut config.kubernetes.credentials];
+        for path in config.event_files.iter_mut().chain(&mut config.debug_dirs).chain(of_sessions).chain(of_otlp).chain(of_kubernetes) {
             *path = folder.join(&path);
         }
         Ok(config)

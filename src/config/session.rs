@@ -156,7 +156,8 @@ impl Session {
 
     /// These settings, for what a recording holds: its stacks are read unless that is turned off.
     #[must_use]
-    pub fn for_recording(mut self, top: Option<usize>) -> Self {
+    pub fn for_recording(mut self, top: Option<usize>, firmware: Option<PathBuf>) -> Self {
+        self.firmware = firmware.map(|value| At { value, line: 0 }).or(self.firmware);
         self.stacks.get_or_insert(At { value: true, line: 0 });
         self.top = top.map(|value| At { value, line: 0 }).or(self.top);
         self

@@ -70,8 +70,9 @@ pub struct Counting {
 
 impl Counting {
     pub fn new(node: Node, config: &Config) -> Self {
-        let mut counting = Self { node, cpus: Cpus::default(), groups: Vec::new(), config: config.clone(), paused: false };
+        let mut counting = Self { node, cpus: Cpus::default(), groups: Vec::new(), config: config.clone(), paused: config.paused };
         counting.apply(config);
+        counting.pause(config.paused);
         counting
     }
 

@@ -1,7 +1,7 @@
 //! What one source keeps for each cgroup, through removal, lingering and renaming.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use super::Directory;
 use crate::model::{Block, Map, Owner, Series, Text, Tier};
@@ -11,8 +11,6 @@ pub struct Account<T> {
     pub data: T,
     /// How busy the cgroup has lately been, in the source's own terms.
     pub activity: f64,
-    /// When its figures began at zero.
-    pub opened: SystemTime,
     /// Since when its cgroup is gone.
     gone: Option<Instant>,
 }
@@ -36,11 +34,12 @@ pub struct Accounts<T> {
     pub linger: Duration,
     open: Map<Text, Account<T>>,
     generation: u64,
+    renames: u64,
 }
 
 impl<T: Default> Accounts<T> {
     pub fn new(directory: Arc<Directory>, linger: Duration) -> Self {
-        Self { directory, linger, open: Map::default(), generation: 0 }
+        Self { directory, linger, open: Map::default(), generation: 0, renames: 0 }
     }
 
     pub fn entry(&mut self, path: &Text) -> &mut Account<T> {
@@ -48,7 +47,6 @@ impl<T: Default> Accounts<T> {
             owner: Arc::new(self.directory.owner(path)),
             data: T::default(),
             activity: 0.0,
-            opened: SystemTime::now(),
             gone: is_gone(&self.directory, path).then(Instant::now),
         })
     }
@@ -80,6 +78,16 @@ impl<T: Default> Accounts<T> {
         if std::mem::replace(&mut self.generation, generation) != generation {
             for (path, account) in &mut self.open {
                 account.gone = is_gone(&self.directory, path).then(|| account.gone.unwrap_or_else(Instant::now));
+            }
+        }
+        let renames = self.directory.renames();
+        if std::mem::replace(&mut self.renames, renames) != renames {
+            for (path, account) in self.open.iter_mut().filter(|(_, account)| !account.is_gone()) {
+                // New labels make new series. They start from zero, or the old total would look like a burst.
+                let owner = self.directory.owner(path);
+                if owner != *account.owner && owner.labels.pairs().len() >= account.owner.labels.pairs().len() {
+                    (account.owner, account.data) = (Arc::new(owner), T::default());
+                }
             }
         }
         self.open.retain(|_, account| account.gone.is_none_or(|since| since.elapsed() < self.linger));

@@ -6,12 +6,14 @@ use super::{Directory, Shape};
 use crate::config::{Cgroups, Scope};
 use crate::host::Cgroup;
 use crate::model::{CgroupKind, Text};
-use crate::syntax::PathGlob;
+use crate::syntax::{NameGlob, PathGlob};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Selection {
     include: Option<Vec<PathGlob>>,
     exclude: Vec<PathGlob>,
+    namespaces: Vec<NameGlob>,
+    exclude_namespaces: Vec<NameGlob>,
 }
 
 /// The paths above a cgroup, without the root.
@@ -37,12 +39,23 @@ fn by_default(directory: &Directory, path: &str) -> bool {
 impl Selection {
     pub fn new(cgroups: &Cgroups, scope: &Scope) -> Self {
         let include = scope.cgroups.clone().or_else(|| cgroups.include.as_ref().map(|globs| globs.to_vec()));
-        Self { include, exclude: cgroups.exclude.to_vec() }
+        Self { include, exclude: cgroups.exclude.to_vec(), namespaces: cgroups.namespaces.to_vec(), exclude_namespaces: cgroups.exclude_namespaces.to_vec() }
     }
 
     pub fn selects(&self, directory: &Directory, path: &str) -> bool {
         let any = |globs: &[PathGlob]| globs.iter().any(|glob| glob.matches(path));
-        self.include.as_deref().map_or_else(|| by_default(directory, path), any) && !any(&self.exclude)
+        self.include.as_deref().map_or_else(|| by_default(directory, path), any) && !any(&self.exclude) && self.allows_namespace(directory, path)
+    }
+
+    /// A pod waits for its namespace to be known, if that decides.
+    fn allows_namespace(&self, directory: &Directory, path: &str) -> bool {
+        if self.namespaces.is_empty() && self.exclude_namespaces.is_empty() {
+            return true;
+        }
+        let owner = directory.owner(&path.into());
+        let Some(namespace) = owner.labels.get("namespace") else { return self.namespaces.is_empty() && Shape::of(path).pod_uid.is_none() };
+        let any = |globs: &[NameGlob]| globs.iter().any(|glob| glob.matches(namespace));
+        (self.namespaces.is_empty() || any(&self.namespaces)) && !any(&self.exclude_namespaces)
     }
 
     /// The selected cgroups that exist.

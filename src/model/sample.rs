@@ -69,3 +69,12 @@ pub struct Mapping {
     /// When it was mapped, if that was seen: a file written later is another file.
     pub mapped: Option<SystemTime>,
 }
+
+impl Mapping {
+    /// No file backs it, so its code was made at run time.
+    pub fn is_anonymous(&self) -> bool {
+        let path = self.path.as_os_str().as_encoded_bytes();
+        let kinds = ["//anon", "[anon", "/anon_hugepage", "/dev/zero", "/memfd:doublemapper", "[heap]", "[stack"];
+        path.is_empty() || kinds.iter().any(|kind| path.starts_with(kind.as_bytes()))
+    }
+}

@@ -35,7 +35,7 @@ impl Problem {
     }
 
     pub fn paused() -> Self {
-        Self::degraded("collection is paused", "resume it with SIGUSR2")
+        Self::degraded("collection is paused", "resume it with SIGUSR2, or remove `paused` from the config")
     }
 
     #[must_use]
@@ -54,7 +54,7 @@ impl std::fmt::Display for Problem {
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
 pub struct Source {
     pub name: Text,
-    /// `group` or `session`.
+    /// `group`, `session`, or `service` for the push and the API server.
     pub role: &'static str,
     pub state: State,
     /// How it works here, in a few words.

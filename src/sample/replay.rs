@@ -1,6 +1,6 @@
 //! Recordings through the live pipeline.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::cachelines::CacheLines;
@@ -9,7 +9,7 @@ use super::naming::Named;
 use super::publish::{Clocks, Publisher};
 use super::recording::Recording;
 use super::run::Run;
-use crate::config::{Config, OneOrMany, Session, SessionKind};
+use crate::config::{Config, OneOrMany, Session, SessionKind, SymbolDepth};
 use crate::host::{Host, Tree};
 use crate::identity::Directory;
 use crate::model::{ContendedLine, LineUse, Map, Problem, Report, Text};
@@ -21,6 +21,8 @@ pub struct Replay<'a> {
     pub config: &'a Config,
     pub top: Option<usize>,
     pub symfs: PathBuf,
+    pub symbols: Option<SymbolDepth>,
+    pub firmware: Option<PathBuf>,
     pub cachelines: bool,
 }
 
@@ -30,6 +32,8 @@ pub struct Replayed {
     pub lines: Vec<ContendedLine>,
     /// The name of the machine that made the first recording.
     pub hostname: Option<Text>,
+    /// Another machine's paths were trusted on this one.
+    pub unverified: bool,
 }
 
 fn contended_lines(run: &Run, named: &Named) -> Vec<ContendedLine> {
@@ -49,15 +53,20 @@ fn contended_lines(run: &Run, named: &Named) -> Vec<ContendedLine> {
 
 impl Replay<'_> {
     fn settings(&self, kind: SessionKind) -> Session {
-        self.config.sessions().find(|session| session.kind == kind).cloned().unwrap_or_else(|| Session::of(kind)).for_recording(self.top)
+        let mut settings = self.config.sessions().find(|session| session.kind == kind).cloned().unwrap_or_else(|| Session::of(kind));
+        settings.symbols = self.symbols.or(settings.symbols);
+        settings.for_recording(self.top, self.firmware.clone())
     }
 
-    fn runs(&self, path: &PathBuf, tree: &Arc<Tree>, hostname: &mut Option<Text>) -> Result<Vec<(String, Run)>, String> {
+    fn runs(&self, path: &Path, tree: &Arc<Tree>, replayed: &mut Replayed) -> Result<Vec<(String, Run)>, String> {
         if path.is_dir() {
             return Ok(vec![("tscpu".into(), Folder::new(path, &self.settings(SessionKind::Tscpu)).read_all()?)]);
         }
         let recording = Recording::open(path)?;
-        *hostname = hostname.take().or(recording.metadata.hostname.clone());
+        let (metadata, here) = (&recording.metadata, rustix::system::uname());
+        let foreign = metadata.hostname.as_ref().is_some_and(|name| name.as_bytes() != here.nodename().to_bytes());
+        replayed.unverified |= foreign && metadata.build_ids.is_empty() && self.symfs == Path::new("/");
+        replayed.hostname = replayed.hostname.take().or(metadata.hostname.clone());
         let pass = |lines: Option<&CacheLines>| recording.replay(tree.clone(), &|kind| self.settings(kind), lines);
         let runs = pass(self.cachelines.then(CacheLines::default).as_ref());
         if !self.cachelines {
@@ -77,7 +86,7 @@ impl Replay<'_> {
         config.limits.new_series_per_hour = usize::MAX;
         let (mut replayed, mut runs) = (Replayed::default(), Vec::new());
         for path in self.paths {
-            runs.extend(self.runs(path, &directory.tree, &mut replayed.hostname).map_err(|reason| format!("{}: {reason}", path.display()))?);
+            runs.extend(self.runs(path, &directory.tree, &mut replayed).map_err(|reason| format!("{}: {reason}", path.display()))?);
         }
         let runs = Run::merge(runs);
         let settings = Settings { symfs: Some(self.symfs.clone()), ..Settings::live(&config) };

@@ -66,6 +66,12 @@ struct Carried {
     unnamed: Arc<()>,
 }
 
+impl Carried {
+    fn is_behind(&self) -> bool {
+        Arc::strong_count(&self.unnamed) > 2
+    }
+}
+
 impl Schedule {
     fn is_interrupted(&self) -> bool {
         self.controls.stop.load(Ordering::Relaxed) || self.controls.paused.load(Ordering::Relaxed)
@@ -135,8 +141,7 @@ impl Schedule {
     }
 
     fn run_once(&self, carried: &mut Carried) {
-        if Arc::strong_count(&carried.unnamed) > 2 {
-            carried.feed.take_if(|feed| !feed.keeps_its_place());
+        if carried.feed.is_none() && carried.is_behind() {
             let problem = Problem::degraded("a run was skipped, since the last two still wait for their names", "lengthen `every`, or use `symbols: elf`");
             return self.publisher.lock().idle(Some("skipped"), problem, true);
         }
@@ -151,8 +156,12 @@ impl Schedule {
         let (started, start, throttled, opened) = (Instant::now(), SystemTime::now(), self.throttled_times(), Arc::default());
         let cpu_times = carried.cpu_times.take().or_else(|| self.cpu_times(&*feed));
         self.publisher.lock().opened(feed.style(), feed.problems());
-        let within_budget = self.drain(&mut *feed, started + self.settings.duration(), &opened);
+        let mut within_budget = self.drain(&mut *feed, started + self.settings.duration(), &opened);
         let continuous = self.settings.duration() == self.settings.every();
+        // A continuous session leaves no gap for slow names. Its run grows longer instead.
+        while continuous && within_budget && carried.is_behind() && !self.is_interrupted() {
+            within_budget = self.drain(&mut *feed, Instant::now() + self.settings.duration(), &opened);
+        }
         let goes_on = feed.keeps_its_place() || (continuous && within_budget && !self.is_interrupted() && feed.is_whole());
         if !goes_on {
             feed.stop();

@@ -44,7 +44,7 @@ fn applies(node: &Node, settings: &Session) -> bool {
 impl Sessions {
     pub fn new(node: Node, config: &Config) -> io::Result<Self> {
         let namer = Namer::start(node.host.clone(), Settings::live(config))?;
-        let mut sessions = Self { node, config: config.clone(), namer, running: Vec::new(), paused: false };
+        let mut sessions = Self { node, config: config.clone(), namer, running: Vec::new(), paused: config.paused };
         sessions.apply(config).map(|()| sessions)
     }
 

@@ -1,7 +1,6 @@
 //! Address spaces, and the table of the places in them that samples have hit.
 
 use std::collections::BTreeMap;
-use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -75,7 +74,6 @@ impl Places {
 /// One mapping, shared by the pieces that are left of it and by the children that inherit it.
 pub struct Origin {
     pub mapping: Arc<Mapping>,
-    /// No file backs it, so its code was made at run time.
     pub anonymous: bool,
     place: AtomicU32,
 }
@@ -111,9 +109,7 @@ impl Space {
             regions.extend((to > end).then(|| (end, (to, origin.clone()))));
             regions.extend((from < start).then_some((from, (start, origin))));
         }
-        let path = mapping.path.as_os_str().as_bytes();
-        let kinds = ["//anon", "[anon", "/anon_hugepage", "/dev/zero", "/memfd:doublemapper", "[heap]", "[stack"];
-        let anonymous = path.is_empty() || kinds.iter().any(|kind| path.starts_with(kind.as_bytes()));
+        let anonymous = mapping.is_anonymous();
         regions.insert(start, (end, Arc::new(Origin { mapping: Arc::new(mapping), anonymous, place: AtomicU32::new(NOWHERE) })));
     }
 
