@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::value::choice;
+use super::value::{choice, section};
 use super::{At, Invalid, Name, OneOrMany, Process, Scope, When};
 use crate::syntax::{CpuList, EventSpec, Formula, PathGlob, nearest};
 
@@ -35,6 +35,7 @@ pub struct Group {
     pub events: OneOrMany<At<EventSpec>>,
     per: Option<At<OneOrMany<Per>>>,
     /// Formulas over the events, by the name of their `metric` label.
+    #[serde(deserialize_with = "section")]
     pub derived: BTreeMap<Name, At<Formula>>,
     pub engine: Option<Engine>,
     /// Globs that stand in for `cgroups.include`.
@@ -42,6 +43,7 @@ pub struct Group {
     cpus: Option<OneOrMany<CpuList>>,
     /// Process ids or names.
     processes: OneOrMany<Process>,
+    #[serde(deserialize_with = "section")]
     pub when: When,
 }
 
@@ -83,7 +85,7 @@ impl Group {
         for formula in self.derived.values().filter(|_| self.preset.is_none()) {
             let known = |input: &&str| *input == Formula::DURATION || labels.iter().any(|label| label.eq_ignore_ascii_case(input));
             if let Some(input) = formula.inputs().find(|input| !known(input)) {
-                let hint = nearest(input, &labels).map_or("a minus needs spaces around it".into(), |name| format!("did you mean {name}?"));
+                let hint = nearest(input, &labels).filter(|name| !input.contains(&format!("-{name}")) && !input.contains(&format!("{name}-"))).map_or("a minus needs spaces around it".into(), |name| format!("did you mean {name}?"));
                 let reason = format!("{input:?} is not one of the group's events, {} ({hint})", labels.join(", "));
                 return Err(Invalid::new("derived", Some(formula.line), reason));
             }

@@ -22,6 +22,7 @@ pub use otlp::{AttributeNames, ClientTls, Compression, Endpoint, HistogramStyle,
 pub use web::{ClientAuth, ServerTls, TlsVersion, Web};
 pub use scope::{Process, Scope, When};
 pub use session::{BranchFilter, Mode, Operation, RankBy, Session, SessionKind, SpeEvent, SymbolDepth};
+use value::section;
 pub use value::{At, Bytes, Listen, Name, OneOrMany, Share, Span};
 pub use yaml::{parse_yaml, read_text};
 
@@ -42,19 +43,25 @@ pub struct Config {
     pub node: Option<String>,
     /// Close every event, to lend the PMU to another tool. Totals are kept.
     pub paused: bool,
+    #[serde(deserialize_with = "section")]
     pub cgroups: Cgroups,
+    #[serde(deserialize_with = "section")]
     pub kubernetes: Kubernetes,
     /// Counting groups. Absent means the default set, and `[]` none.
     counters: Option<Vec<At<Group>>>,
     /// Sampling sessions. Absent means the default set, and `[]` none.
     sessions: Option<Vec<At<Session>>>,
     /// Intel perfmon or Arm telemetry JSON files that give events their vendor names.
+    #[serde(deserialize_with = "section")]
     pub event_files: Vec<PathBuf>,
     /// How far to name code, for sessions that do not say.
     pub symbols: SymbolDepth,
     /// Folders with debug files, searched before `/usr/lib/debug`.
+    #[serde(deserialize_with = "section")]
     pub debug_dirs: Vec<PathBuf>,
+    #[serde(deserialize_with = "section")]
     pub otlp: Otlp,
+    #[serde(deserialize_with = "section")]
     pub limits: Limits,
 }
 
@@ -140,7 +147,7 @@ impl Invalid {
     }
 
     fn within<T>(self, list: &str, index: usize, item: &At<T>) -> String {
-        format!("{list}[{index}].{}: {} at line {}", self.key, self.reason, self.line.unwrap_or(item.line))
+        format!("{list}[{index}].{}: {} at line {}", self.key, self.reason, self.line.filter(|line| *line > 0).unwrap_or(item.line))
     }
 }
 

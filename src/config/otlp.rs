@@ -9,7 +9,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::Span;
-use super::value::{choice, text_settings};
+use super::value::{choice, section, text_settings};
 
 choice!(Protocol { Http = "http/protobuf", Grpc = "grpc" });
 choice!(HistogramStyle { Explicit = "explicit", Exponential = "exponential" });
@@ -33,9 +33,12 @@ pub struct Otlp {
     /// `semconv` gives attributes OpenTelemetry's names, such as `k8s.pod.name`.
     pub attribute_names: Option<AttributeNames>,
     /// Take secret values from the environment, as `${NAME}`, or use `header_files`.
+    #[serde(deserialize_with = "section")]
     pub headers: BTreeMap<String, Secret>,
     /// Headers whose values are in files, which are read at each push.
+    #[serde(deserialize_with = "section")]
     pub header_files: BTreeMap<String, PathBuf>,
+    #[serde(deserialize_with = "section")]
     pub tls: ClientTls,
     /// Set if `endpoint` is the whole URL already.
     #[serde(skip)]

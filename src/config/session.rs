@@ -7,7 +7,7 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::value::choice;
+use super::value::{choice, section};
 use super::{At, Invalid, Name, OneOrMany, Per, Process, Scope, Share, Span, When};
 use crate::syntax::{self, CpuList, EventSpec, NameGlob, PathGlob};
 
@@ -92,6 +92,7 @@ pub struct Session {
     cpus: Option<OneOrMany<CpuList>>,
     /// Process ids or names. Samples of other processes than these and their children are left out.
     processes: OneOrMany<Process>,
+    #[serde(deserialize_with = "section")]
     pub when: When,
     /// Memory: the operations to sample.
     pub operations: Option<At<OneOrMany<Operation>>>,

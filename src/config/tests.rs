@@ -46,7 +46,7 @@ fn a_default_gives_way_to_a_source_of_the_same_name() {
 #[test]
 fn an_error_has_the_key_its_line_and_what_is_allowed() {
     for (text, parts) in [
-        ("\nintervall: 5s", ["intervall", "line 2", "interval,"]),
+        ("\nintervall: 5s", ["intervall", "line 2", "`interval`,"]),
         ("interval: 5s\ninterval: 6s", ["interval", "line 2", "duplicate"]),
         ("\n\ninterval: 0s", ["interval", "line 3", "above zero"]),
         ("\ninterval: 5", ["interval", "line 2", "unit"]),

@@ -8,7 +8,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
-use serde::de::{self, Deserialize, Deserializer, IntoDeserializer, Visitor};
+use serde::de::{self, Deserialize, Deserializer, Visitor};
 
 use crate::syntax::{CpuList, EventSpec, Formula, NameGlob, PathGlob, Syscall};
 
@@ -28,6 +28,11 @@ impl<T: FromStr<Err: fmt::Display>> Visitor<'_> for TextVisitor<T> {
 
 pub(super) fn from_text<'de, T: FromStr<Err: fmt::Display>, D: Deserializer<'de>>(yaml: D) -> Result<T, D::Error> {
     yaml.deserialize_string(TextVisitor(PhantomData))
+}
+
+/// A key whose lines are all commented out has no value, which is the same as leaving it out.
+pub(super) fn section<'de, T: Deserialize<'de> + Default, D: Deserializer<'de>>(yaml: D) -> Result<T, D::Error> {
+    Option::deserialize(yaml).map(Option::unwrap_or_default)
 }
 
 /// Makes settings of types that parse from text.
@@ -256,7 +261,7 @@ impl<'de, T: Deserialize<'de>> Visitor<'de> for OneOrMany<T> {
     }
 
     fn visit_str<E: de::Error>(self, text: &str) -> Result<Self, E> {
-        T::deserialize(text.into_deserializer()).map(|item| Self(vec![item]))
+        T::deserialize(serde_json::Value::from(text)).map(|item| Self(vec![item])).map_err(E::custom)
     }
 
     fn visit_seq<A: de::SeqAccess<'de>>(self, items: A) -> Result<Self, A::Error> {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
-use super::value::choice;
+use super::value::{choice, section};
 use super::{Secret, parse_yaml, read_text};
 
 choice!(#[derive(Default)] ClientAuth {
@@ -20,8 +20,10 @@ choice!(#[derive(PartialOrd)] TlsVersion { Tls12 = "TLS12", Tls13 = "TLS13" });
 #[serde(default, deny_unknown_fields)]
 pub struct Web {
     pub tls_server_config: Option<ServerTls>,
+    #[serde(deserialize_with = "section")]
     pub http_server_config: HttpServer,
     /// Names, with bcrypt hashes of their passwords.
+    #[serde(deserialize_with = "section")]
     pub basic_auth_users: BTreeMap<String, Secret>,
 }
 
@@ -43,6 +45,7 @@ pub struct HttpServer {
     /// Accepted, so that other exporters' files open. The agent speaks HTTP/1.1.
     pub http2: bool,
     /// Added to every response.
+    #[serde(deserialize_with = "section")]
     pub headers: BTreeMap<String, String>,
 }
 

@@ -60,9 +60,10 @@ impl Tap {
             [switches.sampling(fields), timer.sampling(fields)]
         };
         let (mut sampled, mut tracking) = (pair(fields | PERF_SAMPLE_READ), pair(fields));
-        // CGROUP records name the cgroups that live too briefly to be listed. Only a running event writes them.
+        // CGROUP records name the cgroups that live too briefly to be listed. Only a running event writes them,
+        // and only if it asks for another kind of record too: that of kernel symbols is the rarest.
         let announcer = if part.is_hardware() { &mut tracking[0] } else { &mut sampled[0] };
-        *announcer = announcer.with(&[Flag::Cgroup]);
+        *announcer = announcer.with(&[Flag::Cgroup, Flag::Ksymbol]);
         let open = |attrs: Vec<Attr>| PerfGroup::open_disabled(&*node.kernel, attrs, Target::Cpu(cpu)).map_err(refused);
         let group = open(sampled.into_iter().chain(part.attrs()).collect())?;
         let tracker = part.is_hardware().then(|| open(tracking.to_vec())).transpose()?;

@@ -57,6 +57,7 @@ pub fn attr(bytes: &[u8]) -> Option<Attr> {
         wakeup: word(6) as u32,
         branch_sample_type: word(9),
         regs_user: word(10),
+        stack_user: word(11) as u32,
         clockid: (word(11) >> 32) as i32,
         regs_intr: word(12),
     })

@@ -67,6 +67,9 @@ pub struct Sample<'a> {
     pub raw: &'a [u8],
     /// Three words for each branch: from, to and flags.
     pub branches: Words<'a>,
+    /// The user registers that the attr names, and the top of the user stack.
+    pub registers: Words<'a>,
+    pub stack: Words<'a>,
     pub weight: u64,
     pub data_source: Option<u64>,
     pub physical: u64,
@@ -175,11 +178,9 @@ fn read_values<'a>(attr: &Attr, reader: &mut Reader<'a>) -> Option<Words<'a>> {
 }
 
 #[inline]
-fn skip_registers(reader: &mut Reader, mask: u64) -> Option<()> {
-    if reader.u64()? != 0 {
-        reader.words(mask.count_ones().into())?;
-    }
-    Some(())
+fn registers<'a>(reader: &mut Reader<'a>, mask: u64) -> Option<Words<'a>> {
+    let present = reader.u64()? != 0;
+    reader.words(if present { mask.count_ones().into() } else { 0 })
 }
 
 #[inline]
@@ -219,11 +220,12 @@ fn sample<'a>(attr: &Attr, misc: u32, reader: &mut Reader<'a>) -> Option<Sample<
         reader.words(count * has(PERF_SAMPLE_BRANCH_COUNTERS))?;
     }
     if attr.samples(PERF_SAMPLE_REGS_USER) {
-        skip_registers(reader, attr.regs_user)?;
+        sample.registers = registers(reader, attr.regs_user)?;
     }
     let stack = field(attr, reader, PERF_SAMPLE_STACK_USER)?;
     if stack > 0 {
-        reader.take(usize::try_from(stack.checked_add(8)?).ok()?)?;
+        let (copy, filled) = (reader.take(usize::try_from(stack).ok()?)?, reader.u64()?);
+        sample.stack = Words::new(&copy[..filled.min(stack) as usize]);
     }
     // Of the weight struct, the first 32 bits are the load's latency.
     sample.weight = field(attr, reader, PERF_SAMPLE_WEIGHT | PERF_SAMPLE_WEIGHT_STRUCT)?;
@@ -233,7 +235,7 @@ fn sample<'a>(attr: &Attr, misc: u32, reader: &mut Reader<'a>) -> Option<Sample<
     sample.data_source = attr.samples(PERF_SAMPLE_DATA_SRC).then_some(field(attr, reader, PERF_SAMPLE_DATA_SRC)?);
     field(attr, reader, PERF_SAMPLE_TRANSACTION)?;
     if attr.samples(PERF_SAMPLE_REGS_INTR) {
-        skip_registers(reader, attr.regs_intr)?;
+        registers(reader, attr.regs_intr)?;
     }
     sample.physical = field(attr, reader, PERF_SAMPLE_PHYS_ADDR)?;
     sample.cgroup = attr.samples(PERF_SAMPLE_CGROUP).then_some(CgroupId(field(attr, reader, PERF_SAMPLE_CGROUP)?));

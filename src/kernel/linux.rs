@@ -26,6 +26,8 @@ fn encode(attr: &Attr) -> bindings::perf_event_attr {
         sample_type: attr.sample_type,
         read_format: attr.read_format,
         branch_sample_type: attr.branch_sample_type,
+        sample_regs_user: attr.regs_user,
+        sample_stack_user: attr.stack_user,
         clockid: attr.clockid,
         ..Default::default()
     };

@@ -43,6 +43,8 @@ pub struct Attr {
     pub wakeup: u32,
     pub branch_sample_type: u64,
     pub regs_user: u64,
+    /// The bytes of the user stack that a sample copies.
+    pub stack_user: u32,
     pub regs_intr: u64,
     pub clockid: i32,
 }

@@ -1,5 +1,6 @@
 //! Sessions: their schedule, their sources (live and recorded), and the histograms and top-N that they make.
 
+mod blocked;
 mod cachelines;
 mod hot;
 mod kinds;

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::blocked::{self, Rules};
 use super::leaves::LeafId;
 use super::run::Run;
 use super::space::{PlaceId, Spot};
@@ -41,8 +42,6 @@ pub struct Named {
     pub frame_of: Map<Spot, u32>,
     pub problems: Vec<Problem>,
     function_ids: Map<Function, u32>,
-    /// For each frame, whether it is the kernel's.
-    in_kernel: Vec<bool>,
 }
 
 impl Named {
@@ -64,31 +63,22 @@ impl Named {
         let address = if kernel { offset.unwrap_or(0) } else { symbol.file_address };
         let Symbol { mangled, module, build_id, first_line, lines, .. } = symbol;
         self.frames.push(Frame { function, address, offset, mangled, path: Some(module), build_id, first_line, lines, instruction: None });
-        self.in_kernel.push(kernel);
     }
 
-    /// Leaves out the scheduler's own frames, and finds the one that called into the kernel.
-    fn blocked_in<'a>(&self, stack: &'a [u32]) -> (&'a [u32], u32) {
-        let scheduler = |frame: &&u32| {
-            let name = &self.functions[self.frames[**frame as usize].function as usize].name;
-            self.in_kernel[**frame as usize] && ["schedule", "trace_sched_switch", "traceiter"].iter().any(|part| name.contains(part))
+    fn add_rows(&mut self, run: &mut Run, rules: &Rules) {
+        let mut callers = vec![Box::default(); run.tally.callers.len() + 1];
+        std::mem::take(&mut run.tally.callers).into_iter().for_each(|(spots, id)| callers[id as usize] = spots);
+        let is_scheduler = |spot: &Spot| {
+            let name = &self.functions[self.frames[self.frame_of[spot] as usize].function as usize].name;
+            ["schedule", "__schedule", "io_schedule", "preempt_schedule"].contains(&&**name) || name.contains("sched_switch")
         };
-        let stack = &stack[stack.iter().take_while(scheduler).count().min(stack.len() - 1)..];
-        (stack, stack.iter().copied().find(|frame| !self.in_kernel[*frame as usize]).unwrap_or(stack[0]))
-    }
-
-    fn add_rows(&mut self, run: &mut Run) {
-        let mut callers = vec![Vec::new(); run.tally.callers.len() + 1];
-        for (spots, id) in std::mem::take(&mut run.tally.callers) {
-            callers[id as usize] = spots.iter().map(|spot| self.frame_of[spot]).collect();
-        }
-        let (mut rows, mut stack) = (Map::<(LeafId, Arc<[u32]>), (u32, Weights)>::default(), Vec::new());
+        let mut rows = Map::<(LeafId, Arc<[u32]>, u32), Weights>::default();
         for (key, weights) in std::mem::take(&mut run.tally.cells) {
-            stack.splice(.., [self.frame_of[&key.spot]].into_iter().chain(callers[key.callers as usize].iter().copied()));
-            let (stack, own) = if run.style.blocking { self.blocked_in(&stack) } else { (&stack[..], stack[0]) };
-            add_weights(&mut rows.entry((key.leaf, stack.into())).or_insert((own, Weights::default())).1, &weights);
+            let sampled = [&[key.spot], &*callers[key.callers as usize]].concat();
+            let (stack, own) = if run.style.blocking { blocked::resolve(&sampled, rules, is_scheduler) } else { (sampled, key.spot) };
+            add_weights(rows.entry((key.leaf, stack.iter().map(|spot| self.frame_of[spot]).collect(), self.frame_of[&own])).or_default(), &weights);
         }
-        self.rows = rows.into_iter().map(|((leaf, stack), (own, weights))| NamedRow { leaf, stack, own, weights }).collect();
+        self.rows = rows.into_iter().map(|((leaf, stack, own), weights)| NamedRow { leaf, stack, own, weights }).collect();
     }
 
     /// Takes the cells and stacks out of the run. `opened` are the places that were opened while it ran.
@@ -110,7 +100,7 @@ impl Named {
             let module = opened.remove(&place).unwrap_or_else(|| symbolizer.open(&run.places[place as usize], depth));
             files.entry(module.identity().ok_or(place)).or_insert((place, module, Vec::new())).2.extend(spots);
         }
-        let mut named = Self::default();
+        let (mut named, mut rules) = (Self::default(), Rules::default());
         for (id, module, spots) in files.into_values() {
             let place = &run.places[id as usize];
             let (module, firmware) = (symbolizer.reopen(place, module), matches!(place, Place::Firmware(_)));
@@ -119,10 +109,12 @@ impl Named {
             offsets.dedup();
             let first = named.frames.len();
             let symbols = if firmware { symbolizer.lookup_addresses(&module, &offsets, depth) } else { symbolizer.lookup(&module, &offsets, depth) };
-            symbols.into_iter().for_each(|symbol| named.add_frame(symbol, &*module.name == "[kernel]", firmware));
+            let returns = run.style.blocking.then(|| module.c_library_returns(&symbols.iter().map(|symbol| symbol.file_address).collect::<Vec<_>>())).flatten();
+            symbols.into_iter().for_each(|symbol| named.add_frame(symbol, module.is_kernel(), firmware));
             for (spot, hot) in spots {
                 let index = first + offsets.partition_point(|offset| *offset < spot.offset);
                 named.frame_of.insert(spot, index as u32);
+                rules.extend(returns.as_ref().map(|returns| (spot, returns[index - first])));
                 let frame = &mut named.frames[index];
                 if hot && frame.instruction.is_none() {
                     let code = symbolizer.disassemble(&module, (frame.address, frame.address.saturating_add(LONGEST_INSTRUCTION)), 1);
@@ -130,7 +122,7 @@ impl Named {
                 }
             }
         }
-        named.add_rows(run);
+        named.add_rows(run, &rules);
         named.problems = symbolizer.take_problems();
         named
     }

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use super::cachelines::Touch;
 use super::kinds::Style;
 use super::leaves::{Leaf, LeafId};
-use super::space::{PlaceId, Spot};
+use super::space::{PlaceId, STACK_WORD, Spot};
 use super::tally::Tally;
 use crate::model::{Family, Labels, Map, Problem, Value};
 use crate::symbols::{Place, RecordedKernel};
@@ -48,6 +48,7 @@ impl Run {
         let same_kernel = self.recorded_kernel == other.recorded_kernel;
         let spot = |spot: &Spot| match &other.places[spot.place as usize] {
             Place::Kernel if same_kernel => *spot,
+            _ if spot.place == STACK_WORD => *spot,
             _ => Spot { place: spot.place + places, ..*spot },
         };
         let callers: Map<_, _> = other.tally.callers.iter().map(|(callers, id)| (*id, callers)).collect();

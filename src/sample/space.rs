@@ -16,6 +16,8 @@ pub type PlaceId = u32;
 pub const NOWHERE: PlaceId = 0;
 pub const KERNEL: PlaceId = 1;
 pub const GUEST: PlaceId = 2;
+/// No code, but a mark in the stack of a thread that blocks.
+pub const STACK_WORD: PlaceId = 3;
 
 /// A code address that no longer depends on where a process mapped it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -36,7 +38,7 @@ pub struct Places {
 
 impl Default for Places {
     fn default() -> Self {
-        let all = vec![Place::Opaque("[unknown]".into()), Place::Kernel, Place::Opaque("[guest]".into())];
+        let all = vec![Place::Opaque("[unknown]".into()), Place::Kernel, Place::Opaque("[guest]".into()), Place::Opaque("[stack]".into())];
         Self { hit: vec![true; all.len()], all, fresh: Vec::new() }
     }
 }

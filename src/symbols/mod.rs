@@ -16,10 +16,12 @@ mod root;
 mod symbolizer;
 mod symtab;
 mod table;
+mod unwind;
 
 pub use disassembly::Instruction;
 pub use root::open_regular;
 pub use symbolizer::{Module, Place, RecordedKernel, Settings, Symbolizer};
+pub use unwind::Return;
 
 use crate::model::{Line, Text};
 

@@ -14,7 +14,7 @@ use super::image::{Image, Key};
 use super::kallsyms::{self, Kallsyms};
 use super::root::{Root, open_regular};
 use super::symtab::Functions;
-use super::{Symbol, dwarf, locate, perf_map};
+use super::{Return, Symbol, dwarf, locate, perf_map, unwind};
 use crate::config::{Config, SymbolDepth};
 use crate::host::Host;
 use crate::model::{Map, Mapping, Pid, Problem, Text, text};
@@ -90,9 +90,11 @@ impl Module {
         matches!(self.content, Content::Kernel)
     }
 
-    /// The `module` label.
-    pub fn label(&self) -> &str {
-        self.name.rsplit('/').next().unwrap_or_default()
+    /// For a C library, where the code at each file address keeps its return address.
+    pub fn c_library_returns(&self, addresses: &[u64]) -> Option<Vec<Option<Return>>> {
+        let Content::Elf(_, Some(image)) = &self.content else { return None };
+        let is_c_library = ["/libc.so", "/libc-", "/libpthread", "/ld-musl-"].iter().any(|name| self.name.contains(name));
+        is_c_library.then(|| unwind::returns(image, addresses)).flatten()
     }
 }
 

@@ -1,0 +1,61 @@
+# yaml-language-server: $schema=docs/config.schema.json
+# Every key is optional. docs/configuration.md lists them all, and `pmuscope check --config FILE` validates a file.
+
+listen: 127.0.0.1:10164 # ":10164" is every interface
+interval: 5s # counters are read at least this often, and at each scrape or push
+
+cgroups:
+  # The default is every container and system service. * is one path component, ** any depth.
+  # include: ["/system.slice/*", "/kubepods.slice/**/*.scope"]
+  exclude: ["/system.slice/systemd-*"]
+  engine: auto # auto | shared | kernel
+  linger: 2m # how long a removed cgroup's final values stay
+
+# Each entry is one perf group. Leave the key out for the default groups, or write [] for none.
+counters:
+  - preset: ipc
+  - preset: topdown
+    per: [cpu, cgroup]
+  - preset: memory-bandwidth
+  - name: sched
+    events: [cpu-clock, context-switches, cpu-migrations, page-faults]
+    derived:
+      faults_per_cpu_ms: page-faults / cpu-clock * 1e6
+  - name: l2
+    when: {arch: arm64, cpu_model: neoverse} # one file can serve a mixed fleet
+    events: ["cpu/event=0x16,name=accesses/", "cpu/event=0x17,name=refills/"]
+    derived: {l2_miss_ratio: refills / accesses}
+
+# Each entry samples for `duration` in every `every`, and holds nothing open in between.
+sessions:
+  - name: cpu
+    kind: cpu # the event is cycles, else cpu-clock
+    frequency: 99
+    duration: 10s
+    every: 60s
+    top: 10
+    stacks: true # call chains by frame pointers, for flame graphs
+    watch: ["*malloc*"] # published whenever they are sampled
+  - name: memory
+    kind: memory # Arm SPE, AMD IBS or Intel PEBS
+    rank_by: [latency, tlb_walks]
+  - name: runqueue
+    kind: runqueue
+    duration: 5s
+  - name: disk
+    kind: syscall
+    syscalls: [fsync, fdatasync]
+    every: 5m
+
+# Push is off unless an endpoint is set here or by OTEL_EXPORTER_OTLP_ENDPOINT.
+# otlp:
+#   endpoint: http://127.0.0.1:4318
+#   protocol: http/protobuf # or grpc
+#   interval: 15s
+#   headers:
+#     authorization: Bearer ${OTLP_TOKEN}
+
+limits:
+  cgroups: 2048
+  series: 50000
+  symbol_memory: 24MiB

@@ -1,0 +1,33 @@
+//! Tests of the built binary: against the real kernel where it will do, and else against a fake one.
+
+#[path = "../support/mod.rs"]
+#[macro_use]
+mod support;
+
+mod commands;
+mod counting;
+mod counting_fake;
+mod memory_fake;
+mod memory_replay;
+mod presets;
+mod push;
+mod replay;
+mod sampling;
+mod serving;
+mod symbols;
+mod tscpu;
+mod waits;
+
+use support::Cgroup;
+
+/// A config that selects a cgroup's children, and has only these groups and sessions.
+fn config(top: &Cgroup, counters: &str, sessions: &str) -> String {
+    format!("cgroups: {{include: ['{}/*']}}\ncounters: [{counters}]\nsessions: [{sessions}]\n", top.path)
+}
+
+/// A continuous session whose runs end twice a second.
+fn session(kind: &str, more: &str) -> String {
+    format!("{{kind: {kind}, duration: 500ms, every: 500ms, cpu_budget: 100%, {more}}}")
+}
+
+const NOTHING: &str = "counters: []\nsessions: []\n";

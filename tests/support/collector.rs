@@ -1,0 +1,140 @@
+//! An OTLP receiver over HTTP that answers as a test tells it to.
+
+use std::collections::VecDeque;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::sync::Arc;
+use std::time::Instant;
+
+use opentelemetry_proto::tonic::collector::metrics::v1::{ExportMetricsPartialSuccess, ExportMetricsServiceRequest, ExportMetricsServiceResponse};
+use opentelemetry_proto::tonic::common::v1::{KeyValue, any_value};
+use opentelemetry_proto::tonic::metrics::v1::{NumberDataPoint, metric::Data, number_data_point};
+use parking_lot::Mutex;
+use prost::Message;
+
+use super::{Metrics, Sample};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Reply {
+    /// It takes the request, but for this many points.
+    Taken(i64),
+    /// A status line's code, with more header lines.
+    Refused(u16, &'static str),
+    Hang,
+    Reset,
+    Junk,
+}
+
+#[derive(Clone)]
+pub struct Received {
+    pub time: Instant,
+    /// The request line and the headers, in lower case.
+    pub head: String,
+    pub request: ExportMetricsServiceRequest,
+    pub reply: Reply,
+}
+
+pub fn pairs(attributes: &[KeyValue]) -> std::collections::BTreeMap<String, String> {
+    let text = |pair: &KeyValue| match pair.value.as_ref().and_then(|value| value.value.as_ref()) {
+        Some(any_value::Value::StringValue(text)) => text.clone(),
+        other => format!("{other:?}"),
+    };
+    attributes.iter().map(|pair| (pair.key.clone(), text(pair))).collect()
+}
+
+impl Received {
+    pub fn resource(&self) -> std::collections::BTreeMap<String, String> {
+        pairs(&self.request.resource_metrics[0].resource.as_ref().unwrap().attributes)
+    }
+
+    /// The points of sums and gauges, with the names that Prometheus would give them.
+    pub fn points(&self) -> Vec<(Sample, &NumberDataPoint)> {
+        let metrics = self.request.resource_metrics.iter().flat_map(|resource| &resource.scope_metrics).flat_map(|scope| &scope.metrics);
+        let mut found = Vec::new();
+        for metric in metrics {
+            let (suffix, points) = match &metric.data {
+                Some(Data::Sum(sum)) => ("_total", &sum.data_points),
+                Some(Data::Gauge(gauge)) => ("", &gauge.data_points),
+                _ => continue,
+            };
+            for point in points {
+                let Some(number_data_point::Value::AsDouble(value)) = point.value else { panic!("{point:?}") };
+                found.push((Sample { name: format!("{}{suffix}", metric.name), labels: pairs(&point.attributes), value }, point));
+            }
+        }
+        found
+    }
+}
+
+#[derive(Default)]
+pub struct State {
+    /// The next replies. After them comes `usual`, or else success.
+    pub script: VecDeque<Reply>,
+    pub usual: Option<Reply>,
+    pub received: Vec<Received>,
+}
+
+pub struct Collector {
+    pub url: String,
+    pub state: Arc<Mutex<State>>,
+}
+
+fn answer(stream: &mut BufReader<TcpStream>, state: &Mutex<State>) -> Option<()> {
+    let mut head = String::new();
+    while !head.ends_with("\r\n\r\n") {
+        stream.read_line(&mut head).ok().filter(|len| *len > 0)?;
+    }
+    let head = head.to_lowercase();
+    let mut body = vec![0; super::figure(&head, "content-length:") as usize];
+    stream.read_exact(&mut body).ok()?;
+    if head.contains("content-encoding: gzip") {
+        flate2::read::GzDecoder::new(&*std::mem::take(&mut body)).read_to_end(&mut body).unwrap();
+    }
+    let mut locked = state.lock();
+    let reply = locked.script.pop_front().or(locked.usual).unwrap_or(Reply::Taken(0));
+    locked.received.push(Received { time: Instant::now(), head, request: Message::decode(&*body).unwrap(), reply });
+    drop(locked);
+    let response = match reply {
+        Reply::Taken(rejected_data_points) => {
+            let partial_success = Some(ExportMetricsPartialSuccess { rejected_data_points, error_message: String::new() });
+            let body = ExportMetricsServiceResponse { partial_success }.encode_to_vec();
+            [format!("HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n", body.len()).into_bytes(), body].concat()
+        }
+        Reply::Refused(status, headers) => format!("HTTP/1.1 {status} No\r\n{headers}content-length: 0\r\n\r\n").into_bytes(),
+        Reply::Junk => b"\x00\xff junk\r\n\r\n".to_vec(),
+        Reply::Hang => return stream.read_to_end(&mut body).ok().and(None),
+        Reply::Reset => return rustix::net::sockopt::set_socket_linger(stream.get_ref(), Some(Default::default())).ok().and(None),
+    };
+    stream.get_mut().write_all(&response).ok()
+}
+
+impl Collector {
+    pub fn start(script: &[Reply]) -> Self {
+        Self::on(0, script)
+    }
+
+    pub fn on(port: u16, script: &[Reply]) -> Self {
+        let listener = TcpListener::bind(("127.0.0.1", port)).unwrap();
+        let state = Arc::new(Mutex::new(State { script: script.iter().copied().collect(), ..State::default() }));
+        let collector = Self { url: format!("http://{}", listener.local_addr().unwrap()), state: state.clone() };
+        std::thread::spawn(move || {
+            for (mut stream, state) in listener.incoming().flatten().map(|stream| (BufReader::new(stream), state.clone())) {
+                std::thread::spawn(move || while answer(&mut stream, &state).is_some() {});
+            }
+        });
+        collector
+    }
+
+    #[track_caller]
+    pub fn wait_for(&self, requests: usize) -> Vec<Received> {
+        super::until("pushes", || self.state.lock().received.len() >= requests);
+        self.state.lock().received.clone()
+    }
+
+    /// Every point of the requests that were taken, but for stale markers, the oldest first.
+    pub fn taken(&self) -> Metrics {
+        let received = self.state.lock().received.clone();
+        let points = received.iter().filter(|one| matches!(one.reply, Reply::Taken(_))).flat_map(Received::points);
+        Metrics(points.filter(|(_, point)| point.flags == 0).map(|(sample, _)| sample).collect())
+    }
+}

@@ -1,0 +1,291 @@
+//! A `perf_event_open` for hardware that is not here. Its rings and AUX buffers are real shared memory.
+
+use std::fs::File;
+use std::io;
+use std::mem::offset_of;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock, Weak};
+
+use parking_lot::Mutex;
+use perf_event_open_sys::bindings::{perf_event_mmap_page as Page, *};
+use pmuscope::kernel::{Control, Event, Kernel, Target};
+use pmuscope::model::{Attr, Flag};
+
+use crate::support::records::{Fields, bytes, pair};
+
+pub const NANOSECONDS_A_TICK: u64 = 40;
+
+pub fn now() -> u64 {
+    std::time::Duration::try_from(rustix::time::clock_gettime(rustix::time::ClockId::Monotonic)).unwrap().as_nanos() as u64
+}
+
+/// The memory behind a descriptor.
+struct Memory {
+    file: File,
+    /// The size of the ring, and the records that it had no room for.
+    ring: Mutex<(u64, u64)>,
+}
+
+impl Memory {
+    fn new(file: File) -> Self {
+        Self { file, ring: Mutex::default() }
+    }
+
+    fn get(&self, offset: usize) -> u64 {
+        let mut word = [0; 8];
+        self.file.read_exact_at(&mut word, offset as u64).unwrap();
+        u64::from_le_bytes(word)
+    }
+
+    fn set(&self, offset: usize, value: u64) {
+        self.file.write_all_at(&value.to_le_bytes(), offset as u64).unwrap();
+    }
+
+    fn write_around(&self, start: u64, size: u64, position: u64, data: &[u8]) {
+        let (first, second) = data.split_at(data.len().min((size - position % size) as usize));
+        self.file.write_all_at(first, start + position % size).unwrap();
+        self.file.write_all_at(second, start).unwrap();
+    }
+
+    /// The size with which the agent mapped the ring, or 0 if it has not.
+    fn mapped_size(&self, page: u64) -> u64 {
+        let (maps, inode) = (std::fs::read_to_string("/proc/self/maps").unwrap(), self.file.metadata().unwrap().ino().to_string());
+        let fields = maps.lines().filter(|line| line.contains("memfd:event")).map(|line| line.split(' ').collect::<Vec<_>>()).find(|fields| fields[4] == inode && fields[2] == "00000000");
+        let hex = |digits| u64::from_str_radix(digits, 16).unwrap();
+        let whole = fields.and_then(|fields| fields[0].split_once('-')).map_or(page, |(start, end)| hex(end) - hex(start));
+        Some(self.get(offset_of!(Page, aux_offset))).filter(|offset| *offset > 0).unwrap_or(whole) - page
+    }
+
+    fn append(&self, record: &[u8], report: impl Fn(u64) -> Vec<u8>) {
+        let (mut ring, page) = (self.ring.lock(), rustix::param::page_size() as u64);
+        ring.0 = if ring.0 == 0 { self.mapped_size(page) } else { ring.0 };
+        let data = [&if ring.1 > 0 { report(ring.1) } else { Vec::new() }, record].concat();
+        let head = self.get(offset_of!(Page, data_head));
+        if head + data.len() as u64 - self.get(offset_of!(Page, data_tail)) >= ring.0 {
+            ring.1 += 1;
+            return;
+        }
+        self.write_around(page, ring.0, head, &data);
+        self.set(offset_of!(Page, data_head), head + data.len() as u64);
+        ring.1 = 0;
+    }
+}
+
+#[derive(Default)]
+struct State {
+    enabled_since: Option<u64>,
+    enabled: u64,
+    members: Vec<Attr>,
+    output: Option<Arc<FakeEvent>>,
+    /// AUX bytes that the hardware has written and the driver not yet announced, with their flags.
+    traced: (u64, u32),
+    switches: u64,
+}
+
+pub struct FakeEvent {
+    pub attr: Attr,
+    pub cpu: Option<u32>,
+    id: u64,
+    leader: Option<Arc<FakeEvent>>,
+    machine: Arc<Machine>,
+    memory: OnceLock<Memory>,
+    state: Mutex<State>,
+}
+
+impl FakeEvent {
+    fn memory(&self) -> &Memory {
+        self.memory.get_or_init(|| {
+            let memory = Memory::new(rustix::fs::memfd_create("event", rustix::fs::MemfdFlags::CLOEXEC).unwrap().into());
+            memory.file.set_len(64 << 20).unwrap();
+            memory.set(offset_of!(Page, __bindgen_anon_1), 1 << 4);
+            memory.set(offset_of!(Page, pmc_width), pair(21 << 16, (NANOSECONDS_A_TICK << 21) as u32));
+            memory
+        })
+    }
+
+    pub fn is_enabled(&self) -> bool {
+        self.leader.as_deref().unwrap_or(self).state.lock().enabled_since.is_some()
+    }
+
+    /// The fields that the kernel would give a record of this event now.
+    pub fn fields(&self) -> Fields {
+        Fields { id: self.id, cpu: self.cpu.unwrap_or(0), time: now(), ..Fields::default() }
+    }
+
+    pub fn write(&self, record: &[u8]) {
+        let output = self.state.lock().output.clone();
+        let lost = |count| self.fields().other(&self.attr, PERF_RECORD_LOST, 0, &bytes(&[self.id, count]));
+        output.as_deref().unwrap_or(self).memory().append(record, lost);
+    }
+
+    /// What `read()` gives. A hardware event counts at the machine's rate, if its group fits.
+    fn reading(&self) -> Vec<u64> {
+        let state = self.state.lock();
+        let enabled = state.enabled + state.enabled_since.map_or(0, |since| now() - since);
+        if self.attr.read_format & u64::from(PERF_FORMAT_GROUP) == 0 {
+            return vec![0, enabled];
+        }
+        let group = || [&self.attr].into_iter().chain(&state.members);
+        let running = if group().filter(|attr| attr.is_hardware()).count() <= self.machine.counters { enabled } else { 0 };
+        let count = |attr: &Attr| if is_switch(attr) { state.switches } else { (running as f64 * (self.machine.rate)(attr)) as u64 };
+        [group().count() as u64, enabled, running].into_iter().chain(group().map(count)).collect()
+    }
+
+    /// Reports that a cgroup has left the CPU, if this is an event that samples that.
+    pub fn switch_from(&self, cgroup: u64) {
+        if is_switch(&self.attr) && self.is_enabled() {
+            self.state.lock().switches += 1;
+            self.write(&Fields { cgroup, read: self.reading(), ..self.fields() }.sample(&self.attr));
+        }
+    }
+
+    /// As the driver does when the event stops: only now does the head move.
+    fn announce(&self, state: &mut State) {
+        let (memory, (size, flags)) = (self.memory(), std::mem::take(&mut state.traced));
+        let head = memory.get(offset_of!(Page, aux_head));
+        memory.set(offset_of!(Page, aux_head), head + size);
+        memory.append(&self.fields().other(&self.attr, PERF_RECORD_AUX, 0, &bytes(&[head, size, flags.into()])), |_| Vec::new());
+    }
+
+    /// Writes SPE data, and says whether the event was running. What has no room truncates the stream and stops the event.
+    pub fn trace(&self, data: &[u8], mut flags: u32) -> bool {
+        let (mut state, memory) = (self.state.lock(), self.memory());
+        if state.enabled_since.is_none() {
+            return false;
+        }
+        let [start, size, head, tail] =
+            [offset_of!(Page, aux_offset), offset_of!(Page, aux_size), offset_of!(Page, aux_head), offset_of!(Page, aux_tail)].map(|offset| memory.get(offset));
+        let len = (data.len() as u64).min(size - (head + state.traced.0 - tail));
+        flags |= if len < data.len() as u64 { PERF_AUX_FLAG_TRUNCATED } else { 0 };
+        memory.write_around(start, size, head + state.traced.0, &data[..len as usize]);
+        state.traced = (state.traced.0 + len, state.traced.1 | flags);
+        if flags & PERF_AUX_FLAG_TRUNCATED != 0 {
+            state.enabled_since = None;
+            self.announce(&mut state);
+        }
+        true
+    }
+
+    pub fn aux_size(&self) -> usize {
+        self.memory().get(offset_of!(Page, aux_size)) as usize
+    }
+
+    /// Whether the agent has taken all the AUX data.
+    pub fn is_drained(&self) -> bool {
+        self.state.lock().traced.0 == 0 && self.memory().get(offset_of!(Page, aux_head)) == self.memory().get(offset_of!(Page, aux_tail))
+    }
+}
+
+fn is_switch(attr: &Attr) -> bool {
+    (attr.pmu, attr.config[0]) == (PERF_TYPE_SOFTWARE, PERF_COUNT_SW_CGROUP_SWITCHES.into())
+}
+
+struct Descriptor(Arc<FakeEvent>);
+
+impl Event for Descriptor {
+    fn fd(&self) -> BorrowedFd<'_> {
+        self.0.memory().file.as_fd()
+    }
+
+    fn wakeup(&self) -> BorrowedFd<'_> {
+        self.0.machine.silence.as_fd()
+    }
+
+    fn read(&self, words: &mut [u64]) -> io::Result<usize> {
+        assert!(!self.0.machine.panics.load(Ordering::Relaxed), "the test asked for this panic");
+        let reading = self.0.reading();
+        words[..reading.len()].copy_from_slice(&reading);
+        Ok(reading.len())
+    }
+
+    fn control(&self, control: Control) -> io::Result<()> {
+        let (event, traces) = (&self.0, self.0.aux_size_if_mapped() > 0);
+        match control {
+            Control::Enable if !event.is_enabled() => {
+                if let Some((pid, tid)) = event.machine.running.lock().filter(|_| traces) {
+                    event.write(&Fields { pid, tid, ..event.fields() }.other(&event.attr, PERF_RECORD_ITRACE_START, 0, &bytes(&[pair(pid, tid)])));
+                }
+                event.state.lock().enabled_since = Some(now());
+            }
+            Control::Disable => {
+                let mut state = event.state.lock();
+                state.enabled += state.enabled_since.take().map_or(0, |since| now() - since);
+                if state.traced != (0, 0) {
+                    event.announce(&mut state);
+                }
+            }
+            Control::Output(ring) => {
+                let owns = |other: &Arc<FakeEvent>| other.memory.get().is_some_and(|memory| format!("{:?}", memory.file.as_fd()) == format!("{ring:?}"));
+                event.state.lock().output = event.machine.events(|_| true).into_iter().find(owns);
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn id(&self) -> io::Result<u64> {
+        Ok(self.0.id)
+    }
+}
+
+impl FakeEvent {
+    fn aux_size_if_mapped(&self) -> usize {
+        self.memory.get().map_or(0, |_| self.aux_size())
+    }
+}
+
+pub struct Machine {
+    /// The hardware events that one group can hold. A larger one opens, and never runs.
+    pub counters: usize,
+    /// Counts in a nanosecond.
+    pub rate: fn(&Attr) -> f64,
+    /// The error with which to refuse an attr.
+    pub refuse: Mutex<fn(&Attr) -> Option<i32>>,
+    /// The task that every CPU runs when tracing starts.
+    pub running: Mutex<Option<(u32, u32)>>,
+    pub panics: std::sync::atomic::AtomicBool,
+    /// Every attr that opened, with its CPU and its leader's.
+    pub opened: Mutex<Vec<(Attr, Option<u32>, Option<Attr>)>>,
+    open: Mutex<Vec<Weak<FakeEvent>>>,
+    ids: AtomicU64,
+    silence: OwnedFd,
+}
+
+impl Machine {
+    pub fn new(counters: usize, rate: fn(&Attr) -> f64) -> Arc<Self> {
+        let (running, panics, opened, open) = Default::default();
+        let silence = rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC).unwrap();
+        Arc::new(Self { counters, rate, refuse: Mutex::new(|_| None), running, panics, opened, open, ids: AtomicU64::new(1), silence })
+    }
+
+    /// The open events that pass a test.
+    pub fn events(&self, test: impl Fn(&FakeEvent) -> bool) -> Vec<Arc<FakeEvent>> {
+        let mut open = self.open.lock();
+        open.retain(|event| event.strong_count() > 0);
+        open.iter().filter_map(Weak::upgrade).filter(|event| test(event)).collect()
+    }
+}
+
+pub struct FakeKernel(pub Arc<Machine>);
+
+impl Kernel for FakeKernel {
+    fn open(&self, attr: &Attr, target: Target, leader: Option<&dyn Event>) -> io::Result<Box<dyn Event>> {
+        let machine = self.0.clone();
+        if let Some(errno) = (*machine.refuse.lock())(attr) {
+            return Err(io::Error::from_raw_os_error(errno));
+        }
+        let cpu = match target {
+            Target::Cpu(cpu) | Target::Cgroup(_, cpu) => Some(cpu.0),
+            Target::Thread(_, cpu) => cpu.map(|cpu| cpu.0),
+        };
+        let leader = leader.and_then(|leader| machine.events(|event| event.id == leader.id().unwrap()).pop());
+        leader.iter().for_each(|leader| leader.state.lock().members.push(*attr));
+        machine.opened.lock().push((*attr, cpu, leader.as_ref().map(|leader| leader.attr)));
+        let state = Mutex::new(State { enabled_since: (!attr.has(Flag::Disabled)).then(now), ..State::default() });
+        let event = Arc::new(FakeEvent { attr: *attr, cpu, id: machine.ids.fetch_add(1, Ordering::Relaxed), leader, machine, memory: OnceLock::new(), state });
+        self.0.open.lock().push(Arc::downgrade(&event));
+        Ok(Box::new(Descriptor(event)))
+    }
+}
