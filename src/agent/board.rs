@@ -46,7 +46,11 @@ impl Collectors {
 
     fn own_series(&self, started: SystemTime) -> Vec<Series> {
         let (machine, usage) = (&self.node.host.machine, self.node.host.usage());
-        let host = Labels::new(&[("arch", machine.arch), ("cpu_model", &machine.cpu_model), ("virtualized", &machine.virtualized.to_string())]);
+        let host = Labels::new(&[
+            ("arch", machine.arch),
+            ("cpu_model", &machine.cpu_model),
+            ("virtualized", &machine.virtualized.to_string()),
+        ]);
         let gauges = [
             (Family::SymbolMemory, Some(self.sessions.lock().symbol_memory() as f64)),
             (Family::ProcessResident, usage.resident.map(|bytes| bytes as f64)),
@@ -54,7 +58,8 @@ impl Collectors {
             (Family::ProcessMaxFds, usage.max_descriptors.map(|count| count as f64)),
             (Family::ProcessStart, started.duration_since(SystemTime::UNIX_EPOCH).ok().map(|time| time.as_secs_f64())),
         ];
-        let gauges = gauges.into_iter().filter_map(|(family, value)| Some(Series::gauge(family, Labels::default(), value?)));
+        let gauges =
+            gauges.into_iter().filter_map(|(family, value)| Some(Series::gauge(family, Labels::default(), value?)));
         let cpu = Series::counter(Family::ProcessCpuSeconds, Labels::default(), usage.cpu.as_secs_f64(), started);
         gauges.chain([Series::gauge(Family::HostInfo, host, 1.0), cpu]).collect()
     }
@@ -78,7 +83,10 @@ pub struct Notes {
 
 impl Notes {
     pub fn set_service(&mut self, name: &'static str, detail: String, problem: Option<Problem>) {
-        self.services.insert(name, Source::new("service", format!("[{name}]").into(), false, detail, problem.into_iter().collect()));
+        self.services.insert(
+            name,
+            Source::new("service", format!("[{name}]").into(), false, detail, problem.into_iter().collect()),
+        );
     }
 }
 
@@ -120,25 +128,38 @@ impl Board {
 
     /// A reload holds the sessions for a moment, in which they count as they last did.
     pub fn is_healthy(&self) -> bool {
-        self.collectors().is_none_or(|live| live.counting.is_alive() && live.sessions.try_lock().is_none_or(|sessions| sessions.is_healthy()))
+        self.collectors().is_none_or(|live| {
+            live.counting.is_alive() && live.sessions.try_lock().is_none_or(|sessions| sessions.is_healthy())
+        })
     }
 
     pub fn all_tried(&self) -> bool {
-        self.collectors().is_none_or(|live| live.counting.reports.borrow().is_some() && live.sessions.try_lock().is_some_and(|sessions| sessions.all_tried()))
+        self.collectors().is_none_or(|live| {
+            live.counting.reports.borrow().is_some()
+                && live.sessions.try_lock().is_some_and(|sessions| sessions.all_tried())
+        })
     }
 
     /// The state of every source, without a new reading.
     pub fn sources(&self) -> Vec<Source> {
         let mut sources: Vec<_> = self.notes.lock().services.values().cloned().collect();
         if let Some(live) = self.collectors() {
-            sources.extend(live.counting.reports.borrow().iter().flat_map(|reports| reports.iter()).map(|report| report.source.clone()));
+            sources.extend(
+                live.counting
+                    .reports
+                    .borrow()
+                    .iter()
+                    .flat_map(|reports| reports.iter())
+                    .map(|report| report.source.clone()),
+            );
             sources.extend(live.sessions.try_lock().into_iter().flat_map(|sessions| sessions.sources()));
         }
         sources
     }
 
     fn assemble(&self, groups: &[Report], exposed: bool) -> Snapshot {
-        let mut own = vec![Series::gauge(Family::BuildInfo, Labels::new(&[("version", env!("CARGO_PKG_VERSION"))]), 1.0)];
+        let mut own =
+            vec![Series::gauge(Family::BuildInfo, Labels::new(&[("version", env!("CARGO_PKG_VERSION"))]), 1.0)];
         let sessions = match &self.supply {
             Supply::Live(live) => {
                 own.extend(live.own_series(self.started));
@@ -147,8 +168,13 @@ impl Board {
             Supply::Recorded(reports) => reports.clone(),
         };
         let mut notes = self.notes.lock();
-        let services: Vec<_> = notes.services.values().map(|source| Report { source: source.clone(), blocks: Vec::new(), profile: None }).collect();
-        let mut snapshot = Snapshot::new(Labels::new(&[("node", &notes.node)]), groups.iter().chain(&sessions).chain(&services));
+        let services: Vec<_> = notes
+            .services
+            .values()
+            .map(|source| Report { source: source.clone(), blocks: Vec::new(), profile: None })
+            .collect();
+        let mut snapshot =
+            Snapshot::new(Labels::new(&[("node", &notes.node)]), groups.iter().chain(&sessions).chain(&services));
         own.extend(notes.gauges.iter().map(|(family, value)| Series::gauge(*family, Labels::default(), *value)));
         // One line is kept for the count of those that are shed.
         let shed = snapshot.shed(notes.series_limit.saturating_sub(own.len() + notes.totals.series().count() + 1));
@@ -159,9 +185,16 @@ impl Board {
     }
 
     /// A snapshot that is `shared_for` old at most. `exposed` says that it goes to a store.
-    async fn edition_within(self: &Arc<Self>, shared_for: Duration, patience: Duration, exposed: bool) -> io::Result<Arc<Edition>> {
+    async fn edition_within(
+        self: &Arc<Self>,
+        shared_for: Duration,
+        patience: Duration,
+        exposed: bool,
+    ) -> io::Result<Arc<Edition>> {
         let mut latest = self.latest.lock().await;
-        if let Some(edition) = latest.as_ref().filter(|edition| edition.made.elapsed() < shared_for && (edition.exposed || !exposed)) {
+        if let Some(edition) =
+            latest.as_ref().filter(|edition| edition.made.elapsed() < shared_for && (edition.exposed || !exposed))
+        {
             return Ok(edition.clone());
         }
         *latest = None;
@@ -171,7 +204,9 @@ impl Board {
         };
         let board = self.clone();
         let snapshot = tokio::task::spawn_blocking(move || Arc::new(board.assemble(&groups, exposed))).await?;
-        Ok(latest.insert(Arc::new(Edition { snapshot, made: Instant::now(), exposed, bodies: Default::default() })).clone())
+        Ok(latest
+            .insert(Arc::new(Edition { snapshot, made: Instant::now(), exposed, bodies: Default::default() }))
+            .clone())
     }
 
     pub async fn edition(self: &Arc<Self>, exposed: bool) -> io::Result<Arc<Edition>> {

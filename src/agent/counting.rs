@@ -37,7 +37,14 @@ fn modified(folder: &Path) -> Option<SystemTime> {
     folder.metadata().ok()?.modified().ok()
 }
 
-fn run(node: &Node, mut cgroups: Watch, mut config: Config, orders: &mpsc::Receiver<Order>, bell: &Bell, reports: &watch::Sender<Option<Arc<Vec<Report>>>>) {
+fn run(
+    node: &Node,
+    mut cgroups: Watch,
+    mut config: Config,
+    orders: &mpsc::Receiver<Order>,
+    bell: &Bell,
+    reports: &watch::Sender<Option<Arc<Vec<Report>>>>,
+) {
     let mut counting = Counting::new(node.clone(), &config);
     let (mut read_due, mut settled, mut links) = (Instant::now(), Instant::now(), None);
     loop {
@@ -48,7 +55,9 @@ fn run(node: &Node, mut cgroups: Watch, mut config: Config, orders: &mpsc::Recei
         }
         // A change within the folder's last tick of time may have come after it was read.
         let stamp = modified(&config.kubernetes.log_links);
-        if std::mem::replace(&mut links, stamp) != stamp || stamp.is_some_and(|stamp| stamp.elapsed().is_ok_and(|age| age < TICK)) {
+        if std::mem::replace(&mut links, stamp) != stamp
+            || stamp.is_some_and(|stamp| stamp.elapsed().is_ok_and(|age| age < TICK))
+        {
             node.directory.read_links(&config.kubernetes.log_links);
         }
         if node.directory.generation() != generation {
@@ -81,9 +90,12 @@ fn run(node: &Node, mut cgroups: Watch, mut config: Config, orders: &mpsc::Recei
 
 impl CountingThread {
     pub fn start(node: Node, cgroups: Watch, config: Config) -> io::Result<Self> {
-        let ((orders, queue), (sender, reports), bell) = (mpsc::channel(), watch::channel(None), Arc::new(Bell::new()?));
+        let ((orders, queue), (sender, reports), bell) =
+            (mpsc::channel(), watch::channel(None), Arc::new(Bell::new()?));
         let own = bell.clone();
-        let thread = std::thread::Builder::new().name("counting".into()).spawn(move || run(&node, cgroups, config, &queue, &own, &sender))?;
+        let thread = std::thread::Builder::new()
+            .name("counting".into())
+            .spawn(move || run(&node, cgroups, config, &queue, &own, &sender))?;
         Ok(Self { orders, bell, reports, thread })
     }
 

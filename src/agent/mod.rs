@@ -68,8 +68,21 @@ impl Agent {
     ) -> Result<()> {
         let (board, address) = (Arc::new(Board::new(supply)), listener.local_addr()?);
         let (guard, guarded) = watch::channel(Arc::new(Guard::load(None)?));
-        let (paused, stamps, logged, listen) = ([settings.config.paused, false], Default::default(), Set::default(), settings.config.listen.clone());
-        let mut agent = Self { board: board.clone(), files, default_node, port: address.port(), listen, guard, pusher: None, pods: None, paused, stamps, logged };
+        let (paused, stamps, logged, listen) =
+            ([settings.config.paused, false], Default::default(), Set::default(), settings.config.listen.clone());
+        let mut agent = Self {
+            board: board.clone(),
+            files,
+            default_node,
+            port: address.port(),
+            listen,
+            guard,
+            pusher: None,
+            pods: None,
+            paused,
+            stamps,
+            logged,
+        };
         agent.adopt(settings).await;
         let routes = routes::routes(board.clone(), guarded.clone());
         tracing::info!("listening on {}://{address}", if guarded.borrow().tls.is_some() { "https" } else { "http" });
@@ -98,7 +111,11 @@ impl Agent {
             for problem in &source.problems {
                 let line = format!("{} {:?}: {problem}", source.role, printable(&source.name));
                 if self.logged.len() < MAX_LOGGED && self.logged.insert(line.clone()) {
-                    if problem.state == State::Unsupported { tracing::info!("{line}") } else { tracing::warn!("{line}") }
+                    if problem.state == State::Unsupported {
+                        tracing::info!("{line}")
+                    } else {
+                        tracing::warn!("{line}")
+                    }
                 }
             }
         }
@@ -127,7 +144,9 @@ impl Agent {
         }
         if let Some(collectors) = self.board.collectors().filter(|_| self.pods.is_none() && config.kubernetes.api) {
             let (mut task, directory) = (JoinSet::new(), collectors.node.directory.clone());
-            task.spawn(Pods { settings: wanted.0.clone(), node: node.into(), directory, board: self.board.clone() }.run());
+            task.spawn(
+                Pods { settings: wanted.0.clone(), node: node.into(), directory, board: self.board.clone() }.run(),
+            );
             self.pods = Some((wanted, task));
         }
     }
@@ -146,7 +165,9 @@ impl Agent {
         }
         self.pusher = match (push, self.pusher.take()) {
             (Some((otlp, _)), Some(same)) if same.settings == otlp => Some(same),
-            (Some((otlp, transport)), before) => Some(Pusher::start(self.board.clone(), otlp, transport, &format!("{node}:{}", self.port), before).await),
+            (Some((otlp, transport)), before) => {
+                Some(Pusher::start(self.board.clone(), otlp, transport, &format!("{node}:{}", self.port), before).await)
+            }
             (None, _) => {
                 self.board.notes.lock().services.remove("otlp");
                 None
@@ -160,7 +181,8 @@ impl Agent {
             tracing::warn!("`listen` has changed, which takes a restart");
         }
         let (board, config) = (self.board.clone(), settings.config.clone());
-        tokio::task::spawn_blocking(move || board.collectors().map_or(Ok(()), |collectors| collectors.apply(&config))).await??;
+        tokio::task::spawn_blocking(move || board.collectors().map_or(Ok(()), |collectors| collectors.apply(&config)))
+            .await??;
         self.adopt(settings).await;
         Ok(())
     }
@@ -171,7 +193,10 @@ impl Agent {
             Ok(()) => tracing::info!("reloaded the config"),
             Err(error) => {
                 self.board.notes.lock().gauges.insert(Family::ConfigReloadSuccessful, 0.0);
-                tracing::error!("the old config goes on, since the new one is refused: {}", printable(&format!("{error:#}")));
+                tracing::error!(
+                    "the old config goes on, since the new one is refused: {}",
+                    printable(&format!("{error:#}"))
+                );
             }
         }
     }

@@ -62,8 +62,13 @@ impl Link {
 
     fn note(&self, problem: Option<Problem>) {
         let settings = &self.encoder.settings;
-        let origin = settings.endpoint.as_ref().map(|endpoint| endpoint.0.origin().ascii_serialization()).unwrap_or_default();
-        self.board.notes.lock().set_service("otlp", format!("push to {origin} every {}", humantime::format_duration(settings.interval())), problem);
+        let origin =
+            settings.endpoint.as_ref().map(|endpoint| endpoint.0.origin().ascii_serialization()).unwrap_or_default();
+        self.board.notes.lock().set_service(
+            "otlp",
+            format!("push to {origin} every {}", humantime::format_duration(settings.interval())),
+            problem,
+        );
     }
 
     async fn push(&mut self, edition: std::io::Result<Arc<Edition>>, deadline: Instant) {
@@ -71,12 +76,20 @@ impl Link {
             Ok(edition) => self.send(edition, deadline).await,
             Err(error) => Err(error.to_string()),
         };
-        self.board.notes.lock().totals.add(Family::Pushes, Labels::new(&[("result", if sent.is_ok() { "ok" } else { "failed" })]), 1.0);
+        self.board.notes.lock().totals.add(
+            Family::Pushes,
+            Labels::new(&[("result", if sent.is_ok() { "ok" } else { "failed" })]),
+            1.0,
+        );
         self.dropped("failed_pushes", sent.is_err().into());
         self.note(match sent {
             Ok(0) => None,
             Ok(_) => Some(Problem::degraded("the collector rejected some points", "see its log")),
-            Err(cause) => Some(Problem::new(State::Failed, cause, "check the collector and `otlp`; the next push that arrives makes up the counts")),
+            Err(cause) => Some(Problem::new(
+                State::Failed,
+                cause,
+                "check the collector and `otlp`; the next push that arrives makes up the counts",
+            )),
         });
     }
 }
@@ -101,7 +114,13 @@ async fn run(link: Arc<Mutex<Link>>) {
 
 impl Pusher {
     /// `before` is the pusher that this one replaces. If the endpoint is the same, deltas go on from what it delivered.
-    pub async fn start(board: Arc<Board>, settings: Otlp, transport: Transport, instance: &str, before: Option<Self>) -> Self {
+    pub async fn start(
+        board: Arc<Board>,
+        settings: Otlp,
+        transport: Transport,
+        instance: &str,
+        before: Option<Self>,
+    ) -> Self {
         let mut encoder = Encoder::new(settings.clone(), instance);
         if let Some(before) = before.filter(|before| before.settings.endpoint == settings.endpoint) {
             before.task.abort();

@@ -62,11 +62,16 @@ async fn metrics(State(board): State<Arc<Board>>, headers: HeaderMap) -> Respons
     let gzip = preferred(&text(&headers, header::ACCEPT_ENCODING), coding).unwrap_or(false);
     let body = async { board.edition(true).await?.body(format, gzip).await }.await;
     let encoding = gzip.then_some([(header::CONTENT_ENCODING, "gzip")]);
-    or_failure(body.map(|body| typed(format.content_type(), (encoding, [(header::VARY, "Accept, Accept-Encoding")], body))))
+    or_failure(
+        body.map(|body| typed(format.content_type(), (encoding, [(header::VARY, "Accept, Accept-Encoding")], body))),
+    )
 }
 
 /// Renders a snapshot off the network thread.
-async fn render(board: &Arc<Board>, render: impl FnOnce(&Snapshot) -> io::Result<Response> + Send + 'static) -> Response {
+async fn render(
+    board: &Arc<Board>,
+    render: impl FnOnce(&Snapshot) -> io::Result<Response> + Send + 'static,
+) -> Response {
     let rendered = async {
         let edition = board.edition(false).await?;
         tokio::task::spawn_blocking(move || render(&edition.snapshot)).await?
@@ -78,11 +83,19 @@ async fn status(State(board): State<Arc<Board>>, Query(choice): Query<Choice>) -
     render(&board, move |snapshot| Ok(typed(JSON, page::status(snapshot, choice.cgroup()).to_string()))).await
 }
 
-async fn profile(State(board): State<Arc<Board>>, Path(session): Path<String>, Query(choice): Query<Choice>) -> Response {
+async fn profile(
+    State(board): State<Arc<Board>>,
+    Path(session): Path<String>,
+    Query(choice): Query<Choice>,
+) -> Response {
     render(&board, move |snapshot| {
         let Some(profile) = snapshot.profiles.iter().find(|profile| *profile.session == *session) else {
             let known: Vec<_> = snapshot.profiles.iter().map(|profile| &*profile.session).collect();
-            return Ok((StatusCode::NOT_FOUND, format!("that session has no finished run with a profile; these have: {}\n", known.join(", "))).into_response());
+            return Ok((
+                StatusCode::NOT_FOUND,
+                format!("that session has no finished run with a profile; these have: {}\n", known.join(", ")),
+            )
+                .into_response());
         };
         let profiles = std::slice::from_ref(profile);
         Ok(match choice.format {
@@ -101,14 +114,24 @@ fn probe(passes: bool, otherwise: &'static str) -> Response {
     if passes { "ok\n".into_response() } else { (StatusCode::SERVICE_UNAVAILABLE, otherwise).into_response() }
 }
 
-async fn check(State(guard): State<watch::Receiver<Arc<Guard>>>, Extension(channel): Extension<Channel>, request: Request, next: Next) -> Response {
+async fn check(
+    State(guard): State<watch::Receiver<Arc<Guard>>>,
+    Extension(channel): Extension<Channel>,
+    request: Request,
+    next: Next,
+) -> Response {
     let guard = guard.borrow().clone();
     let mut response = if guard.tls.is_some() && !channel.encrypted {
         (StatusCode::BAD_REQUEST, "this route needs HTTPS\n").into_response()
     } else if guard.needs_certificate && !channel.certified {
         (StatusCode::FORBIDDEN, "this route needs a client certificate\n").into_response()
     } else if !guard.admits(&text(request.headers(), header::AUTHORIZATION)).await {
-        (StatusCode::UNAUTHORIZED, [(header::WWW_AUTHENTICATE, "Basic realm=\"pmuscope\"")], "this route needs a name and a password\n").into_response()
+        (
+            StatusCode::UNAUTHORIZED,
+            [(header::WWW_AUTHENTICATE, "Basic realm=\"pmuscope\"")],
+            "this route needs a name and a password\n",
+        )
+            .into_response()
     } else {
         next.run(request).await
     };
@@ -118,9 +141,13 @@ async fn check(State(guard): State<watch::Receiver<Arc<Guard>>>, Extension(chann
 }
 
 pub fn routes(board: Arc<Board>, guard: watch::Receiver<Arc<Guard>>) -> Router {
-    let mut routes = Router::new().route("/metrics", get(metrics)).route("/status.json", get(status)).route("/profiles/{*session}", get(profile));
+    let mut routes = Router::new()
+        .route("/metrics", get(metrics))
+        .route("/status.json", get(status))
+        .route("/profiles/{*session}", get(profile));
     for (path, kind, body) in page::FILES {
-        routes = routes.route(path, get(async move || typed(kind, ([(header::CONTENT_SECURITY_POLICY, page::POLICY)], body))));
+        routes = routes
+            .route(path, get(async move || typed(kind, ([(header::CONTENT_SECURITY_POLICY, page::POLICY)], body))));
     }
     // Once ready, the agent stays so through reloads.
     let was_ready = Arc::new(AtomicBool::new(false));
@@ -129,5 +156,9 @@ pub fn routes(board: Arc<Board>, guard: watch::Receiver<Arc<Guard>>) -> Router {
         probe(was_ready.load(Ordering::Relaxed), "not every source has been tried yet\n")
     };
     let healthy = async |State(board): State<Arc<Board>>| probe(board.is_healthy(), "a collecting thread has died\n");
-    routes.layer(from_fn_with_state(guard, check)).route("/healthz", get(healthy)).route("/readyz", get(ready)).with_state(board)
+    routes
+        .layer(from_fn_with_state(guard, check))
+        .route("/healthz", get(healthy))
+        .route("/readyz", get(ready))
+        .with_state(board)
 }

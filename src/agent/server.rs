@@ -40,7 +40,8 @@ pub fn bind(listen: &Listen) -> io::Result<std::net::TcpListener> {
 async fn speak(stream: impl AsyncRead + AsyncWrite + Unpin, routes: Router, channel: Channel) {
     let mut http = hyper::server::conn::http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(CLIENT_TIMEOUT).max_buf_size(MAX_HEADER);
-    let _ = http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes.layer(Extension(channel)))).await;
+    let _ =
+        http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes.layer(Extension(channel)))).await;
 }
 
 /// The port also takes plain HTTP when TLS is on, for the probes. The routes refuse the rest.
@@ -62,12 +63,16 @@ async fn connection(stream: TcpStream, routes: Router, guard: Arc<Guard>) -> io:
 
 pub async fn serve(listener: TcpListener, routes: Router, guard: watch::Receiver<Arc<Guard>>, board: Arc<Board>) {
     let descriptors = rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX);
-    let (most, mut open) = (MAX_CONNECTIONS.min(descriptors as usize / 8).max(2), VecDeque::<tokio::task::JoinHandle<_>>::new());
+    let (most, mut open) =
+        (MAX_CONNECTIONS.min(descriptors as usize / 8).max(2), VecDeque::<tokio::task::JoinHandle<_>>::new());
     loop {
         let accepted = listener.accept().await;
         open.retain(|task| !task.is_finished());
         // The oldest connection gives way, so clients that hang cannot keep a scraper out.
-        if let Some(oldest) = open.pop_front_if(|_| accepted.is_err()).or_else(|| (open.len() >= most).then(|| open.pop_front()).flatten()) {
+        if let Some(oldest) = open
+            .pop_front_if(|_| accepted.is_err())
+            .or_else(|| (open.len() >= most).then(|| open.pop_front()).flatten())
+        {
             oldest.abort();
             board.notes.lock().totals.dropped("[agent]", "connection_limit", 1);
         }

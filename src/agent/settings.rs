@@ -29,7 +29,8 @@ impl Files {
         let mut stamps = Stamps::of(self.config.iter().cloned());
         let config = Config::load(self.config.as_deref()).map_err(anyhow::Error::msg)?;
         let otlp = config.otlp.with_environment(&|name| std::env::var(name).ok()).map_err(anyhow::Error::msg)?;
-        let push = otlp.map(|otlp| Transport::new(&otlp).map(|transport| (otlp, transport))).transpose().context("otlp")?;
+        let push =
+            otlp.map(|otlp| Transport::new(&otlp).map(|transport| (otlp, transport))).transpose().context("otlp")?;
         let guard = Guard::load(self.web_config.as_deref())?;
         stamps.0.extend(Stamps::of(guard.files.iter().cloned()).0);
         Ok(Settings { config, guard, push, stamps })
@@ -42,7 +43,12 @@ pub(super) struct Stamps(Vec<(PathBuf, Option<(u64, u64, i64, i64)>)>);
 
 impl Stamps {
     fn of(paths: impl Iterator<Item = PathBuf>) -> Self {
-        let stamp = |path: &PathBuf| path.metadata().ok().filter(|file| file.is_file()).map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec()));
+        let stamp = |path: &PathBuf| {
+            path.metadata()
+                .ok()
+                .filter(|file| file.is_file())
+                .map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec()))
+        };
         Self(paths.map(|path| (path.clone(), stamp(&path))).collect())
     }
 

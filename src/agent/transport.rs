@@ -50,8 +50,13 @@ impl Credentials {
     }
 
     fn read(settings: &Otlp) -> Result<Self> {
-        let read = |path: &Option<PathBuf>| path.as_ref().map(|path| std::fs::read(path).with_context(|| path.display().to_string())).transpose();
-        Ok(Self { authority: read(&settings.tls.ca_file)?, identity: read(&settings.tls.cert_file)?.zip(read(&settings.tls.key_file)?) })
+        let read = |path: &Option<PathBuf>| {
+            path.as_ref().map(|path| std::fs::read(path).with_context(|| path.display().to_string())).transpose()
+        };
+        Ok(Self {
+            authority: read(&settings.tls.ca_file)?,
+            identity: read(&settings.tls.cert_file)?.zip(read(&settings.tls.key_file)?),
+        })
     }
 
     /// Redirects are not followed, since they would take the headers elsewhere.
@@ -65,7 +70,9 @@ impl Credentials {
         }
         if let Some((certificate, key)) = &self.identity {
             let pem = [certificate, &b"\n"[..], key].concat();
-            client = client.identity(reqwest::Identity::from_pem(&pem).map_err(|_| anyhow!("the client certificate or key is not PEM"))?);
+            client = client.identity(
+                reqwest::Identity::from_pem(&pem).map_err(|_| anyhow!("the client certificate or key is not PEM"))?,
+            );
         }
         Ok(client)
     }
@@ -85,12 +92,16 @@ pub struct Transport {
 
 fn headers(settings: &Otlp) -> Result<HeaderMap> {
     let inline = settings.headers.iter().map(|(name, value)| Ok((name, value.0.clone())));
-    let filed = settings.header_files.iter().map(|(name, path)| std::fs::read_to_string(path).map(|value| (name, value)).with_context(|| path.display().to_string()));
+    let filed = settings.header_files.iter().map(|(name, path)| {
+        std::fs::read_to_string(path).map(|value| (name, value)).with_context(|| path.display().to_string())
+    });
     let mut headers = HeaderMap::new();
     for pair in inline.chain(filed) {
         let (name, value) = pair?;
-        let name = HeaderName::try_from(name).map_err(|_| anyhow!("a header's name holds a character that is not allowed"))?;
-        let mut value = HeaderValue::from_str(value.trim_start_matches('\u{feff}').trim()).map_err(|_| anyhow!("the value of the header {name} holds a control character"))?;
+        let name =
+            HeaderName::try_from(name).map_err(|_| anyhow!("a header's name holds a character that is not allowed"))?;
+        let mut value = HeaderValue::from_str(value.trim_start_matches('\u{feff}').trim())
+            .map_err(|_| anyhow!("the value of the header {name} holds a control character"))?;
         value.set_sensitive(true);
         headers.try_insert(name, value)?;
     }
@@ -105,38 +116,69 @@ fn client(settings: &Otlp, credentials: &Credentials) -> Result<Client> {
         }
         return Ok(Client::Http(credentials.http_client(&url)?.build()?, url));
     }
-    let mut endpoint = Channel::from_shared(url.origin().ascii_serialization())?.user_agent(USER_AGENT)?.connect_timeout(settings.timeout());
+    let mut endpoint = Channel::from_shared(url.origin().ascii_serialization())?
+        .user_agent(USER_AGENT)?
+        .connect_timeout(settings.timeout());
     if url.scheme() == "https" {
         let tls = ClientTlsConfig::new();
-        let tls = credentials.authority.as_ref().map_or(tls.clone().with_native_roots(), |pem| tls.ca_certificate(Certificate::from_pem(pem)));
-        endpoint = endpoint.tls_config(credentials.identity.iter().fold(tls, |tls, (certificate, key)| tls.identity(Identity::from_pem(certificate, key))))?;
+        let tls = credentials
+            .authority
+            .as_ref()
+            .map_or(tls.clone().with_native_roots(), |pem| tls.ca_certificate(Certificate::from_pem(pem)));
+        endpoint = endpoint.tls_config(
+            credentials
+                .identity
+                .iter()
+                .fold(tls, |tls, (certificate, key)| tls.identity(Identity::from_pem(certificate, key))),
+        )?;
     }
     let client = MetricsServiceClient::new(endpoint.connect_lazy()).max_decoding_message_size(MAX_RESPONSE);
     let gzip = tonic::codec::CompressionEncoding::Gzip;
-    Ok(Client::Grpc(if settings.compression == Some(Compression::Gzip) { client.send_compressed(gzip).accept_compressed(gzip) } else { client }))
+    Ok(Client::Grpc(if settings.compression == Some(Compression::Gzip) {
+        client.send_compressed(gzip).accept_compressed(gzip)
+    } else {
+        client
+    }))
 }
 
 fn retry_after(headers: &HeaderMap) -> Option<Duration> {
     let text = headers.get(header::RETRY_AFTER)?.to_str().ok()?.trim();
-    text.parse().ok().map(Duration::from_secs).or_else(|| httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).ok())
+    text.parse()
+        .ok()
+        .map(Duration::from_secs)
+        .or_else(|| httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).ok())
 }
 
 fn grpc_failure(status: &Status) -> Failure {
     let after = status.get_details_retry_info().and_then(|info| info.retry_delay);
     let broken = std::error::Error::source(status);
     let retry = match status.code() {
-        Code::Cancelled | Code::DeadlineExceeded | Code::Aborted | Code::OutOfRange | Code::Unavailable | Code::DataLoss => true,
+        Code::Cancelled
+        | Code::DeadlineExceeded
+        | Code::Aborted
+        | Code::OutOfRange
+        | Code::Unavailable
+        | Code::DataLoss => true,
         Code::ResourceExhausted => after.is_some(),
         _ => broken.is_some(),
     };
-    Failure { cause: broken.map_or_else(|| format!("the collector answered {:?}", status.code()), root_cause), retry, after }
+    Failure {
+        cause: broken.map_or_else(|| format!("the collector answered {:?}", status.code()), root_cause),
+        retry,
+        after,
+    }
 }
 
 impl Transport {
     /// Nothing is connected yet, but every file is read.
     pub fn new(settings: &Otlp) -> Result<Self> {
         let credentials = Credentials::read(settings)?;
-        Ok(Self { headers: headers(settings)?, client: client(settings, &credentials)?, settings: settings.clone(), credentials })
+        Ok(Self {
+            headers: headers(settings)?,
+            client: client(settings, &credentials)?,
+            settings: settings.clone(),
+            credentials,
+        })
     }
 
     /// Reads the files again, since tokens and certificates are rotated.
@@ -148,9 +190,20 @@ impl Transport {
         Ok(())
     }
 
-    async fn post(&self, client: &reqwest::Client, url: &reqwest::Url, request: ExportMetricsServiceRequest) -> Result<ExportMetricsServiceResponse, Failure> {
+    async fn post(
+        &self,
+        client: &reqwest::Client,
+        url: &reqwest::Url,
+        request: ExportMetricsServiceRequest,
+    ) -> Result<ExportMetricsServiceResponse, Failure> {
         let broken = |error: reqwest::Error| Failure::new(root_cause(&error.without_url()), true);
-        let (mut body, mut post) = (request.encode_to_vec(), client.post(url.clone()).headers(self.headers.clone()).header(header::CONTENT_TYPE, "application/x-protobuf"));
+        let (mut body, mut post) = (
+            request.encode_to_vec(),
+            client
+                .post(url.clone())
+                .headers(self.headers.clone())
+                .header(header::CONTENT_TYPE, "application/x-protobuf"),
+        );
         drop(request);
         if self.settings.compression == Some(Compression::Gzip) {
             body = crate::export::gzip(&body).map_err(|error| Failure::new(error.to_string(), false))?;
@@ -159,7 +212,10 @@ impl Transport {
         let mut response = post.body(body).send().await.map_err(broken)?;
         if !response.status().is_success() {
             let retry = [429, 502, 503, 504].contains(&response.status().as_u16());
-            return Err(Failure { after: retry_after(response.headers()).filter(|_| retry), ..Failure::new(format!("the collector answered {}", response.status()), retry) });
+            return Err(Failure {
+                after: retry_after(response.headers()).filter(|_| retry),
+                ..Failure::new(format!("the collector answered {}", response.status()), retry)
+            });
         }
         let mut answer = Vec::new();
         while let Ok(Some(chunk)) = response.chunk().await {
@@ -178,8 +234,17 @@ impl Transport {
             match &self.client {
                 Client::Http(client, url) => self.post(client, url, request).await,
                 Client::Grpc(client) => {
-                    let request = tonic::Request::from_parts(tonic::metadata::MetadataMap::from_headers(self.headers.clone()), Default::default(), request);
-                    client.clone().export(request).await.map(tonic::Response::into_inner).map_err(|status| grpc_failure(&status))
+                    let request = tonic::Request::from_parts(
+                        tonic::metadata::MetadataMap::from_headers(self.headers.clone()),
+                        Default::default(),
+                        request,
+                    );
+                    client
+                        .clone()
+                        .export(request)
+                        .await
+                        .map(tonic::Response::into_inner)
+                        .map_err(|status| grpc_failure(&status))
                 }
             }
         };

@@ -25,23 +25,42 @@ pub struct Doctor {
 fn facts(node: &Node) -> Vec<(&'static str, String)> {
     let (host, privilege) = (&node.host, node.host.privilege());
     let or_none = |names: Vec<String>| if names.is_empty() { "none".into() } else { names.join(", ") };
-    let held = |flags: &[(bool, &str)]| or_none(flags.iter().filter(|flag| flag.0).map(|flag| flag.1.to_owned()).collect());
+    let held =
+        |flags: &[(bool, &str)]| or_none(flags.iter().filter(|flag| flag.0).map(|flag| flag.1.to_owned()).collect());
     let limit = |resource| getrlimit(resource).current.map_or("unlimited".into(), |limit| limit.to_string());
     let sysctl = |name| host.sysctl(name).map_or("absent".into(), |value| value.to_string());
     let hierarchy = node.directory.tree.hierarchy.as_ref();
-    let (perfmon, admin, ptrace) = ((privilege.perfmon, "CAP_PERFMON"), (privilege.sys_admin, "CAP_SYS_ADMIN"), (privilege.sys_ptrace, "CAP_SYS_PTRACE"));
+    let (perfmon, admin, ptrace) = (
+        (privilege.perfmon, "CAP_PERFMON"),
+        (privilege.sys_admin, "CAP_SYS_ADMIN"),
+        (privilege.sys_ptrace, "CAP_SYS_PTRACE"),
+    );
     vec![
         ("kernel", rustix::system::uname().release().to_string_lossy().into_owned()),
         ("cpu", format!("{} x {} ({})", host.online().0.len(), host.machine.cpu_model, host.machine.arch)),
         ("virtualized", host.machine.virtualized.to_string()),
         ("hardware_pmu", or_none(host.core_pmus().into_iter().map(|pmu| pmu.name).collect())),
         ("perf_event_paranoid", sysctl("perf_event_paranoid")),
-        ("capabilities", held(&[perfmon, admin, ptrace, (privilege.syslog, "CAP_SYSLOG"), (privilege.ipc_lock, "CAP_IPC_LOCK")])),
-        ("confinement", held(&[(privilege.seccomp, "seccomp"), (privilege.user_namespace, "user namespace"), (privilege.pid_namespace, "pid namespace")])),
+        (
+            "capabilities",
+            held(&[perfmon, admin, ptrace, (privilege.syslog, "CAP_SYSLOG"), (privilege.ipc_lock, "CAP_IPC_LOCK")]),
+        ),
+        (
+            "confinement",
+            held(&[
+                (privilege.seccomp, "seccomp"),
+                (privilege.user_namespace, "user namespace"),
+                (privilege.pid_namespace, "pid namespace"),
+            ]),
+        ),
         ("nmi_watchdog", sysctl("nmi_watchdog")),
         ("open_files_limit", limit(Resource::Nofile)),
         ("locked_memory_limit", limit(Resource::Memlock)),
-        ("cgroups", hierarchy.map_or_else(ToString::to_string, |found| format!("{} at {}", found.version(), found.mount.display()))),
+        (
+            "cgroups",
+            hierarchy
+                .map_or_else(ToString::to_string, |found| format!("{} at {}", found.version(), found.mount.display())),
+        ),
         ("tracefs", host.tracepoints().map_or("not mounted".into(), |events| events.display().to_string())),
     ]
 }
@@ -55,9 +74,15 @@ fn kernel_symbols(node: &Node, config: &Config) -> Source {
 
 impl Doctor {
     fn sources(&self, node: &Node, config: &Config) -> Vec<Source> {
-        let mut sources: Vec<_> = Counting::new(node.clone(), config).read().into_iter().map(|report| report.source).collect();
-        let unused = |kind: &&SessionKind| self.config.is_none() && **kind != SessionKind::Tscpu && config.sessions().all(|session| session.kind != **kind);
-        let sessions = config.sessions().cloned().chain(SessionKind::ALL.iter().filter(unused).map(|kind| Session::of(*kind)));
+        let mut sources: Vec<_> =
+            Counting::new(node.clone(), config).read().into_iter().map(|report| report.source).collect();
+        let unused = |kind: &&SessionKind| {
+            self.config.is_none()
+                && **kind != SessionKind::Tscpu
+                && config.sessions().all(|session| session.kind != **kind)
+        };
+        let sessions =
+            config.sessions().cloned().chain(SessionKind::ALL.iter().filter(unused).map(|kind| Session::of(*kind)));
         sources.extend(sessions.filter_map(|session| Sessions::try_out(node, config, &session)));
         sources.push(kernel_symbols(node, config));
         sources
@@ -75,9 +100,22 @@ impl Doctor {
         facts.iter().try_for_each(|(name, value)| writeln!(out, "{name:<21} {}", printable(value)))?;
         writeln!(out)?;
         for source in sources {
-            writeln!(out, "{}", printable(format!("{:<12} {} {:<12} {}", <&str>::from(source.state), source.role, source.name, source.detail).trim_end()))?;
+            writeln!(
+                out,
+                "{}",
+                printable(
+                    format!("{:<12} {} {:<12} {}", <&str>::from(source.state), source.role, source.name, source.detail)
+                        .trim_end()
+                )
+            )?;
             for problem in source.problems {
-                writeln!(out, "{:12} cause: {}\n{0:12} remedy: {}", "", printable(&problem.cause), printable(&problem.remedy))?;
+                writeln!(
+                    out,
+                    "{:12} cause: {}\n{0:12} remedy: {}",
+                    "",
+                    printable(&problem.cause),
+                    printable(&problem.remedy)
+                )?;
             }
         }
         Ok(())

@@ -40,7 +40,9 @@ impl List {
         let mut rows = Vec::new();
         for preset in Preset::ALL {
             let note = match preset.recipe(node.host.machine.chip) {
-                Ok(recipe) if recipe.events.iter().any(|event| is_available(&node, &resolver, event)) => recipe.derived.into_keys().collect::<Vec<_>>().join(", "),
+                Ok(recipe) if recipe.events.iter().any(|event| is_available(&node, &resolver, event)) => {
+                    recipe.derived.into_keys().collect::<Vec<_>>().join(", ")
+                }
                 Ok(_) => "not available: this host lacks its events".into(),
                 Err(_) => "not available on this CPU model".into(),
             };
@@ -51,11 +53,16 @@ impl List {
         rows.extend(entries.map(|entry| (entry.name, entry.origin, entry.unit.unwrap_or_default())));
         let pattern = self.pattern.unwrap_or_default();
         let glob = NameGlob::new(&format!("*{}*", pattern.to_lowercase()));
-        let mut shown = rows.iter().filter(|row| glob.matches(&row.0.to_lowercase()) || row.1.eq_ignore_ascii_case(&pattern)).peekable();
+        let mut shown = rows
+            .iter()
+            .filter(|row| glob.matches(&row.0.to_lowercase()) || row.1.eq_ignore_ascii_case(&pattern))
+            .peekable();
         if shown.peek().is_none() {
             let hint = nearest(&pattern, rows.iter().map(|row| &row.0)).map(|name| format!("; did you mean {name}?"));
             tracing::warn!("no event or preset here matches {pattern:?}{}", hint.unwrap_or_default());
         }
-        Ok(shown.try_for_each(|(name, origin, note)| writeln!(out, "{}", crate::model::printable(format!("{name:<44} {origin:<10} {note}").trim_end())))?)
+        Ok(shown.try_for_each(|(name, origin, note)| {
+            writeln!(out, "{}", crate::model::printable(format!("{name:<44} {origin:<10} {note}").trim_end()))
+        })?)
     }
 }

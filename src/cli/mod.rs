@@ -80,8 +80,16 @@ type Outcome = Result<(), Failure>;
 fn check(out: &mut impl Write, path: &std::path::Path, web_config: Option<PathBuf>) -> Outcome {
     let config = Config::load(Some(path)).map_err(Failure::Input)?;
     config.otlp.with_environment(&|name| std::env::var(name).ok()).map_err(Failure::Input)?;
-    web_config.map(|path| Web::load(&path).map_err(|reason| Failure::Input(format!("{}: {reason}", path.display())))).transpose()?;
-    Ok(writeln!(out, "{}: ok (groups: {}, sessions: {})", path.display(), config.groups().count(), config.sessions().count())?)
+    web_config
+        .map(|path| Web::load(&path).map_err(|reason| Failure::Input(format!("{}: {reason}", path.display()))))
+        .transpose()?;
+    Ok(writeln!(
+        out,
+        "{}: ok (groups: {}, sessions: {})",
+        path.display(),
+        config.groups().count(),
+        config.sessions().count()
+    )?)
 }
 
 fn execute(command: Command) -> Outcome {
@@ -106,7 +114,9 @@ fn execute(command: Command) -> Outcome {
 pub fn main() -> ExitCode {
     crate::kernel::keep_heap_small();
     let cli = Cli::parse();
-    let logs = tracing_subscriber::fmt().with_writer(io::stderr).with_max_level(cli.log_level.max(tracing::Level::ERROR).min(tracing::Level::INFO));
+    let logs = tracing_subscriber::fmt()
+        .with_writer(io::stderr)
+        .with_max_level(cli.log_level.max(tracing::Level::ERROR).min(tracing::Level::INFO));
     let logs = logs.with_target(false).log_internal_errors(false);
     match cli.log_format {
         LogFormat::Text => logs.init(),
@@ -115,7 +125,11 @@ pub fn main() -> ExitCode {
     let (status, message) = match execute(cli.command.unwrap_or(Command::Run(cli.run))) {
         Ok(()) => return ExitCode::SUCCESS,
         // Whoever read the output, `head` for one, has had enough.
-        Err(Failure::Other(error)) if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) => return ExitCode::SUCCESS,
+        Err(Failure::Other(error))
+            if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) =>
+        {
+            return ExitCode::SUCCESS;
+        }
         Err(Failure::Other(error)) => (1, format!("{error:#}")),
         Err(Failure::Input(message)) => (2, message),
     };

@@ -59,12 +59,22 @@ impl Input {
             return Err(Failure::Input(format!("--symfs: {} is not a folder", self.symfs.display())));
         }
         let Self { paths, top, symfs, symbols, firmware, cachelines } = self;
-        let replay = sample::Replay { paths: &paths, config, top: top.map(|top| top as usize), symfs, symbols, firmware, cachelines };
+        let replay = sample::Replay {
+            paths: &paths,
+            config,
+            top: top.map(|top| top as usize),
+            symfs,
+            symbols,
+            firmware,
+            cachelines,
+        };
         let (replayed, mut seen) = (replay.run().map_err(Failure::Input)?, Set::default());
         let problems = replayed.reports.iter().flat_map(|report| &report.source.problems);
         problems.filter(|problem| seen.insert(&problem.cause)).for_each(|problem| tracing::warn!("{problem}"));
         if replayed.unverified {
-            tracing::warn!("the recording is of another machine and has no build ids, so names come from this machine's files and may be wrong (use --symfs)");
+            tracing::warn!(
+                "the recording is of another machine and has no build ids, so names come from this machine's files and may be wrong (use --symfs)"
+            );
         }
         let node = replayed.hostname.as_deref().filter(|name| !name.is_empty()).unwrap_or("replay").to_owned();
         Ok((replayed, node))
@@ -74,14 +84,18 @@ impl Input {
 impl Replay {
     pub fn run(self, out: &mut impl Write) -> Outcome {
         if self.serving.listen.is_some() {
-            return self.serving.serve(|config| self.input.read(config).map(|(replayed, node)| (Supply::Recorded(replayed.reports), node)));
+            return self.serving.serve(|config| {
+                self.input.read(config).map(|(replayed, node)| (Supply::Recorded(replayed.reports), node))
+            });
         }
         if self.format == Format::Pprof && std::io::stdout().is_terminal() {
             return Err(Failure::Input("a pprof profile is binary; send it to a file with > profile.pb.gz".into()));
         }
-        let (config, cachelines) = (Config::load(self.serving.config.as_deref()).map_err(Failure::Input)?, self.input.cachelines);
+        let (config, cachelines) =
+            (Config::load(self.serving.config.as_deref()).map_err(Failure::Input)?, self.input.cachelines);
         let (replayed, node) = self.input.read(&config)?;
-        let snapshot = Arc::new(Snapshot::new(Labels::new(&[("node", config.node.as_ref().unwrap_or(&node))]), &replayed.reports));
+        let snapshot =
+            Arc::new(Snapshot::new(Labels::new(&[("node", config.node.as_ref().unwrap_or(&node))]), &replayed.reports));
         match self.format {
             Format::Table if cachelines => table::write_cachelines(out, &replayed.lines),
             Format::Table => table::write(out, &snapshot),

@@ -56,7 +56,8 @@ impl Serving {
             let (commands, files) = (signals()?, Files { config: self.config, web_config: self.web_config });
             let settings = files.load().map_err(|error| Failure::Input(format!("{error:#}")))?;
             let listen = self.listen.unwrap_or_else(|| settings.config.listen.clone());
-            let listener = bind(&listen).with_context(|| format!("cannot listen on {listen} (choose another address with --listen)"))?;
+            let listener = bind(&listen)
+                .with_context(|| format!("cannot listen on {listen} (choose another address with --listen)"))?;
             let (supply, node) = start(&settings.config)?;
             Ok(Agent::run(supply, (files, settings), node, listener, commands).await?)
         });
@@ -68,7 +69,10 @@ impl Serving {
         raise_limits();
         self.serve(|config| {
             let (node, cgroups) = Node::real();
-            let name = std::env::var("NODE_NAME").ok().filter(|name| !name.is_empty()).unwrap_or_else(|| node.host.machine.hostname.clone());
+            let name = std::env::var("NODE_NAME")
+                .ok()
+                .filter(|name| !name.is_empty())
+                .unwrap_or_else(|| node.host.machine.hostname.clone());
             Ok((Supply::Live(Box::new(Collectors::start(node, cgroups, config)?)), name))
         })
     }

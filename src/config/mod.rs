@@ -19,11 +19,11 @@ use serde::Deserialize;
 pub use group::{Engine, Group, Per, Preset};
 pub use kubernetes::Kubernetes;
 pub use otlp::{AttributeNames, ClientTls, Compression, Endpoint, HistogramStyle, Otlp, Protocol, Secret, Temporality};
-pub use web::{ClientAuth, ServerTls, TlsVersion, Web};
 pub use scope::{Process, Scope, When};
 pub use session::{BranchFilter, Mode, Operation, RankBy, Session, SessionKind, SpeEvent, SymbolDepth};
 use value::section;
 pub use value::{At, Bytes, Listen, Name, OneOrMany, Share, Span};
+pub use web::{ClientAuth, ServerTls, TlsVersion, Web};
 pub use yaml::{parse_yaml, read_text};
 
 use crate::model::Set;
@@ -147,7 +147,12 @@ impl Invalid {
     }
 
     fn within<T>(self, list: &str, index: usize, item: &At<T>) -> String {
-        format!("{list}[{index}].{}: {} at line {}", self.key, self.reason, self.line.filter(|line| *line > 0).unwrap_or(item.line))
+        format!(
+            "{list}[{index}].{}: {} at line {}",
+            self.key,
+            self.reason,
+            self.line.filter(|line| *line > 0).unwrap_or(item.line)
+        )
     }
 }
 
@@ -155,15 +160,26 @@ impl Config {
     /// Reads a file, or without one gives the embedded default. Paths in a file are relative to its folder.
     pub fn load(path: Option<&Path>) -> Result<Self, String> {
         let Some(path) = path else { return Self::parse("") };
-        let parsed = read_text(path).and_then(|text| variables::substitute(&text, &|name| std::env::var(name).ok())).and_then(|text| Self::parse(&text));
+        let parsed = read_text(path)
+            .and_then(|text| variables::substitute(&text, &|name| std::env::var(name).ok()))
+            .and_then(|text| Self::parse(&text));
         let mut config = parsed.map_err(|reason| format!("{}: {reason}", path.display()))?;
         let folder = path.parent().unwrap_or(Path::new(""));
         let sessions = config.sessions.iter_mut().flatten().map(|session| &mut session.value);
-        let of_sessions = sessions.flat_map(|session| session.path.iter_mut().chain(&mut session.firmware)).map(|path| &mut path.value);
+        let of_sessions = sessions
+            .flat_map(|session| session.path.iter_mut().chain(&mut session.firmware))
+            .map(|path| &mut path.value);
         let ClientTls { ca_file, cert_file, key_file } = &mut config.otlp.tls;
         let of_otlp = [ca_file, cert_file, key_file].into_iter().flatten().chain(config.otlp.header_files.values_mut());
         let of_kubernetes = [&mut config.kubernetes.log_links, &mut config.kubernetes.credentials];
-        for path in config.event_files.iter_mut().chain(&mut config.debug_dirs).chain(of_sessions).chain(of_otlp).chain(of_kubernetes) {
+        for path in config
+            .event_files
+            .iter_mut()
+            .chain(&mut config.debug_dirs)
+            .chain(of_sessions)
+            .chain(of_otlp)
+            .chain(of_kubernetes)
+        {
             *path = folder.join(&path);
         }
         Ok(config)
@@ -175,13 +191,18 @@ impl Config {
         let mut names = Set::default();
         let mut claim = |name: &str, line| {
             if names.len() >= MAX_SOURCES {
-                return Err(Invalid::new("name", line, format!("at most {MAX_SOURCES} groups and sessions are allowed")));
+                return Err(Invalid::new(
+                    "name",
+                    line,
+                    format!("at most {MAX_SOURCES} groups and sessions are allowed"),
+                ));
             }
             let repeated = format!("the name {name:?} is repeated; names must be unique across counters and sessions");
             if names.insert(name.to_owned()) { Ok(()) } else { Err(Invalid::new("name", line, repeated)) }
         };
         for (index, group) in config.counters.iter().flatten().enumerate() {
-            let checked = group.validate().and_then(|()| claim(group.name(), group.name.as_ref().map(|name| name.line)));
+            let checked =
+                group.validate().and_then(|()| claim(group.name(), group.name.as_ref().map(|name| name.line)));
             checked.map_err(|invalid| invalid.within("counters", index, group))?;
         }
         for (index, session) in config.sessions.iter().flatten().enumerate() {

@@ -24,8 +24,9 @@ impl When {
         let any = |globs: &[NameGlob], matches: &dyn Fn(String) -> bool| {
             globs.is_empty() || globs.iter().any(|glob| matches(glob.as_str().to_lowercase()))
         };
-        any(&self.arch, &|glob| NameGlob::new(&glob.replace("amd64", "x86_64").replace("arm64", "aarch64")).matches(arch))
-            && any(&self.cpu_model, &|glob| NameGlob::new(&format!("*{glob}*")).matches(&cpu_model.to_lowercase()))
+        any(&self.arch, &|glob| {
+            NameGlob::new(&glob.replace("amd64", "x86_64").replace("arm64", "aarch64")).matches(arch)
+        }) && any(&self.cpu_model, &|glob| NameGlob::new(&format!("*{glob}*")).matches(&cpu_model.to_lowercase()))
     }
 }
 

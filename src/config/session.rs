@@ -139,7 +139,11 @@ impl Session {
     }
 
     pub fn every(&self) -> Duration {
-        let default = if self.kind == SessionKind::Tscpu { self.duration.as_ref().map_or(Duration::from_secs(10), |span| span.0) } else { Duration::from_secs(60) };
+        let default = if self.kind == SessionKind::Tscpu {
+            self.duration.as_ref().map_or(Duration::from_secs(10), |span| span.0)
+        } else {
+            Duration::from_secs(60)
+        };
         self.every.as_ref().map_or(default, |every| every.0)
     }
 
@@ -148,7 +152,9 @@ impl Session {
     }
 
     pub fn stacks(&self) -> bool {
-        self.stacks.as_ref().map_or(matches!(self.kind, SessionKind::Offcpu | SessionKind::Tscpu), |stacks| stacks.value)
+        self.stacks
+            .as_ref()
+            .map_or(matches!(self.kind, SessionKind::Offcpu | SessionKind::Tscpu), |stacks| stacks.value)
     }
 
     pub fn cpu_budget(&self) -> f64 {
@@ -189,24 +195,59 @@ impl Session {
             ("mode", line(&self.mode), &[Memory]),
             ("rank_by", line(&self.rank_by), &[Memory]),
         ];
-        if let Some((key, line, kinds)) = keys.iter().find(|(_, line, kinds)| line.is_some() && !kinds.contains(&self.kind)) {
+        if let Some((key, line, kinds)) =
+            keys.iter().find(|(_, line, kinds)| line.is_some() && !kinds.contains(&self.kind))
+        {
             let kinds: Vec<_> = kinds.iter().map(|kind| kind.word()).collect();
             return Err(Invalid::new(key, *line, format!("applies only to sessions of kind {}", kinds.join(", "))));
         }
         if self.duration() > self.every() {
-            let (duration, every) = (humantime::format_duration(self.duration()), humantime::format_duration(self.every()));
-            return Err(Invalid::new("duration", line(&self.duration), format!("{duration} must be at most `every`, which is {every}")));
+            let (duration, every) =
+                (humantime::format_duration(self.duration()), humantime::format_duration(self.every()));
+            return Err(Invalid::new(
+                "duration",
+                line(&self.duration),
+                format!("{duration} must be at most `every`, which is {every}"),
+            ));
         }
         let checks = [
-            (self.frequency.is_some() && self.period.is_some(), "period", line(&self.period), "set frequency or period, not both"),
+            (
+                self.frequency.is_some() && self.period.is_some(),
+                "period",
+                line(&self.period),
+                "set frequency or period, not both",
+            ),
             (self.kind == Tscpu && self.path.is_none(), "path", None, "a tscpu session needs the folder of its slices"),
-            (self.syscalls.as_ref().is_some_and(|list| !(1..=128).contains(&list.len())), "syscalls", line(&self.syscalls), "needs 1 to 128 names; leave it out for all calls"),
-            (self.rank_by.as_ref().is_some_and(|list| list.is_empty()), "rank_by", line(&self.rank_by), "needs at least one weight"),
+            (
+                self.syscalls.as_ref().is_some_and(|list| !(1..=128).contains(&list.len())),
+                "syscalls",
+                line(&self.syscalls),
+                "needs 1 to 128 names; leave it out for all calls",
+            ),
+            (
+                self.rank_by.as_ref().is_some_and(|list| list.is_empty()),
+                "rank_by",
+                line(&self.rank_by),
+                "needs at least one weight",
+            ),
             (self.top() > 1000, "top", line(&self.top), "must be at most 1000"),
             (self.per(Per::Process), "per", line(&self.per), "a session allows cpu and cgroup"),
-            (self.min_latency.as_ref().is_some_and(|min| min.value > 4095), "min_latency", line(&self.min_latency), "must be at most 4095"),
-            (self.operations.as_ref().is_some_and(|list| list.is_empty()), "operations", line(&self.operations), "needs load, store or branch"),
+            (
+                self.min_latency.as_ref().is_some_and(|min| min.value > 4095),
+                "min_latency",
+                line(&self.min_latency),
+                "must be at most 4095",
+            ),
+            (
+                self.operations.as_ref().is_some_and(|list| list.is_empty()),
+                "operations",
+                line(&self.operations),
+                "needs load, store or branch",
+            ),
         ];
-        checks.into_iter().find(|check| check.0).map_or(Ok(()), |(_, key, line, reason)| Err(Invalid::new(key, line, reason)))
+        checks
+            .into_iter()
+            .find(|check| check.0)
+            .map_or(Ok(()), |(_, key, line, reason)| Err(Invalid::new(key, line, reason)))
     }
 }

@@ -58,7 +58,10 @@ fn an_error_has_the_key_its_line_and_what_is_allowed() {
         ("sessions:\n- name: a\n  evry: 5s", ["evry", "line 3", "every"]),
         ("sessions:\n- name: a\n  frequency: 0", ["sessions[0].frequency", "line 3", "nonzero"]),
         ("sessions:\n- name: a\n  jitter: true", ["sessions[0].jitter", "line 3", "memory"]),
-        ("counters:\n- {name: a, events: [cs]}\nsessions:\n- kind: cpu\n  name: a", ["sessions[0].name", "line 5", "unique"]),
+        (
+            "counters:\n- {name: a, events: [cs]}\nsessions:\n- kind: cpu\n  name: a",
+            ["sessions[0].name", "line 5", "unique"],
+        ),
         ("counters:\n- name: a\n  events:\n  - cs\n  - CS", ["counters[0].events", "line 5", "repeated"]),
         ("counters:\n- name: a\n  events:\n  - cs\n  - cs:z", ["counters[0].events[1]", "line 5", "allowed are"]),
         ("counters:\n- name: a\n  events: [cs, faults]\n  derived: {x: cs-faults}", ["derived", "line 4", "spaces"]),

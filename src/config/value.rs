@@ -109,8 +109,11 @@ impl FromStr for Share {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let (number, whole) = text.trim().strip_suffix('%').map_or((text, 1.0), |number| (number, 100.0));
-        let share = number.trim().parse().ok().map(|number: f64| number / whole).filter(|share| *share > 0.0 && *share <= 1.0);
-        share.map(Self).ok_or_else(|| format!("{text:?} must be a share above zero and up to 100%, such as 25% or 0.25"))
+        let share =
+            number.trim().parse().ok().map(|number: f64| number / whole).filter(|share| *share > 0.0 && *share <= 1.0);
+        share
+            .map(Self)
+            .ok_or_else(|| format!("{text:?} must be a share above zero and up to 100%, such as 25% or 0.25"))
     }
 }
 
@@ -124,8 +127,10 @@ impl FromStr for Span {
     fn from_str(text: &str) -> Result<Self, String> {
         let allowed = Duration::from_millis(1)..=Duration::from_secs(366 * 86_400);
         // A capital M is a month to the parser, and likely a minute to whoever typed it.
-        let span = humantime::parse_duration(&text.trim().to_ascii_lowercase()).ok().filter(|span| allowed.contains(span));
-        span.map(Self).ok_or_else(|| format!("{text:?} must be a duration above zero (1ms to a year) with a unit, such as 5s"))
+        let span =
+            humantime::parse_duration(&text.trim().to_ascii_lowercase()).ok().filter(|span| allowed.contains(span));
+        span.map(Self)
+            .ok_or_else(|| format!("{text:?} must be a duration above zero (1ms to a year) with a unit, such as 5s"))
     }
 }
 
@@ -177,7 +182,8 @@ impl FromStr for Listen {
         let parsed = text.trim().rsplit_once(':').and_then(|(host, port)| {
             let host = host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host);
             let named = host.chars().all(|c| c.is_ascii_alphanumeric() || ".-".contains(c));
-            (named || host.parse::<std::net::Ipv6Addr>().is_ok()).then_some(Self { host: host.into(), port: port.parse().ok()? })
+            (named || host.parse::<std::net::Ipv6Addr>().is_ok())
+                .then_some(Self { host: host.into(), port: port.parse().ok()? })
         });
         parsed.ok_or_else(|| format!("{text:?} must be host:port or :port, such as 127.0.0.1:10164"))
     }
@@ -213,7 +219,8 @@ impl<T: PartialEq> PartialEq for At<T> {
 
 impl<'de, T: Deserialize<'de>> Deserialize<'de> for At<T> {
     fn deserialize<D: Deserializer<'de>>(yaml: D) -> Result<Self, D::Error> {
-        serde_saphyr::Spanned::deserialize(yaml).map(|spanned| Self { line: spanned.referenced.line(), value: spanned.value })
+        serde_saphyr::Spanned::deserialize(yaml)
+            .map(|spanned| Self { line: spanned.referenced.line(), value: spanned.value })
     }
 }
 

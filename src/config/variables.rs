@@ -32,17 +32,28 @@ fn expand(mut rest: &str, lookup: Lookup) -> Result<String, String> {
 pub fn substitute(text: &str, lookup: Lookup) -> Result<String, String> {
     let text = text.trim_start_matches('\u{feff}');
     let (mut out, mut done) = (String::new(), 0);
-    for (event, span) in text.contains("${").then(|| Parser::new_from_str(text)).into_iter().flatten().map_while(Result::ok) {
+    for (event, span) in
+        text.contains("${").then(|| Parser::new_from_str(text)).into_iter().flatten().map_while(Result::ok)
+    {
         let (Event::Scalar { value, style, .. }, Some(range)) = (event, span.byte_range()) else { continue };
-        let Some((before, old)) = text.get(done..range.start).zip(text.get(range.clone())).filter(|_| value.contains("${")) else { continue };
+        let Some((before, old)) =
+            text.get(done..range.start).zip(text.get(range.clone())).filter(|_| value.contains("${"))
+        else {
+            continue;
+        };
         let line = span.start.line();
         if matches!(style, ScalarStyle::Literal { .. } | ScalarStyle::Folded { .. }) {
             return Err(format!("a variable cannot stand in a block of text at line {line}"));
         }
         let value = expand(&value, lookup).map_err(|reason| format!("{reason} at line {line}"))?;
         // A number or a boolean stays one, and an empty value leaves the default.
-        let bare = matches!(style, ScalarStyle::Plain { .. }) && (value.is_empty() || value.parse::<u64>().is_ok() || value.parse::<bool>().is_ok());
-        out.extend([before, &if bare { value } else { serde_json::Value::from(value).to_string() }, &"\n".repeat(old.matches('\n').count())]);
+        let bare = matches!(style, ScalarStyle::Plain { .. })
+            && (value.is_empty() || value.parse::<u64>().is_ok() || value.parse::<bool>().is_ok());
+        out.extend([
+            before,
+            &if bare { value } else { serde_json::Value::from(value).to_string() },
+            &"\n".repeat(old.matches('\n').count()),
+        ]);
         done = range.end;
         if out.len() > MAX_EXPANDED {
             return Err(format!("the variables make the file larger than 4 MiB at line {line}"));
@@ -68,7 +79,8 @@ mod tests {
 
     #[test]
     fn any_value_of_a_variable_stays_one_value() {
-        for value in crate::syntax::jumbles(&["\n", "k: ", "\"", "'", "\\", "${V}", "#", "[", "- ", " ", "é"]).take(500) {
+        for value in crate::syntax::jumbles(&["\n", "k: ", "\"", "'", "\\", "${V}", "#", "[", "- ", " ", "é"]).take(500)
+        {
             assert_eq!(read("a: x${V}\nb: 1", &value), Ok(serde_json::json!({"a": format!("x{value}"), "b": 1})));
         }
     }

@@ -55,9 +55,14 @@ impl Web {
         let mut web: Self = read_text(path).and_then(|text| parse_yaml(&text))?;
         if let Some(tls) = &mut web.tls_server_config {
             let folder = path.parent().unwrap_or(Path::new(""));
-            [&mut tls.cert_file, &mut tls.key_file].into_iter().chain(&mut tls.client_ca_file).for_each(|file| *file = folder.join(&file));
+            [&mut tls.cert_file, &mut tls.key_file]
+                .into_iter()
+                .chain(&mut tls.client_ca_file)
+                .for_each(|file| *file = folder.join(&file));
             if tls.client_ca_file.is_some() == (tls.client_auth_type == ClientAuth::None) {
-                return Err("tls_server_config: client_ca_file and a client_auth_type that verifies need each other".into());
+                return Err(
+                    "tls_server_config: client_ca_file and a client_auth_type that verifies need each other".into()
+                );
             }
         }
         Ok(web)

@@ -56,8 +56,13 @@ impl Cpus {
         for cpu in online.iter() {
             self.online.entry(cpu).or_insert_with(|| {
                 self.serial += 1;
-                let attr = Attr { read_format: PERF_FORMAT_TOTAL_TIME_ENABLED.into(), ..Attr::software(PERF_COUNT_SW_DUMMY) };
-                Online { serial: self.serial, sentinel: node.kernel.open(&attr, Target::Cpu(cpu), None).ok(), enabled: 0 }
+                let attr =
+                    Attr { read_format: PERF_FORMAT_TOTAL_TIME_ENABLED.into(), ..Attr::software(PERF_COUNT_SW_DUMMY) };
+                Online {
+                    serial: self.serial,
+                    sentinel: node.kernel.open(&attr, Target::Cpu(cpu), None).ok(),
+                    enabled: 0,
+                }
             });
         }
     }

@@ -85,7 +85,9 @@ pub fn fit(node: &Node, part: Part, target: Target, refused: &mut Vec<(Counter, 
     for counter in part.counters {
         let alone = vec![counter.clone()];
         match parts.last_mut() {
-            Some(last) if trial(node, &[&last.counters[..], &alone].concat(), target).is_ok() => last.counters.push(counter),
+            Some(last) if trial(node, &[&last.counters[..], &alone].concat(), target).is_ok() => {
+                last.counters.push(counter)
+            }
             _ => match trial(node, &alone, target) {
                 Ok(()) => parts.push(Part { counters: alone, home: part.home.clone(), cpus: part.cpus.clone() }),
                 Err(problem) => refused.push((counter, problem)),
@@ -98,7 +100,8 @@ pub fn fit(node: &Node, part: Part, target: Target, refused: &mut Vec<(Counter, 
 /// Some virtual PMUs run but count almost nothing. A loop of known length shows it.
 pub fn self_test(node: &Node) -> Result<(), Problem> {
     const ROUNDS: u64 = 300_000;
-    let attr = Attr::new(PERF_TYPE_HARDWARE, PERF_COUNT_HW_INSTRUCTIONS.into()).with(&[Flag::ExcludeKernel, Flag::ExcludeHv]);
+    let attr =
+        Attr::new(PERF_TYPE_HARDWARE, PERF_COUNT_HW_INSTRUCTIONS.into()).with(&[Flag::ExcludeKernel, Flag::ExcludeHv]);
     let Ok(mut group) = PerfGroup::open(&*node.kernel, [attr], Target::Thread(0, None)) else { return Ok(()) };
     (0..ROUNDS).for_each(|round| _ = black_box(round));
     let delta = group.delta();

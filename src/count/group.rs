@@ -36,7 +36,12 @@ pub struct Group {
 impl Group {
     pub fn new(node: &Node, settings: &config::Group, config: &Config) -> Self {
         let recipe = recipe(settings, node.host.machine.chip);
-        let ledger = Ledger::new(settings.name(), recipe.as_ref().unwrap_or(&Recipe::default()), node.directory.clone(), config.cgroups.linger.0);
+        let ledger = Ledger::new(
+            settings.name(),
+            recipe.as_ref().unwrap_or(&Recipe::default()),
+            node.directory.clone(),
+            config.cgroups.linger.0,
+        );
         let (meters, engines, notes, problems) = Default::default();
         let (settings, cgroups) = (settings.clone(), config.cgroups.clone());
         Self { settings, cgroups, recipe, ledger, meters, engines, notes, problems, cgroup_check: None, planned: None }
@@ -67,10 +72,12 @@ impl Group {
         let narrowed = self.settings.scope().cpus;
         for (event, spec) in recipe.events.iter().enumerate() {
             let found = resolver.resolve(spec).and_then(|found| {
-                let on_cores = found.iter().any(|one| one.attr.is_hardware() && !matches!(one.home, Home::Uncore { .. }));
+                let on_cores =
+                    found.iter().any(|one| one.attr.is_hardware() && !matches!(one.home, Home::Uncore { .. }));
                 if on_cores { tested.get_or_insert_with(|| self_test(node)).clone().map(|()| found) } else { Ok(found) }
             });
-            for resolved in found.map_err(|problem| self.problems.push(problem.about(&spec.label))).unwrap_or_default() {
+            for resolved in found.map_err(|problem| self.problems.push(problem.about(&spec.label))).unwrap_or_default()
+            {
                 let cpus = match (&resolved.home, &recipe.only_pmu) {
                     (Home::Cores { pmu, .. }, Some(only)) if pmu != only => continue,
                     (Home::Anywhere, _) => narrowed.clone(),
@@ -88,7 +95,8 @@ impl Group {
     }
 
     pub fn plan(&mut self, node: &Node, resolver: &Resolver) {
-        (self.planned, self.problems, self.engines, self.notes) = (Some(Instant::now()), Vec::new(), Vec::new(), Vec::new());
+        (self.planned, self.problems, self.engines, self.notes) =
+            (Some(Instant::now()), Vec::new(), Vec::new(), Vec::new());
         let recipe = match self.recipe.clone() {
             Ok(recipe) => recipe,
             Err(problem) => return self.problems.push(problem),
@@ -103,20 +111,33 @@ impl Group {
             if self.settings.per(Per::Cpu) || self.settings.per(Per::Cgroup) || uncore {
                 let parts = fit(node, part, Target::Cpu(cpu), &mut refused);
                 if parts.len() > 1 {
-                    self.notes.push(format!("split into {} groups that take turns, since the events do not fit together", parts.len()));
+                    self.notes.push(format!(
+                        "split into {} groups that take turns, since the events do not fit together",
+                        parts.len()
+                    ));
                 }
                 parts.into_iter().for_each(|part| self.plan_cpus(node, part, cpu));
             }
         }
         // Events that are refused for one reason make one problem.
         for (_, problem) in &refused {
-            let mut events: Vec<_> = refused.iter().filter(|other| other.1 == *problem).map(|other| &*recipe.events[other.0.event].label).collect();
+            let mut events: Vec<_> = refused
+                .iter()
+                .filter(|other| other.1 == *problem)
+                .map(|other| &*recipe.events[other.0.event].label)
+                .collect();
             events.dedup();
             self.problems.push(problem.clone().about(events.join(", ")));
         }
-        let known = |input: &&str| *input == crate::syntax::Formula::DURATION || recipe.events.iter().any(|event| event.label.eq_ignore_ascii_case(input));
+        let known = |input: &&str| {
+            *input == crate::syntax::Formula::DURATION
+                || recipe.events.iter().any(|event| event.label.eq_ignore_ascii_case(input))
+        };
         for input in recipe.derived.values().flat_map(|formula| formula.inputs()).filter(|input| !known(input)) {
-            self.problems.push(Problem::unsupported(format!("a formula uses {input}, which the preset lacks on this chip"), "narrow the group with `when`"));
+            self.problems.push(Problem::unsupported(
+                format!("a formula uses {input}, which the preset lacks on this chip"),
+                "narrow the group with `when`",
+            ));
         }
         if self.meters.is_empty() && self.problems.is_empty() {
             self.problems.push(Problem::new(State::Failed, "none of the group's CPUs is online", "correct `cpus`"));
@@ -126,11 +147,17 @@ impl Group {
     fn plan_processes(&mut self, node: &Node, mut part: Part, refused: &mut Vec<(Counter, Problem)>) {
         let (own, mut denied) = (Target::Thread(0, None), Vec::new());
         // The agent's own thread may be on a core of another type, where the trial would never run.
-        let try_out = |part: Part, refused: &mut Vec<_>| if part.home == Home::Anywhere { fit(node, part, own, refused) } else { vec![part] };
+        let try_out = |part: Part, refused: &mut Vec<_>| {
+            if part.home == Home::Anywhere { fit(node, part, own, refused) } else { vec![part] }
+        };
         let mut parts = try_out(part.clone(), &mut denied);
         if let Some((_, problem)) = denied.iter().find(|(_, problem)| problem.state == State::Denied) {
             self.problems.push(problem.clone().about("counting user space only"));
-            for counter in part.counters.iter_mut().filter(|counter| !counter.attr.has(Flag::ExcludeKernel) && !counter.attr.has(Flag::ExcludeUser)) {
+            for counter in part
+                .counters
+                .iter_mut()
+                .filter(|counter| !counter.attr.has(Flag::ExcludeKernel) && !counter.attr.has(Flag::ExcludeUser))
+            {
                 counter.attr = counter.attr.with(&[Flag::ExcludeKernel, Flag::ExcludeHv]);
                 self.ledger.user_only.push(counter.event);
             }
@@ -141,7 +168,12 @@ impl Group {
         let scope = self.settings.scope();
         let within = scope.cgroups.is_some().then(|| Selection::new(&self.cgroups, &scope));
         for part in parts {
-            self.meters.push(Box::new(PerProcess::new(part, scope.processes.clone(), within.clone(), self.cgroups.linger.0)));
+            self.meters.push(Box::new(PerProcess::new(
+                part,
+                scope.processes.clone(),
+                within.clone(),
+                self.cgroups.linger.0,
+            )));
         }
     }
 
@@ -166,7 +198,13 @@ impl Group {
         self.engines.extend(engine.filter(|engine| !self.engines.contains(engine)));
         let selection = Selection::new(&self.cgroups, &self.settings.scope());
         if engine == Some(Engine::Shared) {
-            return self.meters.push(Box::new(SharedEngine::new(node, part, selection, per_cpu, self.cgroups.max_switch_rate.get())));
+            return self.meters.push(Box::new(SharedEngine::new(
+                node,
+                part,
+                selection,
+                per_cpu,
+                self.cgroups.max_switch_rate.get(),
+            )));
         }
         if per_cpu {
             self.meters.push(Box::new(PerCpu::new(part.clone())));
@@ -178,9 +216,11 @@ impl Group {
 
     pub fn reconcile(&mut self, context: &Context) {
         self.meters.iter_mut().for_each(|meter| meter.reconcile(context, &mut self.ledger));
-        let settled = |(tried, result): &(Instant, _)| *result == Some(Ok(())) || tried.elapsed() < Duration::from_secs(5);
+        let settled =
+            |(tried, result): &(Instant, _)| *result == Some(Ok(())) || tried.elapsed() < Duration::from_secs(5);
         if !self.engines.is_empty() && !self.cgroup_check.as_ref().is_some_and(settled) {
-            self.cgroup_check = context.cpus.iter().next().map(|spell| (Instant::now(), cgroups_work(context.node, spell.cpu)));
+            self.cgroup_check =
+                context.cpus.iter().next().map(|spell| (Instant::now(), cgroups_work(context.node, spell.cpu)));
         }
     }
 
@@ -188,7 +228,9 @@ impl Group {
         self.meters.iter_mut().for_each(|meter| meter.read(&mut self.ledger));
         let mut blocks = self.ledger.close_interval(cgroup_limit);
         let name = self.settings.name();
-        let info = |engine: &Engine| Series::gauge(Family::GroupInfo, Labels::new(&[("group", name), ("engine", engine.word())]), 1.0);
+        let info = |engine: &Engine| {
+            Series::gauge(Family::GroupInfo, Labels::new(&[("group", name), ("engine", engine.word())]), 1.0)
+        };
         blocks.push(Arc::new(Block::unowned(Tier::Health, self.engines.iter().map(info).collect())));
         let check = self.cgroup_check.as_ref().and_then(|check| check.1.clone()?.err());
         let mut problems = Vec::new();
@@ -199,6 +241,10 @@ impl Group {
         }
         let engines = self.engines.iter().map(|engine| format!("{} engine", engine.word()));
         let detail = engines.chain(self.notes.iter().cloned()).collect::<Vec<_>>().join("; ");
-        Report { source: Source::new("group", name.into(), !self.meters.is_empty(), detail, problems), blocks, profile: None }
+        Report {
+            source: Source::new("group", name.into(), !self.meters.is_empty(), detail, problems),
+            blocks,
+            profile: None,
+        }
     }
 }

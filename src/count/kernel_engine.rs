@@ -41,7 +41,8 @@ impl Open {
         let folder = File::open(&self.cgroup.folder)?;
         for spell in context.cpus.iter().filter(|spell| part.runs_on(spell.cpu)) {
             if !self.groups.iter().any(|group| group.0 == spell) {
-                let group = PerfGroup::open(&*context.node.kernel, part.attrs(), Target::Cgroup(folder.as_fd(), spell.cpu))?;
+                let group =
+                    PerfGroup::open(&*context.node.kernel, part.attrs(), Target::Cgroup(folder.as_fd(), spell.cpu))?;
                 self.groups.push((spell, group, Scaler::default()));
             }
         }
@@ -138,7 +139,8 @@ impl Meter for KernelEngine {
         }
         while let Some(cgroup) = self.queue.pop() {
             ledger.set_shed(&cgroup.path, false);
-            let open = self.open.entry(cgroup.id).or_insert_with(|| Open { cgroup: cgroup.clone(), groups: Vec::new() });
+            let open =
+                self.open.entry(cgroup.id).or_insert_with(|| Open { cgroup: cgroup.clone(), groups: Vec::new() });
             if let Err(error) = open.complete(&self.part, context)
                 && cgroup.folder.exists()
             {
@@ -159,7 +161,8 @@ impl Meter for KernelEngine {
         self.open.values_mut().for_each(|open| open.read(&self.part, ledger));
         ledger.problems.extend(self.problem.clone());
         if !self.shed.is_empty() {
-            let cause = "more cgroups are selected than limits.cgroups or the limit on open files allows; the busiest are kept";
+            let cause =
+                "more cgroups are selected than limits.cgroups or the limit on open files allows; the busiest are kept";
             ledger.problems.push(Problem::degraded(cause, "raise the limit, select fewer, or use the shared engine"));
         }
     }

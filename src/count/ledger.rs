@@ -23,7 +23,10 @@ pub enum Party<'a> {
     /// A cgroup's selected ancestors, and itself if selected.
     Cgroups(&'a [Text]),
     Process(&'a Text),
-    Uncore { pmu: &'a str, socket: &'a str },
+    Uncore {
+        pmu: &'a str,
+        socket: &'a str,
+    },
 }
 
 impl Party<'_> {
@@ -67,7 +70,9 @@ impl Counts {
 
     /// Evaluates the formulas over the last minute. An event that did not run in it is missing, not 0.
     fn derive(&mut self, formulas: &Formulas, extra: &[(&'static str, &str)], out: &mut Vec<Series>) {
-        let (Some((start, _)), now) = (self.start.filter(|_| !formulas.list.is_empty()), Instant::now()) else { return };
+        let (Some((start, _)), now) = (self.start.filter(|_| !formulas.list.is_empty()), Instant::now()) else {
+            return;
+        };
         if self.checkpoints.is_empty() {
             self.checkpoints.push_back((start, Box::default()));
         }
@@ -88,7 +93,8 @@ impl Counts {
             out.extend(formula.evaluate(input).map(|value| Series::gauge(Family::Derived, labels(), value)));
         }
         if self.checkpoints.back().is_some_and(|last| now - last.0 >= CHECKPOINT) {
-            self.checkpoints.push_back((now, self.totals.iter().map(|total| total.map_or(0.0, |total| total.0)).collect()));
+            self.checkpoints
+                .push_back((now, self.totals.iter().map(|total| total.map_or(0.0, |total| total.0)).collect()));
         }
     }
 }
@@ -128,7 +134,11 @@ impl Ledger {
             user_only: Vec::new(),
             formulas: Formulas {
                 inputs: recipe.events.iter().map(|event| event.label.clone()).collect(),
-                list: recipe.derived.iter().map(|(metric, formula)| (labels("metric", metric), formula.clone())).collect(),
+                list: recipe
+                    .derived
+                    .iter()
+                    .map(|(metric, formula)| (labels("metric", metric), formula.clone()))
+                    .collect(),
             },
             node: Counts::default(),
             cpus: BTreeMap::new(),
@@ -187,7 +197,8 @@ impl Ledger {
     fn cgroup_blocks(&mut self, limit: usize, blocks: &mut Vec<Arc<Block>>) {
         let early = self.cgroups.refresh(limit);
         self.dropped("lingering_limit", early as u64);
-        let (total, fade) = (self.cgroups.total_activity(), (-self.interval.0.elapsed().as_secs_f64() / ACTIVITY_FADE).exp());
+        let (total, fade) =
+            (self.cgroups.total_activity(), (-self.interval.0.elapsed().as_secs_f64() / ACTIVITY_FADE).exp());
         let mut accounts: Vec<_> = self.cgroups.iter_mut().filter(|account| !account.data.shed).collect();
         if accounts.len() > limit {
             // A published cgroup keeps its place until another is twice as busy.
@@ -213,7 +224,10 @@ impl Ledger {
         }
         if shed > 0 {
             self.dropped("cgroup_limit", shed);
-            self.problems.push(Problem::degraded("more cgroups run than limits.cgroups allows; the busiest are kept", "raise it, or select fewer"));
+            self.problems.push(Problem::degraded(
+                "more cgroups run than limits.cgroups allows; the busiest are kept",
+                "raise it, or select fewer",
+            ));
         }
     }
 
@@ -223,27 +237,43 @@ impl Ledger {
         self.cgroup_blocks(limit, &mut blocks);
         let mut series = Vec::new();
         for (cpu, counts) in &self.cpus {
-            counts.counters(Family::CpuEvents, |event| self.events[event].and(&[("cpu", &cpu.to_string())]), &mut series);
+            counts.counters(
+                Family::CpuEvents,
+                |event| self.events[event].and(&[("cpu", &cpu.to_string())]),
+                &mut series,
+            );
         }
         for ((pmu, socket), counts) in &self.uncores {
-            counts.counters(Family::UncoreEvents, |event| self.events[event].and(&[("pmu", pmu), ("socket", socket)]), &mut series);
+            counts.counters(
+                Family::UncoreEvents,
+                |event| self.events[event].and(&[("pmu", pmu), ("socket", socket)]),
+                &mut series,
+            );
         }
         for (socket, counts) in &mut self.sockets {
             counts.derive(&self.formulas, &[("socket", socket)], &mut series);
         }
         for (process, counts) in &mut self.processes {
             let labels = |event: usize| {
-                let label = format!("{}{}", self.formulas.inputs[event], if self.user_only.contains(&event) { ":u" } else { "" });
+                let label = format!(
+                    "{}{}",
+                    self.formulas.inputs[event],
+                    if self.user_only.contains(&event) { ":u" } else { "" }
+                );
                 Labels::new(&[("group", &self.name), ("event", &label), ("process", process)])
             };
             counts.counters(Family::ProcessEvents, labels, &mut series);
             counts.derive(&self.formulas, &[("process", process)], &mut series);
         }
         blocks.push(Arc::new(Block::unowned(Tier::Counts, series)));
-        let mut node = Block { owner: Some(Arc::new(self.directory.owner(&"/".into()))), ..Block::unowned(Tier::Counts, Vec::new()) };
+        let mut node = Block {
+            owner: Some(Arc::new(self.directory.owner(&"/".into()))),
+            ..Block::unowned(Tier::Counts, Vec::new())
+        };
         self.node.derive(&self.formulas, &[], &mut node.series);
         let mut health: Vec<_> = self.dropped.series().collect();
-        for (scope, (ran, missed)) in std::mem::take(&mut self.coverage).into_iter().filter(|(_, time)| *time != (0, 0)) {
+        for (scope, (ran, missed)) in std::mem::take(&mut self.coverage).into_iter().filter(|(_, time)| *time != (0, 0))
+        {
             let labels = Labels::new(&[("group", &self.name), ("scope", scope)]);
             health.push(Series::gauge(Family::Coverage, labels, ran as f64 / (ran + missed) as f64));
         }

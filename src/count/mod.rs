@@ -70,7 +70,8 @@ pub struct Counting {
 
 impl Counting {
     pub fn new(node: Node, config: &Config) -> Self {
-        let mut counting = Self { node, cpus: Cpus::default(), groups: Vec::new(), config: config.clone(), paused: config.paused };
+        let mut counting =
+            Self { node, cpus: Cpus::default(), groups: Vec::new(), config: config.clone(), paused: config.paused };
         counting.apply(config);
         counting.pause(config.paused);
         counting
@@ -81,7 +82,8 @@ impl Counting {
         let machine = &self.node.host.machine;
         let mut old = std::mem::take(&mut self.groups);
         for settings in config.groups().filter(|group| group.when.holds(machine.arch, &machine.cpu_model)) {
-            let kept = old.iter().position(|group| group.is_made_from(settings, config)).map(|index| old.swap_remove(index));
+            let kept =
+                old.iter().position(|group| group.is_made_from(settings, config)).map(|index| old.swap_remove(index));
             self.groups.push(kept.unwrap_or_else(|| Group::new(&self.node, settings, config)));
         }
         drop(old);
@@ -103,9 +105,12 @@ impl Counting {
         let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX) as usize;
         let cpus = self.cpus.iter().count().max(1);
         let costs = || self.groups.iter().flat_map(Group::meters).map(|meter| meter.descriptors());
-        let per_cpu = 1 + SESSION_DESCRIPTORS * self.config.sessions().count() + costs().map(|cost| cost.0).sum::<usize>();
+        let per_cpu =
+            1 + SESSION_DESCRIPTORS * self.config.sessions().count() + costs().map(|cost| cost.0).sum::<usize>();
         let free = limit.saturating_sub((limit / 4).min(RESERVE) + per_cpu * cpus);
-        free.checked_div(cpus * costs().map(|cost| cost.1).sum::<usize>()).unwrap_or(usize::MAX).min(self.config.limits.cgroups)
+        free.checked_div(cpus * costs().map(|cost| cost.1).sum::<usize>())
+            .unwrap_or(usize::MAX)
+            .min(self.config.limits.cgroups)
     }
 
     pub fn reconcile(&mut self) {
@@ -116,7 +121,10 @@ impl Counting {
         // All are tried before any is opened, so that no trial waits for its turn behind our own groups.
         if self.groups.iter().any(Group::wants_plan) {
             let resolver = Resolver::new(&self.node.host, &self.config.event_files);
-            self.groups.iter_mut().filter(|group| group.wants_plan()).for_each(|group| group.plan(&self.node, &resolver));
+            self.groups
+                .iter_mut()
+                .filter(|group| group.wants_plan())
+                .for_each(|group| group.plan(&self.node, &resolver));
         }
         let context = Context { node: &self.node, cpus: &self.cpus, cgroup_room: self.cgroup_room() };
         self.groups.iter_mut().for_each(|group| group.reconcile(&context));

@@ -48,8 +48,17 @@ impl Meter for PerCpu {
         for spell in context.cpus.iter().filter(|spell| self.part.runs_on(spell.cpu)) {
             let std::collections::btree_map::Entry::Vacant(slot) = self.open.entry(spell) else { continue };
             match PerfGroup::open(&*context.node.kernel, self.part.attrs(), Target::Cpu(spell.cpu)) {
-                Ok(group) => _ = slot.insert(Open { group, scaler: Scaler::default(), socket: context.node.host.socket(spell.cpu) }),
-                Err(error) => self.problem = Some(self.part.explain(context.node, &error).about(format_args!("CPU {}", spell.cpu))),
+                Ok(group) => {
+                    _ = slot.insert(Open {
+                        group,
+                        scaler: Scaler::default(),
+                        socket: context.node.host.socket(spell.cpu),
+                    })
+                }
+                Err(error) => {
+                    self.problem =
+                        Some(self.part.explain(context.node, &error).about(format_args!("CPU {}", spell.cpu)))
+                }
             }
         }
     }

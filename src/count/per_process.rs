@@ -65,14 +65,19 @@ impl Clan {
         for target in threads.iter().flat_map(|tid| cpus.iter().map(|cpu| Target::Thread(*tid, *cpu))) {
             let Some(left) = room.checked_sub(part.counters.len()) else {
                 ledger.dropped("descriptor_limit", 1);
-                self.problem = Some(Problem::degraded(format!("process {label} has more threads than descriptors allow"), "count its cgroup instead"));
+                self.problem = Some(Problem::degraded(
+                    format!("process {label} has more threads than descriptors allow"),
+                    "count its cgroup instead",
+                ));
                 continue;
             };
             room = left;
             match PerfGroup::open(&*context.node.kernel, part.attrs().map(|attr| attr.with(&[Flag::Inherit])), target) {
                 Ok(group) => self.groups.push((group, Scaler::default())),
                 Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
-                Err(error) => self.problem = Some(part.explain(context.node, &error).about(format_args!("process {label}"))),
+                Err(error) => {
+                    self.problem = Some(part.explain(context.node, &error).about(format_args!("process {label}")))
+                }
             }
         }
     }
@@ -112,7 +117,9 @@ impl Meter for PerProcess {
         let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX) as usize;
         let room = MAX_DESCRIPTORS.min(limit / 4) / self.clans.len().max(1);
         self.clans.retain(|label, clan| {
-            let known = processes.iter().filter(|process| !process.zombie && clan.members.contains(&(process.pid, process.started)));
+            let known = processes
+                .iter()
+                .filter(|process| !process.zombie && clan.members.contains(&(process.pid, process.started)));
             let mut roots: Vec<_> = known.collect();
             clan.members = with_descendants(roots.clone(), &children);
             let matched = matched.remove(label).unwrap_or_default();

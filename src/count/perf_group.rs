@@ -2,13 +2,16 @@
 
 use std::io;
 
-use perf_event_open_sys::bindings::{PERF_FORMAT_GROUP, PERF_FORMAT_TOTAL_TIME_ENABLED, PERF_FORMAT_TOTAL_TIME_RUNNING};
+use perf_event_open_sys::bindings::{
+    PERF_FORMAT_GROUP, PERF_FORMAT_TOTAL_TIME_ENABLED, PERF_FORMAT_TOTAL_TIME_RUNNING,
+};
 
 use super::scaler::Delta;
 use crate::kernel::{Control, Event, Kernel, Target};
 use crate::model::{Attr, Flag};
 
-pub const READ_FORMAT: u64 = (PERF_FORMAT_GROUP | PERF_FORMAT_TOTAL_TIME_ENABLED | PERF_FORMAT_TOTAL_TIME_RUNNING) as u64;
+pub const READ_FORMAT: u64 =
+    (PERF_FORMAT_GROUP | PERF_FORMAT_TOTAL_TIME_ENABLED | PERF_FORMAT_TOTAL_TIME_RUNNING) as u64;
 /// A reading starts with the number of events, the enabled time and the running time.
 pub const HEADER_WORDS: usize = 3;
 
@@ -19,10 +22,15 @@ pub struct PerfGroup {
 
 impl PerfGroup {
     /// Opens the events, the first as a disabled leader.
-    pub fn open_disabled(kernel: &dyn Kernel, attrs: impl IntoIterator<Item = Attr>, target: Target) -> io::Result<Self> {
+    pub fn open_disabled(
+        kernel: &dyn Kernel,
+        attrs: impl IntoIterator<Item = Attr>,
+        target: Target,
+    ) -> io::Result<Self> {
         let mut events: Vec<Box<dyn Event>> = Vec::new();
         for attr in attrs {
-            let attr = Attr { read_format: READ_FORMAT, ..attr.with(if events.is_empty() { &[Flag::Disabled] } else { &[] }) };
+            let attr =
+                Attr { read_format: READ_FORMAT, ..attr.with(if events.is_empty() { &[Flag::Disabled] } else { &[] }) };
             events.push(kernel.open(&attr, target, events.first().map(|leader| &**leader))?);
         }
         Ok(Self { last: vec![0; HEADER_WORDS + events.len()], events })

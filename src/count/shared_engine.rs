@@ -34,6 +34,9 @@ const NEVER: u64 = 1 << 62;
 const RING_MEMORY: usize = 4 << 20;
 const RING_BOUNDS: (usize, usize) = (32 << 10, 512 << 10);
 
+/// A header, an id, a time and a cgroup.
+const TRACKER_SAMPLE: usize = 32;
+
 /// One CPU's events and ring.
 struct Tap {
     group: PerfGroup,
@@ -41,8 +44,8 @@ struct Tap {
     ring: Ring,
     /// The attrs by which the group's and the tracker's samples are laid out.
     layouts: [Attr; 2],
-    /// The ids of the group's leader and timer.
-    ids: [u64; 2],
+    /// The id of the group's timer.
+    timer: u64,
     switches: Switches,
     scaler: Scaler,
     /// [`Switches::progress`] when the rate was last judged.
@@ -53,9 +56,11 @@ struct Tap {
 impl Tap {
     fn open(node: &Node, part: &Part, cpu: CpuId, flush: Duration, ring_size: usize) -> Result<Self, Problem> {
         let refused = |error| node.explain(&Attr::software(PERF_COUNT_SW_CGROUP_SWITCHES), &error);
-        let fields = PERF_SAMPLE_IDENTIFIER | PERF_SAMPLE_CGROUP | if part.is_hardware() { PERF_SAMPLE_TIME } else { 0 };
+        let fields =
+            PERF_SAMPLE_IDENTIFIER | PERF_SAMPLE_CGROUP | if part.is_hardware() { PERF_SAMPLE_TIME } else { 0 };
         let pair = |fields| {
-            let switches = Attr { period: 1, read_format: READ_FORMAT, ..Attr::software(PERF_COUNT_SW_CGROUP_SWITCHES) };
+            let switches =
+                Attr { period: 1, read_format: READ_FORMAT, ..Attr::software(PERF_COUNT_SW_CGROUP_SWITCHES) };
             let timer = Attr { period: flush.as_nanos() as u64, ..Attr::software(PERF_COUNT_SW_CPU_CLOCK) };
             [switches.sampling(fields), timer.sampling(fields)]
         };
@@ -71,9 +76,19 @@ impl Tap {
         for event in group.events[1..OWN_EVENTS].iter().chain(tracker.iter().flat_map(|tracker| &tracker.events)) {
             event.control(Control::Output(group.leader().fd())).map_err(refused)?;
         }
-        let ids = [group.events[0].id().map_err(refused)?, group.events[1].id().map_err(refused)?];
+        let timer = group.events[1].id().map_err(refused)?;
         let (switches, scaler, judged) = Default::default();
-        let tap = Self { group, tracker, ring, layouts: [sampled[0], tracking[0]], ids, switches, scaler, judged, resting_until: None };
+        let tap = Self {
+            group,
+            tracker,
+            ring,
+            layouts: [sampled[0], tracking[0]],
+            timer,
+            switches,
+            scaler,
+            judged,
+            resting_until: None,
+        };
         tap.control(Control::Enable).map_err(refused)?;
         Ok(tap)
     }
@@ -86,12 +101,16 @@ impl Tap {
     fn drain(&mut self, tree: &Tree, earnings: &mut Earnings) -> u64 {
         let (mut lost, tracked, resting) = (0, self.tracker.is_some(), self.resting_until.is_some());
         self.ring.drain(|bytes| {
-            let own = record::id(&self.layouts[0], bytes).is_some_and(|id| self.ids.contains(&id));
+            // Linux 6.12, among others, gives all samples of one software event the id of whoever sampled it first.
+            // So the group's are known by their reading, and only the timer's by its id.
+            let own = bytes.len() > TRACKER_SAMPLE;
             match record::parse(&self.layouts[usize::from(!own)], bytes) {
                 Some(Record::Sample(record::Sample { cgroup: Some(cgroup), id, time, read, .. })) if own => {
-                    self.switches.reading(cgroup, tracked.then_some(time), read, id == self.ids[0], earnings);
+                    self.switches.reading(cgroup, tracked.then_some(time), read, id != self.timer, earnings);
                 }
-                Some(Record::Sample(record::Sample { cgroup: Some(cgroup), time, .. })) => self.switches.turn(cgroup, time),
+                Some(Record::Sample(record::Sample { cgroup: Some(cgroup), time, .. })) => {
+                    self.switches.turn(cgroup, time)
+                }
                 Some(Record::Cgroup { id, path }) => tree.learn(id, path),
                 Some(Record::Lost(count)) => {
                     lost += count;
@@ -134,7 +153,8 @@ pub fn probe(node: &Node, part: &Part, cpu: CpuId) -> Result<(), Problem> {
         return Err(Problem::unsupported("top-down events need `slots` to lead their group", remedy));
     }
     let opened = Tap::open(node, part, cpu, Duration::from_millis(1), 0);
-    let mut tap = opened.map_err(|problem| Problem { remedy: remedy.into(), ..problem.about("the shared engine needs Linux 5.13") })?;
+    let mut tap = opened
+        .map_err(|problem| Problem { remedy: remedy.into(), ..problem.about("the shared engine needs Linux 5.13") })?;
     let mut earnings = Earnings::default();
     let counted = within_trial(|| {
         tap.drain(&node.directory.tree, &mut earnings);
@@ -162,7 +182,19 @@ impl SharedEngine {
     pub fn new(node: &Node, part: Part, selection: Selection, per_cpu: bool, max_rate: u64) -> Self {
         let (taps, earnings, leaves) = Default::default();
         let directory = node.directory.clone();
-        Self { part, selection, directory, per_cpu, max_rate, taps, earnings, leaves, generation: 0, rested: None, problem: None }
+        Self {
+            part,
+            selection,
+            directory,
+            per_cpu,
+            max_rate,
+            taps,
+            earnings,
+            leaves,
+            generation: 0,
+            rested: None,
+            problem: None,
+        }
     }
 
     fn drain(&mut self, ledger: &mut Ledger) {

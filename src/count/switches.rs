@@ -57,7 +57,14 @@ impl Switches {
 
     /// A sample of the group, from its leader if `switch`, else from its timer. It has a time if there is a tracker.
     #[inline]
-    pub fn reading(&mut self, cgroup: CgroupId, time: Option<u64>, words: Words, switch: bool, earnings: &mut Earnings) {
+    pub fn reading(
+        &mut self,
+        cgroup: CgroupId,
+        time: Option<u64>,
+        words: Words,
+        switch: bool,
+        earnings: &mut Earnings,
+    ) {
         if words.0.len() < HEADER_WORDS + OWN_EVENTS {
             return;
         }
@@ -76,7 +83,9 @@ impl Switches {
             earnings.by_cgroup.entry(cgroup).or_default().add(counts, ran, missed);
         } else if all_seen && self.tracked {
             // The counts could be anyone's, so they are nobody's. Each cgroup's own rate stands in for its turn.
-            self.turns.iter().for_each(|(cgroup, length)| earnings.by_cgroup.entry(*cgroup).or_default().missed += length);
+            self.turns
+                .iter()
+                .for_each(|(cgroup, length)| earnings.by_cgroup.entry(*cgroup).or_default().missed += length);
         } else {
             earnings.unowned += enabled;
         }
@@ -103,7 +112,10 @@ mod tests {
         }
 
         fn earned(&self, cgroup: CgroupId) -> (u64, u64, u64) {
-            self.1.by_cgroup.get(&cgroup).map_or((0, 0, 0), |delta| (delta.counts.iter().sum(), delta.ran, delta.missed))
+            self.1
+                .by_cgroup
+                .get(&cgroup)
+                .map_or((0, 0, 0), |delta| (delta.counts.iter().sum(), delta.ran, delta.missed))
         }
     }
 

@@ -158,7 +158,12 @@ impl Metadata {
                 let words = Words::new(reader.0);
                 let short = words.get(5).is_some_and(|caps| caps >> 8 & 0xff != 0);
                 let short = words.get(3).zip(words.get(4)).filter(|_| short);
-                self.time = Some(TimeConversion { shift: words.get(0)? as u32, mult: words.get(1)?, zero: words.get(2)?, short });
+                self.time = Some(TimeConversion {
+                    shift: words.get(0)? as u32,
+                    mult: words.get(1)?,
+                    zero: words.get(2)?,
+                    short,
+                });
             }
             kind::AUXTRACE_INFO => {
                 self.aux_kind = Some(reader.u64()? as u32);
@@ -202,7 +207,9 @@ impl Metadata {
     pub fn add_feature(&mut self, id: u64, bytes: &[u8]) -> Option<()> {
         let reader = &mut Reader(bytes);
         match id {
-            feature::TRACING_DATA => self.tracepoints = tracepoint::recorded(bytes)?.into_iter().map(|format| (format.id, format)).collect(),
+            feature::TRACING_DATA => {
+                self.tracepoints = tracepoint::recorded(bytes)?.into_iter().map(|format| (format.id, format)).collect()
+            }
             feature::BUILD_ID => {
                 while let Some((_, size)) = header(reader.0) {
                     self.add_build_id(reader.take(size)?)?;
@@ -243,7 +250,8 @@ mod tests {
             let mut metadata = Metadata::default();
             for _ in 0..40 {
                 let mut record = u64::from(rng.u32(64..82)).to_le_bytes().to_vec();
-                (0..rng.usize(..40)).for_each(|_| record.extend(rng.choice([0, 1, 2, 4, 12, 64, u32::MAX]).unwrap().to_le_bytes()));
+                (0..rng.usize(..40))
+                    .for_each(|_| record.extend(rng.choice([0, 1, 2, 4, 12, 64, u32::MAX]).unwrap().to_le_bytes()));
                 metadata.add_record(&record);
                 metadata.add_feature(rng.u64(..17), &record[8..]);
             }

@@ -80,18 +80,40 @@ pub struct Sample<'a> {
 pub enum Record<'a> {
     Sample(Sample<'a>),
     /// An executable mapping.
-    Mmap { pid: Pid, mode: CpuMode, mapping: Mapping },
-    Comm { task: Task, name: &'a [u8], exec: bool },
-    Fork { child: Task, parent: Task },
+    Mmap {
+        pid: Pid,
+        mode: CpuMode,
+        mapping: Mapping,
+    },
+    Comm {
+        task: Task,
+        name: &'a [u8],
+        exec: bool,
+    },
+    Fork {
+        child: Task,
+        parent: Task,
+    },
     Exit(Task),
     /// Records of any type that did not fit the ring.
     Lost(u64),
     LostSamples(u64),
     Throttle,
-    Aux { offset: u64, size: u64, flags: u64 },
+    Aux {
+        offset: u64,
+        size: u64,
+        flags: u64,
+    },
     /// `running` holds the CPU from now on; `None` if that is a task that the recording does not follow.
-    Switch { cpu: Option<CpuId>, running: Option<Task>, before: Option<Task> },
-    Cgroup { id: CgroupId, path: &'a [u8] },
+    Switch {
+        cpu: Option<CpuId>,
+        running: Option<Task>,
+        before: Option<Task>,
+    },
+    Cgroup {
+        id: CgroupId,
+        path: &'a [u8],
+    },
     /// Kernel code, such as a BPF program, came or went.
     KernelSymbol,
     Other,
@@ -105,8 +127,12 @@ struct Trailer {
     cpu: Option<CpuId>,
 }
 
-const TRAILER: u32 =
-    PERF_SAMPLE_TID | PERF_SAMPLE_TIME | PERF_SAMPLE_ID | PERF_SAMPLE_STREAM_ID | PERF_SAMPLE_CPU | PERF_SAMPLE_IDENTIFIER;
+const TRAILER: u32 = PERF_SAMPLE_TID
+    | PERF_SAMPLE_TIME
+    | PERF_SAMPLE_ID
+    | PERF_SAMPLE_STREAM_ID
+    | PERF_SAMPLE_CPU
+    | PERF_SAMPLE_IDENTIFIER;
 
 #[inline]
 fn words_of(attr: &Attr, fields: u32) -> usize {
@@ -173,7 +199,8 @@ fn read_values<'a>(attr: &Attr, reader: &mut Reader<'a>) -> Option<Words<'a>> {
     let count = |bits: u32| u64::from((attr.read_format & u64::from(bits)).count_ones());
     let times = count(PERF_FORMAT_TOTAL_TIME_ENABLED | PERF_FORMAT_TOTAL_TIME_RUNNING);
     let each = 1 + count(PERF_FORMAT_ID | PERF_FORMAT_LOST);
-    let values = if count(PERF_FORMAT_GROUP) == 1 { reader.clone().u64()?.checked_mul(each)?.checked_add(1)? } else { each };
+    let values =
+        if count(PERF_FORMAT_GROUP) == 1 { reader.clone().u64()?.checked_mul(each)?.checked_add(1)? } else { each };
     reader.words(values.checked_add(times)?)
 }
 
@@ -250,7 +277,10 @@ fn mmap<'a>(kind: u32, misc: u32, reader: &mut Reader) -> Option<Record<'a>> {
         let identity = reader.take(24)?;
         reader.u64()?;
         // Some kernels leave the build-id flag set for all events once one has asked for it, so the size is checked too.
-        file = if misc & PERF_RECORD_MISC_MMAP_BUILD_ID != 0 && identity[1..4] == [0; 3] && (1..=20).contains(&identity[0]) {
+        file = if misc & PERF_RECORD_MISC_MMAP_BUILD_ID != 0
+            && identity[1..4] == [0; 3]
+            && (1..=20).contains(&identity[0])
+        {
             FileId::Build(identity[4..][..identity[0].into()].to_vec())
         } else {
             FileId::Inode(Reader(&identity[8..]).u64()?)
@@ -272,9 +302,11 @@ pub fn parse<'a>(attr: &Attr, bytes: &'a [u8]) -> Option<Record<'a>> {
     Some(match kind {
         PERF_RECORD_SAMPLE => Record::Sample(sample(attr, misc, reader)?),
         PERF_RECORD_MMAP | PERF_RECORD_MMAP2 => mmap(kind, misc, reader)?,
-        PERF_RECORD_COMM => {
-            Record::Comm { task: Task::read(reader)?, name: reader.c_string(), exec: misc & PERF_RECORD_MISC_COMM_EXEC != 0 }
-        }
+        PERF_RECORD_COMM => Record::Comm {
+            task: Task::read(reader)?,
+            name: reader.c_string(),
+            exec: misc & PERF_RECORD_MISC_COMM_EXEC != 0,
+        },
         PERF_RECORD_FORK | PERF_RECORD_EXIT => {
             let (pids, tids) = (Task::read(reader)?, Task::read(reader)?);
             let (child, parent) = (Task { pid: pids.pid, tid: tids.pid }, Task { pid: pids.tid, tid: tids.tid });
@@ -311,11 +343,16 @@ mod tests {
 
     #[test]
     fn fields_after_registers_and_stack_copies_are_found() {
-        let fields = PERF_SAMPLE_IP | PERF_SAMPLE_TIME | PERF_SAMPLE_CALLCHAIN | PERF_SAMPLE_REGS_USER | PERF_SAMPLE_STACK_USER;
-        let attr = Attr { regs_user: 0b101, ..Attr::default() }.sampling(fields | PERF_SAMPLE_WEIGHT_STRUCT | PERF_SAMPLE_CGROUP);
+        let fields =
+            PERF_SAMPLE_IP | PERF_SAMPLE_TIME | PERF_SAMPLE_CALLCHAIN | PERF_SAMPLE_REGS_USER | PERF_SAMPLE_STACK_USER;
+        let attr = Attr { regs_user: 0b101, ..Attr::default() }
+            .sampling(fields | PERF_SAMPLE_WEIGHT_STRUCT | PERF_SAMPLE_CGROUP);
         let bytes = record(PERF_RECORD_SAMPLE, 1, &[0x40, 99, 1, 0x41, 2, 7, 7, 8, 7, 8, 5 << 32 | 300, 12]);
         let Some(Record::Sample(sample)) = parse(&attr, &bytes) else { panic!() };
-        assert_eq!((sample.ip, sample.weight, sample.cgroup, sample.mode), (0x40, 300, Some(CgroupId(12)), CpuMode::Kernel));
+        assert_eq!(
+            (sample.ip, sample.weight, sample.cgroup, sample.mode),
+            (0x40, 300, Some(CgroupId(12)), CpuMode::Kernel)
+        );
         assert_eq!((time(&attr, &bytes), sample.callchain.get(0)), (Some(99), Some(0x41)));
         assert!((0..bytes.len()).all(|cut| parse(&attr, &bytes[..cut]).is_none()));
     }
@@ -325,16 +362,29 @@ mod tests {
         let attr = Attr::default().with(&[Flag::SampleIdAll]).sampling(PERF_SAMPLE_TID | PERF_SAMPLE_CPU);
         let misc = PERF_RECORD_MISC_SWITCH_OUT | PERF_RECORD_MISC_SWITCH_OUT_PREEMPT;
         let bytes = record(PERF_RECORD_SWITCH_CPU_WIDE, misc, &[6 << 32 | 5, 9 << 32 | 9, 3]);
-        assert_eq!(parse(&attr, &bytes), Some(Record::Switch { cpu: Some(CpuId(3)), running: Some(Task { pid: 5, tid: 6 }), before: Some(Task { pid: 9, tid: 9 }) }));
+        assert_eq!(
+            parse(&attr, &bytes),
+            Some(Record::Switch {
+                cpu: Some(CpuId(3)),
+                running: Some(Task { pid: 5, tid: 6 }),
+                before: Some(Task { pid: 9, tid: 9 })
+            })
+        );
     }
 
     #[test]
     fn the_quick_readers_agree_with_the_parser_on_any_bytes() {
         let mut rng = fastrand::Rng::with_seed(5);
         for _ in 0..50_000 {
-            let mut attr = Attr { sample_type: rng.u64(..1 << 25), read_format: rng.u64(..32), flags: rng.u64(..), ..Attr::default() };
+            let mut attr = Attr {
+                sample_type: rng.u64(..1 << 25),
+                read_format: rng.u64(..32),
+                flags: rng.u64(..),
+                ..Attr::default()
+            };
             attr.sample_type &= !u64::from(if rng.bool() { PERF_SAMPLE_ID } else { PERF_SAMPLE_IDENTIFIER });
-            let words: Vec<_> = (0..rng.usize(..40)).map(|_| if rng.u8(..8) == 0 { rng.u64(..) } else { rng.u64(..3) }).collect();
+            let words: Vec<_> =
+                (0..rng.usize(..40)).map(|_| if rng.u8(..8) == 0 { rng.u64(..) } else { rng.u64(..3) }).collect();
             let bytes = record(if rng.bool() { PERF_RECORD_SAMPLE } else { rng.u32(..22) }, rng.u16(..).into(), &words);
             let (time, id) = (time(&attr, &bytes), id(&attr, &bytes));
             if let Some(Record::Sample(sample)) = parse(&attr, &bytes) {

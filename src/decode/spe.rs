@@ -57,7 +57,8 @@ pub fn packet(bytes: &[u8]) -> Option<(Packet, usize)> {
         _ => return Some((Packet::Bad, 1)),
     };
     let len = skip + (1 << (header >> 4 & 3));
-    let value = bytes.get(value_start(field, skip)..len)?.iter().rev().fold(0, |value, byte| value << 8 | u64::from(*byte));
+    let value =
+        bytes.get(value_start(field, skip)..len)?.iter().rev().fold(0, |value, byte| value << 8 | u64::from(*byte));
     Some((field.map_or(Packet::Unused, |field| Packet::Value(field, value)), len))
 }
 
@@ -168,7 +169,10 @@ impl Layout {
     #[inline]
     fn read(&self, window: &Window) -> Record {
         let word = |at: usize| u64::from_le_bytes(*window[at % SPAN..].first_chunk().unwrap_or(&[0; 8]));
-        Record { values: std::array::from_fn(|field| word(self.offsets[field].into()) & self.widths[field]), present: self.present }
+        Record {
+            values: std::array::from_fn(|field| word(self.offsets[field].into()) & self.widths[field]),
+            present: self.present,
+        }
     }
 }
 
@@ -296,9 +300,12 @@ mod tests {
 
     #[test]
     fn nothing_carries_over_and_extended_headers_are_read() {
-        let rich = [&PC[..], &[0x20, 0x98, 7, 1, 0x21, 0x98, 9, 9, 0x9E, 5, 5, 0x43, 0, 0x49, 1, 0x65, 42, 0, 0, 0, 1]].concat();
+        let rich = [&PC[..], &[0x20, 0x98, 7, 1, 0x21, 0x98, 9, 9, 0x9E, 5, 5, 0x43, 0, 0x49, 1, 0x65, 42, 0, 0, 0, 1]]
+            .concat();
         let (records, damaged) = decode(&[&rich[..], &PC, &[1]].concat(), || 999);
-        let fields = |record: &Record| (record.get(Field::Total), record.get(Field::DataSource), record.get(Field::Context), record.operation());
+        let fields = |record: &Record| {
+            (record.get(Field::Total), record.get(Field::DataSource), record.get(Field::Context), record.operation())
+        };
         assert_eq!((fields(&records[0]), damaged), ((Some(263), Some(0), Some(42), Some((1, 1))), 0));
         assert_eq!((fields(&records[1]), records[1].pc()), ((None, None, None, None), 0x10));
     }
@@ -314,7 +321,10 @@ mod tests {
     fn damage_costs_only_its_own_record() {
         let stream = [&PC[..], &[0x06, 1], &PC, &[0x98, 1, 0], &PC, &[0x98, 2, 0, 1]].concat();
         let (records, damaged) = decode(&stream, || 999);
-        assert_eq!((records.iter().map(|record| record.get(Field::Total)).collect::<Vec<_>>(), damaged), (vec![Some(2)], 2));
+        assert_eq!(
+            (records.iter().map(|record| record.get(Field::Total)).collect::<Vec<_>>(), damaged),
+            (vec![Some(2)], 2)
+        );
     }
 
     #[test]

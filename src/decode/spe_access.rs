@@ -56,7 +56,11 @@ const HISILICON: Sources = &[
 
 /// Implementers and parts. Source 0 is L1 on one chip and a peer's cache on another, so a table is never guessed.
 const CHIPS: [(u64, &[u64], Sources); 4] = [
-    (0x41, &[0xD0C, 0xD49, 0xD40, 0xD4F, 0xD84, 0xD4D, 0xD81, 0xD89, 0xD87, 0xD4B, 0xD44, 0xD4C, 0xD4E, 0xD82, 0xD85], COMMON),
+    (
+        0x41,
+        &[0xD0C, 0xD49, 0xD40, 0xD4F, 0xD84, 0xD4D, 0xD81, 0xD89, 0xD87, 0xD4B, 0xD44, 0xD4C, 0xD4E, 0xD82, 0xD85],
+        COMMON,
+    ),
     (0x4E, &[0x010], COMMON),
     (0xC0, &[0xAC4], AMPERE_ONE),
     (0x48, &[0xD06], HISILICON),
@@ -73,7 +77,11 @@ pub struct Dialect {
 fn level_by_events(op: Op, events: u64) -> Level {
     let has = |bit| events & bit != 0;
     let hit = |access, miss| has(access) && !has(miss);
-    let (l1, l2, l3) = (hit(event::L1D_ACCESS, event::L1D_REFILL), hit(event::L2_ACCESS, event::L2_MISS), hit(event::LLC_ACCESS, event::LLC_MISS));
+    let (l1, l2, l3) = (
+        hit(event::L1D_ACCESS, event::L1D_REFILL),
+        hit(event::L2_ACCESS, event::L2_MISS),
+        hit(event::LLC_ACCESS, event::LLC_MISS),
+    );
     // A load is served by the innermost level that hit. A store is judged by the outermost that it touched.
     match op {
         _ if has(event::REMOTE) => Remote,
@@ -90,9 +98,13 @@ fn level_by_events(op: Op, events: u64) -> Level {
 
 impl Dialect {
     pub fn new(midr: Option<u64>, counter_bits: Option<u64>) -> Self {
-        let chip = midr.and_then(|midr| CHIPS.iter().find(|chip| chip.0 == midr >> 24 & 0xFF && chip.1.contains(&(midr >> 4 & 0xFFF))));
+        let chip = midr.and_then(|midr| {
+            CHIPS.iter().find(|chip| chip.0 == midr >> 24 & 0xFF && chip.1.contains(&(midr >> 4 & 0xFFF)))
+        });
         let mut sources = [None; 32];
-        chip.into_iter().flat_map(|chip| chip.2).for_each(|(source, level, contended)| sources[*source as usize] = Some((*level, *contended)));
+        chip.into_iter()
+            .flat_map(|chip| chip.2)
+            .for_each(|(source, level, contended)| sources[*source as usize] = Some((*level, *contended)));
         Self { sources, counter_bits }
     }
 
@@ -106,7 +118,10 @@ impl Dialect {
             Some((2, _)) => Op::Branch,
             _ => Op::Other,
         };
-        let source = record.get(Field::DataSource).filter(|_| op == Op::Load).and_then(|source| *self.sources.get(source as usize & 0xFFFF)?);
+        let source = record
+            .get(Field::DataSource)
+            .filter(|_| op == Op::Load)
+            .and_then(|source| *self.sources.get(source as usize & 0xFFFF)?);
         let (level, contended) = source.unwrap_or_else(|| (level_by_events(op, events), has(event::SNOOPED)));
         let latency = record.get(Field::Total);
         Access {

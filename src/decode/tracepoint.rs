@@ -40,7 +40,11 @@ fn field(line: &str) -> Option<(String, Field)> {
 impl Format {
     pub fn parse(text: &str) -> Option<Self> {
         let value = |key| text.lines().find_map(|line| line.strip_prefix(key)).map(str::trim);
-        Some(Self { id: value("ID:")?.parse().ok()?, name: value("name:")?.to_owned(), fields: text.lines().filter_map(field).collect() })
+        Some(Self {
+            id: value("ID:")?.parse().ok()?,
+            name: value("name:")?.to_owned(),
+            fields: text.lines().filter_map(field).collect(),
+        })
     }
 
     pub fn field(&self, name: &str) -> Option<Field> {
@@ -95,7 +99,8 @@ mod tests {
 
     #[test]
     fn no_field_reaches_past_the_data() {
-        let pieces = &["field:int x;", "offset:", "size:", "8", "4", ";", "\n", "99999999999999999999", "offset:6;", "size:4;"];
+        let pieces =
+            &["field:int x;", "offset:", "size:", "8", "4", ";", "\n", "99999999999999999999", "offset:6;", "size:4;"];
         for text in crate::syntax::jumbles(pieces) {
             let field = Format::parse(&format!("name: a\nID: 1\n{text}")).unwrap().field("x");
             assert!(field.is_none_or(|field| field.read(&[0; 8]).is_none() || field.offset + field.size <= 8));

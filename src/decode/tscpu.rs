@@ -73,20 +73,29 @@ impl Decoder {
     /// Judges bytes that start with the magic word. `idle` means that no more are expected for now.
     fn judge(&self, bytes: &[u8], idle: bool) -> Step {
         let followed = |layout: &Layout| bytes.get(layout.len..).is_some_and(|rest| rest.starts_with(&MAGIC));
-        let sound = |layout: &Layout| bytes.get(..layout.len).is_some_and(|bytes| Record { layout: *layout, bytes }.is_sound());
+        let sound =
+            |layout: &Layout| bytes.get(..layout.len).is_some_and(|bytes| Record { layout: *layout, bytes }.is_sound());
         // The next record's magic word gives the length. A standard record has its timestamp where an MDC record ends.
         if let Some(layout) = [MDC, STANDARD].into_iter().find(followed) {
-            return if layout == STANDARD && self.layout == Some(MDC) && !sound(&STANDARD) && sound(&MDC) { Step::Take(MDC) } else { Step::Take(layout) };
+            return if layout == STANDARD && self.layout == Some(MDC) && !sound(&STANDARD) && sound(&MDC) {
+                Step::Take(MDC)
+            } else {
+                Step::Take(layout)
+            };
         }
         let undecided = bytes.len() < STANDARD.len + MAGIC.len();
         let alone = match self.layout {
             Some(layout) => Some(layout).filter(sound),
             // Where an MDC record has its first event, the start of a standard one has zeros or addresses.
-            None => [STANDARD, MDC].into_iter().filter(sound).find(|layout| Record { layout: *layout, bytes: &bytes[..layout.len] }.events().any(|(code, _)| code != 0)),
+            None => [STANDARD, MDC].into_iter().filter(sound).find(|layout| {
+                Record { layout: *layout, bytes: &bytes[..layout.len] }.events().any(|(code, _)| code != 0)
+            }),
         };
         match alone {
             _ if undecided && !idle => Step::Wait,
-            Some(layout) if !bytes[MAGIC.len()..layout.len].windows(MAGIC.len()).any(|window| window == MAGIC) => Step::Take(layout),
+            Some(layout) if !bytes[MAGIC.len()..layout.len].windows(MAGIC.len()).any(|window| window == MAGIC) => {
+                Step::Take(layout)
+            }
             _ if undecided => Step::Wait,
             _ => Step::Skip,
         }
@@ -120,27 +129,55 @@ impl Decoder {
     pub fn end(&mut self, each: impl FnMut(Record)) {
         self.push(&[], true, each);
         let rest = std::mem::take(&mut self.pending);
-        let whole = rest.starts_with(&MAGIC) && self.layout.map_or([MDC.len, STANDARD.len].contains(&rest.len()), |layout| layout.len == rest.len());
+        let whole = rest.starts_with(&MAGIC)
+            && self.layout.map_or([MDC.len, STANDARD.len].contains(&rest.len()), |layout| layout.len == rest.len());
         if whole { self.bad_records += 1 } else { self.skipped += rest.len() as u64 }
     }
 }
 
 /// Runs of event names, by the code of the first.
 const NAMES: [(u8, &str); 14] = [
-    (0x00, "SW_INCR L1I_CACHE_REFILL L1I_TLB_REFILL L1D_CACHE_REFILL L1D_CACHE L1D_TLB_REFILL LD_RETIRED ST_RETIRED INST_RETIRED"),
-    (0x09, "EXC_TAKEN EXC_RETURN CID_WRITE_RETIRED PC_WRITE_RETIRED BR_IMMED_RETIRED BR_RETURN_RETIRED UNALIGNED_LDST_RETIRED"),
+    (
+        0x00,
+        "SW_INCR L1I_CACHE_REFILL L1I_TLB_REFILL L1D_CACHE_REFILL L1D_CACHE L1D_TLB_REFILL LD_RETIRED ST_RETIRED INST_RETIRED",
+    ),
+    (
+        0x09,
+        "EXC_TAKEN EXC_RETURN CID_WRITE_RETIRED PC_WRITE_RETIRED BR_IMMED_RETIRED BR_RETURN_RETIRED UNALIGNED_LDST_RETIRED",
+    ),
     (0x10, "BR_MIS_PRED CPU_CYCLES BR_PRED MEM_ACCESS L1I_CACHE L1D_CACHE_WB - - - BUS_ACCESS MEMORY_ERROR INST_SPEC"),
-    (0x1C, "TTBR_WRITE_RETIRED BUS_CYCLES CHAIN - - BR_RETIRED BR__MIS_PRED_RETIRED STALL_FRONTEND STALL_BACKEND L1D_TLB L1I_TLB"),
+    (
+        0x1C,
+        "TTBR_WRITE_RETIRED BUS_CYCLES CHAIN - - BR_RETIRED BR__MIS_PRED_RETIRED STALL_FRONTEND STALL_BACKEND L1D_TLB L1I_TLB",
+    ),
     (0x34, "DTLB_WALK ITLB_WALK LL_CACHE_RD LL_CACHE_MISS_RD REMOTE_ACCESS_RD"),
-    (0x40, "L1D_CACHE_LD L1D_CACHE_ST L1D_CACHE_REFILL_LD L1D_CACHE_REFILL_ST L1D_CACHE_REFILL_INNER L1D_CACHE_REFILL_OUTER"),
+    (
+        0x40,
+        "L1D_CACHE_LD L1D_CACHE_ST L1D_CACHE_REFILL_LD L1D_CACHE_REFILL_ST L1D_CACHE_REFILL_INNER L1D_CACHE_REFILL_OUTER",
+    ),
     (0x60, "BUS_ACCESS_LD BUS_ACCESS_ST - - - - MEM_ACCESS_LD MEM_ACCESS_ST"),
-    (0x70, "LD_SPEC ST_SPEC LDST_SPEC DP_SPEC ASE_SPEC VFP_SPEC PC_WRITE_SPEC CRYPTO_SPEC BR_IMMED_SPEC BR_RETURN_SPEC"),
+    (
+        0x70,
+        "LD_SPEC ST_SPEC LDST_SPEC DP_SPEC ASE_SPEC VFP_SPEC PC_WRITE_SPEC CRYPTO_SPEC BR_IMMED_SPEC BR_RETURN_SPEC",
+    ),
     (0x7A, "BR_INDIRECT_SPEC"),
     (0x86, "EXC_IRQ EXC_FIQ"),
-    (0xC2, "L1D_CACHE_REFILL_PREFETCH - L1D_WS_MODE_ENTRY L1D_WS_MODE PREDECODE_ERROR - - BR_COND_PRED BR_INDIRECT_MIS_PRED"),
-    (0xCB, "BR_INDIRECT_ADDR_MIS_PRED BR_COND_MIS_PRED BR_INDIRECT_ADDR_PRED BR_RETURN_ADDR_PRED BR_RETURN_ADDR_MIS_PRED"),
-    (0xE1, "STALL_FRONTEND_CACHE STALL_FRONTEND_TLB STALL_FRONTEND_PDERR STALL_BACKEND_ILOCK STALL_BACKEND_ILOCK_AGU STALL_BACKEND_ILOCK_FPU"),
-    (0xE7, "STALL_BACKEND_LD STALL_BACKEND_ST STALL_BACKEND_LD_CACHE STALL_BACKEND_LD_TLB STALL_BACKEND_ST_STB STALL_BACKEND_ST_TLB"),
+    (
+        0xC2,
+        "L1D_CACHE_REFILL_PREFETCH - L1D_WS_MODE_ENTRY L1D_WS_MODE PREDECODE_ERROR - - BR_COND_PRED BR_INDIRECT_MIS_PRED",
+    ),
+    (
+        0xCB,
+        "BR_INDIRECT_ADDR_MIS_PRED BR_COND_MIS_PRED BR_INDIRECT_ADDR_PRED BR_RETURN_ADDR_PRED BR_RETURN_ADDR_MIS_PRED",
+    ),
+    (
+        0xE1,
+        "STALL_FRONTEND_CACHE STALL_FRONTEND_TLB STALL_FRONTEND_PDERR STALL_BACKEND_ILOCK STALL_BACKEND_ILOCK_AGU STALL_BACKEND_ILOCK_FPU",
+    ),
+    (
+        0xE7,
+        "STALL_BACKEND_LD STALL_BACKEND_ST STALL_BACKEND_LD_CACHE STALL_BACKEND_LD_TLB STALL_BACKEND_ST_STB STALL_BACKEND_ST_TLB",
+    ),
 ];
 
 /// The vendor's name, else the code in hex.
@@ -182,11 +219,16 @@ mod tests {
         let mut rng = fastrand::Rng::with_seed(11);
         for layout in [STANDARD, MDC].repeat(100) {
             let (start, end) = (rng.usize(1..layout.len), rng.usize(1..layout.len));
-            let (mut stream, mut expected) = (record(layout, 1, 0x11, 9)[start..].to_vec(), (0, 0, (layout.len - start + end) as u64));
+            let (mut stream, mut expected) =
+                (record(layout, 1, 0x11, 9)[start..].to_vec(), (0, 0, (layout.len - start + end) as u64));
             for index in 0..20 {
                 let (count, bad) = (rng.u64(1..1 << 30), index % 7 == 3);
                 stream.extend(record(layout, 0x1234, if bad { 0xED } else { 0x11 }, count));
-                if bad { expected.1 += 1 } else { expected.0 += count }
+                if bad {
+                    expected.1 += 1
+                } else {
+                    expected.0 += count
+                }
                 if index == 12 {
                     stream.extend([7; 33]);
                     expected.2 += 33;
@@ -210,6 +252,9 @@ mod tests {
     #[test]
     fn events_have_the_vendors_names() {
         let names = [0x08, 0x11, 0x16, 0x1E, 0x26, 0x67, 0xC9, 0xCF, 0xEC, 0xD0].map(event_name).join(" ");
-        assert_eq!(names, "INST_RETIRED CPU_CYCLES 0x16 CHAIN L1I_TLB MEM_ACCESS_ST BR_COND_PRED BR_RETURN_ADDR_MIS_PRED STALL_BACKEND_ST_TLB 0xd0");
+        assert_eq!(
+            names,
+            "INST_RETIRED CPU_CYCLES 0x16 CHAIN L1I_TLB MEM_ACCESS_ST BR_COND_PRED BR_RETURN_ADDR_MIS_PRED STALL_BACKEND_ST_TLB 0xd0"
+        );
     }
 }

@@ -37,7 +37,9 @@ impl ChipRow {
                 self.arm.contains(&(implementer, part)) && self.max_revision.is_none_or(|max| revision <= max)
             }
             Chip::Intel { family, model } => family == 6 && self.intel.contains(&model),
-            Chip::Amd { family, model } => self.amd.iter().any(|row| row.0 == family && (row.1..=row.2).contains(&model)),
+            Chip::Amd { family, model } => {
+                self.amd.iter().any(|row| row.0 == family && (row.1..=row.2).contains(&model))
+            }
             Chip::Unknown => false,
         }
     }
@@ -64,16 +66,21 @@ pub struct Recipe {
 impl Preset {
     /// The first row that fits the chip.
     pub fn recipe(self, chip: Chip) -> Result<Recipe, Problem> {
-        let table: Table = parse_yaml(include_str!("presets.yaml")).map_err(|error| Problem::new(State::Failed, error, "report this bug"))?;
+        let table: Table = parse_yaml(include_str!("presets.yaml"))
+            .map_err(|error| Problem::new(State::Failed, error, "report this bug"))?;
         let fitting = table.presets.into_iter().filter(|row| row.preset == self).find_map(|row| {
             let only_pmu = match &row.chips {
-                Some(names) => names.iter().filter_map(|name| table.chips.get(name)).find(|row| row.matches(chip))?.pmu.clone(),
+                Some(names) => {
+                    names.iter().filter_map(|name| table.chips.get(name)).find(|row| row.matches(chip))?.pmu.clone()
+                }
                 None => None,
             };
             Some(Recipe { events: row.events, derived: row.derived, only_pmu })
         });
         let remedy = "give this chip's events and formulas in a group of your own";
-        fitting.ok_or_else(|| Problem::unsupported(format!("the preset {} has no events for this CPU model", self.word()), remedy))
+        fitting.ok_or_else(|| {
+            Problem::unsupported(format!("the preset {} has no events for this CPU model", self.word()), remedy)
+        })
     }
 }
 

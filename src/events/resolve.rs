@@ -17,8 +17,14 @@ const SEE_LIST: &str = "`pmuscope list` shows the events of this host";
 pub enum Home {
     Anywhere,
     /// On the cores of one type, of a CPU that has several.
-    Cores { pmu: String, cpus: CpuList },
-    Uncore { pmu: String, cpus: CpuList },
+    Cores {
+        pmu: String,
+        cpus: CpuList,
+    },
+    Uncore {
+        pmu: String,
+        cpus: CpuList,
+    },
 }
 
 impl Home {
@@ -61,7 +67,8 @@ fn hint<S: AsRef<str>>(word: &str, candidates: impl IntoIterator<Item = S>) -> S
 fn pmu_matches(pattern: &str, name: &str) -> bool {
     let numbered = name.trim_end_matches(|c: char| c.is_ascii_digit()).trim_end_matches('_');
     let glob = NameGlob::new(pattern);
-    let matches = |name: &str| glob.matches(name) || name.strip_prefix("uncore_").is_some_and(|name| glob.matches(name));
+    let matches =
+        |name: &str| glob.matches(name) || name.strip_prefix("uncore_").is_some_and(|name| glob.matches(name));
     (matches(name) || matches(numbered)) && (!name.contains("free_running") || pattern.contains("free"))
 }
 
@@ -110,12 +117,21 @@ impl<'a> Resolver<'a> {
     }
 
     pub fn tracepoint(&self, system: &str, name: &str) -> Result<Attr, Problem> {
-        let remedy = "mount it with `mount -t tracefs tracefs /sys/kernel/tracing`, and in a container mount that folder too";
-        let events = self.host.tracepoints().ok_or_else(|| Problem::unsupported("tracefs is not mounted, or not readable", remedy))?;
-        let id = std::fs::read_to_string(events.join(system).join(name).join("id")).ok().and_then(|id| id.trim().parse().ok());
+        let remedy =
+            "mount it with `mount -t tracefs tracefs /sys/kernel/tracing`, and in a container mount that folder too";
+        let events = self
+            .host
+            .tracepoints()
+            .ok_or_else(|| Problem::unsupported("tracefs is not mounted, or not readable", remedy))?;
+        let id = std::fs::read_to_string(events.join(system).join(name).join("id"))
+            .ok()
+            .and_then(|id| id.trim().parse().ok());
         id.map(|id| Attr::new(PERF_TYPE_TRACEPOINT, id)).ok_or_else(|| {
             let whole = format!("{system}:{name}");
-            Problem::unsupported(format!("this kernel has no tracepoint {whole}"), hint(&whole, self.host.tracepoint_names()))
+            Problem::unsupported(
+                format!("this kernel has no tracepoint {whole}"),
+                hint(&whole, self.host.tracepoint_names()),
+            )
         })
     }
 
@@ -128,7 +144,10 @@ impl<'a> Resolver<'a> {
             Some((pmu, terms)) => self.on_matching(pmu, terms),
             None => {
                 let bare = |entry: Entry| entry.name.split('/').nth(1).unwrap_or(&entry.name).to_owned();
-                Err(Problem::unsupported("no event has this name here", hint(name, self.entries().into_iter().map(bare))))
+                Err(Problem::unsupported(
+                    "no event has this name here",
+                    hint(name, self.entries().into_iter().map(bare)),
+                ))
             }
         }
     }
@@ -137,7 +156,10 @@ impl<'a> Resolver<'a> {
     fn on_matching(&self, pattern: &str, terms: &[Term]) -> Result<Vec<Resolved>, Problem> {
         let chosen = |pmu: &&Pmu| if pattern == "cpu" { pmu.is_core() } else { pmu_matches(pattern, &pmu.name) };
         if !self.pmus.iter().any(|pmu| chosen(&pmu)) {
-            return Err(Problem::unsupported(format!("this host has no PMU {pattern}"), hint(pattern, self.pmus.iter().map(|pmu| &pmu.name))));
+            return Err(Problem::unsupported(
+                format!("this host has no PMU {pattern}"),
+                hint(pattern, self.pmus.iter().map(|pmu| &pmu.name)),
+            ));
         }
         self.on_each(self.pmus.iter().filter(chosen), terms)
     }
@@ -145,7 +167,11 @@ impl<'a> Resolver<'a> {
     /// The PMUs that lack the event are left out, unless all do.
     fn on_each<'p>(&self, pmus: impl Iterator<Item = &'p Pmu>, terms: &[Term]) -> Result<Vec<Resolved>, Problem> {
         let results: Vec<_> = pmus.map(|pmu| self.encode(pmu, terms)).collect();
-        if results.iter().any(Result::is_ok) { Ok(results.into_iter().flatten().collect()) } else { results.into_iter().collect() }
+        if results.iter().any(Result::is_ok) {
+            Ok(results.into_iter().flatten().collect())
+        } else {
+            results.into_iter().collect()
+        }
     }
 
     pub fn encode(&self, pmu: &Pmu, terms: &[Term]) -> Result<Resolved, Problem> {
@@ -159,29 +185,45 @@ impl<'a> Resolver<'a> {
                 // An alias may suggest a sampling period, which is no part of the event.
                 if term.key != "period" {
                     pmu.set(&mut resolved.attr.config, &term.key, term.value.unwrap_or(1)).map_err(|cause| {
-                        Problem::unsupported(cause, hint(&term.key, pmu.fields().into_iter().chain(pmu.aliases()).filter(|name| *name != term.key)))
+                        Problem::unsupported(
+                            cause,
+                            hint(
+                                &term.key,
+                                pmu.fields().into_iter().chain(pmu.aliases()).filter(|name| *name != term.key),
+                            ),
+                        )
                     })?;
                 }
             }
         }
         if self.known_missing(pmu, resolved.attr.config[0]) {
-            return Err(Problem::unsupported(format!("{} does not implement it, and would count 0", pmu.name), SEE_LIST));
+            return Err(Problem::unsupported(
+                format!("{} does not implement it, and would count 0", pmu.name),
+                SEE_LIST,
+            ));
         }
         Ok(resolved)
     }
 
     /// An Arm core opens any code, but lists in sysfs which of the common ones (1 to 0x3f) it really counts.
     fn known_missing(&self, pmu: &Pmu, code: u64) -> bool {
-        let has_code = |alias: &String| pmu.alias(alias).is_some_and(|terms| terms.iter().any(|term| term.value == Some(code)));
-        matches!(self.host.machine.chip, Chip::Arm { .. }) && pmu.is_core() && (1..0x40).contains(&code) && !pmu.aliases().iter().any(has_code)
+        let has_code =
+            |alias: &String| pmu.alias(alias).is_some_and(|terms| terms.iter().any(|term| term.value == Some(code)));
+        matches!(self.host.machine.chip, Chip::Arm { .. })
+            && pmu.is_core()
+            && (1..0x40).contains(&code)
+            && !pmu.aliases().iter().any(has_code)
     }
 
     /// The generic names, whether or not they work here, and all that sysfs, tracefs and the vendor files name.
     pub fn entries(&self) -> Vec<Entry> {
         let entry = |name, origin| Entry { name, origin, unit: None };
-        let generic = generic_events().map(|(name, pmu, _)| entry(name, if pmu == PERF_TYPE_SOFTWARE { "software" } else { "hardware" }));
+        let generic = generic_events()
+            .map(|(name, pmu, _)| entry(name, if pmu == PERF_TYPE_SOFTWARE { "software" } else { "hardware" }));
         let aliases = self.pmus.iter().flat_map(|pmu| {
-            pmu.aliases().into_iter().map(|alias| Entry { unit: pmu.unit(&alias), ..entry(format!("{}/{alias}/", pmu.name), "pmu") })
+            pmu.aliases()
+                .into_iter()
+                .map(|alias| Entry { unit: pmu.unit(&alias), ..entry(format!("{}/{alias}/", pmu.name), "pmu") })
         });
         let vendor = self.vendor().names().map(|name| entry(name.to_owned(), "vendor"));
         let tracepoints = self.host.tracepoint_names().into_iter().map(|name| entry(name, "tracepoint"));

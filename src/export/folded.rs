@@ -13,7 +13,9 @@ pub fn encode(profiles: &[Arc<Profile>], cgroup: &str) -> String {
         for row in profile.rows_of(cgroup) {
             let root = (profiles.len() > 1).then_some(&profile.session);
             let names = root.into_iter().chain(row.stack.iter().rev().map(|frame| &profile.function(*frame).name));
-            let total = stacks.entry(names.map(|name| printable(name).replace(';', ":")).collect::<Vec<_>>().join(";")).or_default();
+            let total = stacks
+                .entry(names.map(|name| printable(name).replace(';', ":")).collect::<Vec<_>>().join(";"))
+                .or_default();
             *total = total.saturating_add(if by_samples { row.samples } else { row.weight });
         }
     }

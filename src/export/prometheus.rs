@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{
-    DescriptorEncoder, EncodeLabel, EncodeLabelSet, LabelSetEncoder, MetricEncoder, NativeHistogram, NativeHistogramBuckets, NoLabelSet,
-    prometheus_protobuf, prometheus_text, text,
+    DescriptorEncoder, EncodeLabel, EncodeLabelSet, LabelSetEncoder, MetricEncoder, NativeHistogram,
+    NativeHistogramBuckets, NoLabelSet, prometheus_protobuf, prometheus_text, text,
 };
 use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
@@ -26,7 +26,10 @@ pub fn preferred<T>(header: &str, read: impl Fn(&str, &str) -> Option<T>) -> Opt
     let header = header.to_ascii_lowercase();
     let offers = header.split(',').filter_map(|offer| {
         let (name, parameters) = offer.split_once(';').unwrap_or((offer, ""));
-        let quality = parameters.split(';').find_map(|parameter| parameter.trim().strip_prefix("q=")?.parse().ok()).unwrap_or(1.0_f32);
+        let quality = parameters
+            .split(';')
+            .find_map(|parameter| parameter.trim().strip_prefix("q=")?.parse().ok())
+            .unwrap_or(1.0_f32);
         Some((quality, read(name.trim(), parameters).filter(|_| quality > 0.0)?))
     });
     offers.min_by(|a, b| b.0.total_cmp(&a.0)).map(|offer| offer.1)
@@ -35,7 +38,11 @@ pub fn preferred<T>(header: &str, read: impl Fn(&str, &str) -> Option<T>) -> Opt
 impl Format {
     pub fn negotiate(accept: &str) -> Self {
         let read = |name: &str, parameters: &str| match name {
-            "application/vnd.google.protobuf" if parameters.contains("metricfamily") && parameters.contains("delimited") => Some(Self::Protobuf),
+            "application/vnd.google.protobuf"
+                if parameters.contains("metricfamily") && parameters.contains("delimited") =>
+            {
+                Some(Self::Protobuf)
+            }
             "application/openmetrics-text" => Some(Self::OpenMetrics),
             "text/plain" | "*/*" => Some(Self::Classic),
             _ => None,
@@ -47,7 +54,9 @@ impl Format {
         match self {
             Self::Classic => "text/plain; version=0.0.4; charset=utf-8",
             Self::OpenMetrics => "application/openmetrics-text; version=1.0.0; charset=utf-8",
-            Self::Protobuf => "application/vnd.google.protobuf; proto=io.prometheus.client.MetricFamily; encoding=delimited",
+            Self::Protobuf => {
+                "application/vnd.google.protobuf; proto=io.prometheus.client.MetricFamily; encoding=delimited"
+            }
         }
     }
 }
@@ -57,13 +66,20 @@ struct AllLabels<'a>([Option<&'a Labels>; 3]);
 
 impl EncodeLabelSet for AllLabels<'_> {
     fn encode(&self, encoder: &mut LabelSetEncoder) -> fmt::Result {
-        self.0.iter().flatten().flat_map(|labels| labels.iter()).try_for_each(|pair| pair.encode(encoder.encode_label()))
+        self.0
+            .iter()
+            .flatten()
+            .flat_map(|labels| labels.iter())
+            .try_for_each(|pair| pair.encode(encoder.encode_label()))
     }
 }
 
 fn histogram(encoder: &mut MetricEncoder, series: &Series, histogram: &Histogram) -> fmt::Result {
     let (first, counts) = histogram.native();
-    let deltas: Vec<_> = counts.iter().scan(0, |before, count| Some(count.wrapping_sub(std::mem::replace(before, *count)) as i64)).collect();
+    let deltas: Vec<_> = counts
+        .iter()
+        .scan(0, |before, count| Some(count.wrapping_sub(std::mem::replace(before, *count)) as i64))
+        .collect();
     let native = NativeHistogram {
         schema: NATIVE_SCALE,
         zero_threshold: 0.0,
@@ -72,7 +88,13 @@ fn histogram(encoder: &mut MetricEncoder, series: &Series, histogram: &Histogram
         positive: NativeHistogramBuckets { spans: &[(first, counts.len() as u32)], deltas: &deltas },
         created: Some(series.start),
     };
-    encoder.encode_histogram_with_native::<NoLabelSet>(histogram.sum(), histogram.count(), &histogram.classic().collect::<Vec<_>>(), None, native)
+    encoder.encode_histogram_with_native::<NoLabelSet>(
+        histogram.sum(),
+        histogram.count(),
+        &histogram.classic().collect::<Vec<_>>(),
+        None,
+        native,
+    )
 }
 
 #[derive(Debug)]
@@ -92,9 +114,13 @@ impl Collector for Exposition {
                 let mut one = metric.encode_family(&labels)?;
                 match (&series.value, family.kind()) {
                     (Value::Histogram(values), _) => histogram(&mut one, series, values),
-                    (Value::Number(number), Kind::Counter) if number.fract() == 0.0 && *number < 1e19 => one.encode_counter::<NoLabelSet, _, f64>(&(*number as u64), None),
+                    (Value::Number(number), Kind::Counter) if number.fract() == 0.0 && *number < 1e19 => {
+                        one.encode_counter::<NoLabelSet, _, f64>(&(*number as u64), None)
+                    }
                     (Value::Number(number), Kind::Counter) => one.encode_counter::<NoLabelSet, _, f64>(number, None),
-                    (Value::Number(number), _) if number.fract() == 0.0 && number.abs() < 1e15 => one.encode_gauge(&(*number as i64)),
+                    (Value::Number(number), _) if number.fract() == 0.0 && number.abs() < 1e15 => {
+                        one.encode_gauge(&(*number as i64))
+                    }
                     (Value::Number(number), _) => one.encode_gauge(number),
                 }?;
             }

@@ -64,15 +64,24 @@ impl<'a> Summary<'a> {
     pub fn of(snapshot: &'a Snapshot, cgroup: &str) -> Self {
         let (mut summary, mut hot) = (Self::default(), BTreeMap::<_, BTreeMap<_, HotFunction>>::new());
         let unowned = |series: &Series| cgroup == "/" && matches!(series.family, Family::Dropped | Family::TscpuEvents);
-        for (_, series) in snapshot.series().filter(|(owner, series)| owner.map_or(unowned(series), |owner| *owner.path == *cgroup)) {
+        for (_, series) in
+            snapshot.series().filter(|(owner, series)| owner.map_or(unowned(series), |owner| *owner.path == *cgroup))
+        {
             let label = |key| series.labels.get(key).unwrap_or_default();
             let (session, labels) = (series.labels.get("session").unwrap_or(label("source")), spelt(&series.labels));
             let name = series.family.stem().trim_start_matches("pmuscope_").replace('_', " ");
             match (&series.value, series.family) {
                 (_, Family::FunctionCpuSeconds) => {}
-                (Value::Number(value), Family::HotSamples | Family::HotShare | Family::HotInclusiveShare | Family::HotLatency) => {
+                (
+                    Value::Number(value),
+                    Family::HotSamples | Family::HotShare | Family::HotInclusiveShare | Family::HotLatency,
+                ) => {
                     let (function, module) = (label("function"), label("module"));
-                    let row = hot.entry((session, labels)).or_default().entry((function, module)).or_insert(HotFunction { function, module, ..HotFunction::default() });
+                    let row = hot
+                        .entry((session, labels))
+                        .or_default()
+                        .entry((function, module))
+                        .or_insert(HotFunction { function, module, ..HotFunction::default() });
                     match series.family {
                         Family::HotSamples => row.samples = *value,
                         Family::HotShare => row.share = *value,
@@ -95,8 +104,11 @@ impl<'a> Summary<'a> {
             }
         }
         for ((session, labels), functions) in hot {
-            let mut functions: Vec<_> = functions.into_values().filter(|row| row.function != Function::OTHER || row.samples > 0.0).collect();
-            functions.sort_by(|a, b| (a.function == Function::OTHER).cmp(&(b.function == Function::OTHER)).then(b.share.total_cmp(&a.share)));
+            let mut functions: Vec<_> =
+                functions.into_values().filter(|row| row.function != Function::OTHER || row.samples > 0.0).collect();
+            functions.sort_by(|a, b| {
+                (a.function == Function::OTHER).cmp(&(b.function == Function::OTHER)).then(b.share.total_cmp(&a.share))
+            });
             summary.rankings.push(Ranking { session, labels, functions });
         }
         summary
@@ -106,7 +118,12 @@ impl<'a> Summary<'a> {
 /// The cgroups that have series, with their labels and how busy they are: the node, and then the busiest.
 pub fn busiest(snapshot: &Snapshot) -> Vec<(&str, &Labels, f64)> {
     let mut cgroups = BTreeMap::<&str, (&Labels, f64)>::new();
-    for (owner, activity) in snapshot.blocks.iter().filter(|block| !block.series.is_empty()).filter_map(|block| Some((block.owner.as_ref()?, block.activity))) {
+    for (owner, activity) in snapshot
+        .blocks
+        .iter()
+        .filter(|block| !block.series.is_empty())
+        .filter_map(|block| Some((block.owner.as_ref()?, block.activity)))
+    {
         // The first source that knows a cgroup is a counting group, if there is one, whose activity is CPU time.
         cgroups.entry(&owner.path).or_insert((&owner.labels, activity));
     }

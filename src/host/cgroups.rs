@@ -34,17 +34,39 @@ impl Hierarchy {
     pub fn find(host: &Host) -> Result<Self, Problem> {
         let table = read(host.proc.join("self/mountinfo")).unwrap_or_default();
         let lines: Vec<_> = table.lines().filter(|line| line.contains(" - cgroup")).collect();
-        let mut mounts = MountInfos::from_buf_read(lines.join("\n").as_bytes()).map(|mounts| mounts.0).unwrap_or_default();
+        let mut mounts =
+            MountInfos::from_buf_read(lines.join("\n").as_bytes()).map(|mounts| mounts.0).unwrap_or_default();
         // The mount that shows the most comes first, and among equals the last, which may cover the others.
         mounts.reverse();
-        mounts.sort_by_key(|mount| mount.root.split('/').map(|part| match part { "" => 0, ".." => -1, _ => 1 }).sum::<i32>());
-        let v1 = |controller| mounts.iter().find(|mount| mount.fs_type == "cgroup" && mount.super_options.contains_key(controller));
+        mounts.sort_by_key(|mount| {
+            mount
+                .root
+                .split('/')
+                .map(|part| match part {
+                    "" => 0,
+                    ".." => -1,
+                    _ => 1,
+                })
+                .sum::<i32>()
+        });
+        let v1 = |controller| {
+            mounts.iter().find(|mount| mount.fs_type == "cgroup" && mount.super_options.contains_key(controller))
+        };
         let point = |mount: &MountInfo| PathBuf::from(mount.mount_point.to_string_lossy().replace("\\040", " "));
         let v2 = || mounts.iter().find(|mount| mount.fs_type == "cgroup2").map(|mount| (mount, ""));
         let (mount, controller) = v1("perf_event").map(|mount| (mount, "perf_event")).or_else(v2).ok_or_else(|| {
-            Problem::unsupported("no cgroup hierarchy with perf_event is mounted", "mount the host's /sys/fs/cgroup, read-only")
+            Problem::unsupported(
+                "no cgroup hierarchy with perf_event is mounted",
+                "mount the host's /sys/fs/cgroup, read-only",
+            )
         })?;
-        Ok(Self { mount: point(mount), controller, top: mount.root.clone(), cpuacct: v1("cpuacct").map(point), cpu: v1("cpu").map(point) })
+        Ok(Self {
+            mount: point(mount),
+            controller,
+            top: mount.root.clone(),
+            cpuacct: v1("cpuacct").map(point),
+            cpu: v1("cpu").map(point),
+        })
     }
 
     pub fn version(&self) -> &'static str {
@@ -56,7 +78,10 @@ impl Hierarchy {
         let lines = std::fs::read(file).ok()?;
         text(&lines).lines().find_map(|line| {
             let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-            controllers.split(',').any(|name| name == self.controller).then(|| path.trim_end_matches(" (deleted)").into())
+            controllers
+                .split(',')
+                .any(|name| name == self.controller)
+                .then(|| path.trim_end_matches(" (deleted)").into())
         })
     }
 }
@@ -203,7 +228,9 @@ mod tests {
 
     #[test]
     fn the_hierarchy_with_perf_event_is_found_in_every_layout() {
-        let line = |root: &str, point: &str, kind: &str, options: &str| format!("1 0 0:1 {root} {point} rw - {kind} cgroup rw{options}\n");
+        let line = |root: &str, point: &str, kind: &str, options: &str| {
+            format!("1 0 0:1 {root} {point} rw - {kind} cgroup rw{options}\n")
+        };
         let cpu = line("/", "/cg/cpu", "cgroup", ",cpu,cpuacct");
         let unified = line("/", "/cg/unified", "cgroup2", "");
         for (table, expected) in [
@@ -215,7 +242,11 @@ mod tests {
         ] {
             let root = crate::host::fake_root([("proc/self/mountinfo", &table)]);
             let found = Hierarchy::find(&Host::under(root.path())).ok();
-            assert_eq!(found.as_ref().map(|found| (found.mount.to_str().unwrap(), found.version())), expected, "{table}");
+            assert_eq!(
+                found.as_ref().map(|found| (found.mount.to_str().unwrap(), found.version())),
+                expected,
+                "{table}"
+            );
         }
     }
 }

@@ -9,15 +9,29 @@ use crate::syntax::number;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Chip {
     /// `revision` is `0x12` for r1p2.
-    Arm { implementer: u8, part: u16, revision: u8 },
-    Intel { family: u32, model: u32 },
-    Amd { family: u32, model: u32 },
+    Arm {
+        implementer: u8,
+        part: u16,
+        revision: u8,
+    },
+    Intel {
+        family: u32,
+        model: u32,
+    },
+    Amd {
+        family: u32,
+        model: u32,
+    },
     Unknown,
 }
 
 impl Chip {
     pub fn of_midr(midr: u64) -> Self {
-        Self::Arm { implementer: (midr >> 24) as u8, part: (midr >> 4 & 0xfff) as u16, revision: (midr >> 16 & 0xf0 | midr & 0xf) as u8 }
+        Self::Arm {
+            implementer: (midr >> 24) as u8,
+            part: (midr >> 4 & 0xfff) as u16,
+            revision: (midr >> 16 & 0xf0 | midr & 0xf) as u8,
+        }
     }
 }
 
@@ -70,10 +84,17 @@ impl Machine {
         };
         let dmi = |name| read(sys.join("class/dmi/id").join(name)).unwrap_or_default().to_lowercase();
         let product = dmi("product_name") + &read(sys.join("firmware/devicetree/base/compatible")).unwrap_or_default();
-        let virtualized = keyed(&cpuinfo, "flags").is_some_and(|flags| flags.split(' ').any(|flag| flag == "hypervisor"))
+        let virtualized = keyed(&cpuinfo, "flags")
+            .is_some_and(|flags| flags.split(' ').any(|flag| flag == "hypervisor"))
             || VIRTUAL_PRODUCTS.iter().any(|name| product.contains(name))
             || (dmi("sys_vendor") == "amazon ec2" && !product.contains("metal"));
-        Self { hostname: read(proc.join("sys/kernel/hostname")).unwrap_or_default(), arch, chip, cpu_model, virtualized }
+        Self {
+            hostname: read(proc.join("sys/kernel/hostname")).unwrap_or_default(),
+            arch,
+            chip,
+            cpu_model,
+            virtualized,
+        }
     }
 }
 

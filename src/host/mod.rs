@@ -41,7 +41,10 @@ fn list(path: impl AsRef<Path>) -> Vec<String> {
 fn keyed<'a>(text: &'a str, key: &str) -> Option<&'a str> {
     text.lines().find_map(|line| {
         let rest = line.strip_prefix(key)?;
-        rest.trim_start().strip_prefix(':').or_else(|| rest.strip_prefix(' ').filter(|rest| !rest.contains(':'))).map(str::trim)
+        rest.trim_start()
+            .strip_prefix(':')
+            .or_else(|| rest.strip_prefix(' ').filter(|rest| !rest.contains(':')))
+            .map(str::trim)
     })
 }
 
@@ -57,7 +60,8 @@ impl Host {
     }
 
     pub fn socket(&self, cpu: CpuId) -> String {
-        read(self.sys.join(format!("devices/system/cpu/cpu{cpu}/topology/physical_package_id"))).unwrap_or_else(|| "0".into())
+        read(self.sys.join(format!("devices/system/cpu/cpu{cpu}/topology/physical_package_id")))
+            .unwrap_or_else(|| "0".into())
     }
 
     pub fn midr(&self, cpu: CpuId) -> Option<u64> {
@@ -71,7 +75,10 @@ impl Host {
 
     /// The folder of tracepoints, if tracefs is mounted and readable.
     pub fn tracepoints(&self) -> Option<PathBuf> {
-        ["kernel/tracing/events", "kernel/debug/tracing/events"].iter().map(|path| self.sys.join(path)).find(|path| path.is_dir())
+        ["kernel/tracing/events", "kernel/debug/tracing/events"]
+            .iter()
+            .map(|path| self.sys.join(path))
+            .find(|path| path.is_dir())
     }
 
     /// Every tracepoint, as `system:name`.

@@ -23,7 +23,13 @@ impl Host {
         let pmu = |name: String| {
             let folder = devices.join(&name);
             let cpus = |file| read(folder.join(file)).and_then(|list| list.parse().ok());
-            Some(Pmu { kind: read(folder.join("type"))?.parse().ok()?, cpus: cpus("cpus"), cpumask: cpus("cpumask"), name, folder })
+            Some(Pmu {
+                kind: read(folder.join("type"))?.parse().ok()?,
+                cpus: cpus("cpus"),
+                cpumask: cpus("cpumask"),
+                name,
+                folder,
+            })
         };
         list(&devices).into_iter().filter_map(pmu).collect()
     }
@@ -79,12 +85,14 @@ impl Pmu {
     pub fn set(&self, config: &mut [u64; 5], field: &str, value: u64) -> Result<(), String> {
         let whole = field.starts_with("config").then(|| format!("{field}:0-63"));
         let format = read(self.folder.join("format").join(field)).or(whole);
-        let format = format.ok_or_else(|| format!("{} has no field {field}; it has {}", self.name, self.fields().join(", ")))?;
+        let format =
+            format.ok_or_else(|| format!("{} has no field {field}; it has {}", self.name, self.fields().join(", ")))?;
         let parsed = format.strip_prefix("config").and_then(|rest| rest.split_once(':')).and_then(|(index, bits)| {
             let word = config.get_mut(if index.is_empty() { 0 } else { index.parse().ok()? })?;
             Some((word, bits.parse::<CpuList>().ok().filter(|bits| bits.iter().all(|bit| bit.0 < 64))?))
         });
-        let (word, bits) = parsed.ok_or_else(|| format!("{} gives {field} the unknown format {format:?}", self.name))?;
+        let (word, bits) =
+            parsed.ok_or_else(|| format!("{} gives {field} the unknown format {format:?}", self.name))?;
         if value.checked_shr(bits.0.len() as u32).is_some_and(|excess| excess != 0) {
             return Err(format!("{value:#x} does not fit the {} bits of {field}", bits.0.len()));
         }
@@ -102,7 +110,11 @@ mod tests {
     #[test]
     fn a_value_is_spread_over_split_bit_ranges() {
         let cpu = |file| format!("sys/bus/event_source/devices/cpu/{file}");
-        let root = crate::host::fake_root([(cpu("type"), "4\n"), (cpu("format/event"), "config:0-7,32-35\n"), (cpu("format/ldlat"), "config1:0-15\n")]);
+        let root = crate::host::fake_root([
+            (cpu("type"), "4\n"),
+            (cpu("format/event"), "config:0-7,32-35\n"),
+            (cpu("format/ldlat"), "config1:0-15\n"),
+        ]);
         let pmu = &Host::under(root.path()).core_pmus()[0];
         let mut config = [0x0f, 0, 0, 0, 0];
         pmu.set(&mut config, "event", 0x1a0).unwrap();

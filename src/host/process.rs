@@ -100,7 +100,9 @@ impl Host {
         let stat = read(self.proc.join("stat"))?;
         let ticks: Vec<u64> = stat.lines().next()?.split_whitespace().filter_map(|field| field.parse().ok()).collect();
         let [user, nice, system, _idle, _iowait, irq, softirq, ..] = ticks[..] else { return None };
-        Some(Duration::from_millis((user + nice + system + irq + softirq) * 1000 / rustix::param::clock_ticks_per_second()))
+        Some(Duration::from_millis(
+            (user + nice + system + irq + softirq) * 1000 / rustix::param::clock_ticks_per_second(),
+        ))
     }
 
     pub fn usage(&self) -> Usage {
@@ -109,7 +111,9 @@ impl Host {
             cpu: rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime).try_into().unwrap_or_default(),
             resident: pages.map(|pages| pages * rustix::param::page_size() as u64),
             // The listing's own descriptor is not counted.
-            descriptors: std::fs::read_dir(self.proc.join("self/fd")).ok().map(|entries| entries.count().saturating_sub(1)),
+            descriptors: std::fs::read_dir(self.proc.join("self/fd"))
+                .ok()
+                .map(|entries| entries.count().saturating_sub(1)),
             max_descriptors: rustix::process::getrlimit(rustix::process::Resource::Nofile).current,
         }
     }

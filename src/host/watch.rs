@@ -31,7 +31,8 @@ impl Watch {
     /// Fills the tree.
     pub fn new(host: &Host, tree: Arc<Tree>) -> Self {
         let (folders, watches) = Default::default();
-        let mut watch = Self { tree, inotify: Inotify::init().ok(), folders, watches, complete: false, scanned: Instant::now() };
+        let mut watch =
+            Self { tree, inotify: Inotify::init().ok(), folders, watches, complete: false, scanned: Instant::now() };
         watch.rescan();
         watch.tree.find_namespace(host);
         watch
@@ -73,7 +74,9 @@ impl Watch {
             // A folder with two links has no subfolders, which saves listing its dozens of files.
             if metadata.nlink() != 2 {
                 let entries = folder.read_dir().into_iter().flatten().flatten();
-                pending.extend(entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|entry| entry.path()));
+                pending.extend(
+                    entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|entry| entry.path()),
+                );
             }
             seen.insert(path.clone());
             self.tree.insert(Cgroup { id: CgroupId(metadata.ino()), path, folder });
@@ -132,7 +135,11 @@ mod tests {
         for watched in [true, false] {
             let root = crate::host::fake_root([("cg/a/cpu.stat", "usage_usec 1500\n"), ("proc/self/mountinfo", "")]);
             let mount = root.path().join("cg");
-            std::fs::write(root.path().join("proc/self/mountinfo"), format!("1 0 0:1 / {} rw - cgroup2 none rw", mount.display())).unwrap();
+            std::fs::write(
+                root.path().join("proc/self/mountinfo"),
+                format!("1 0 0:1 / {} rw - cgroup2 none rw", mount.display()),
+            )
+            .unwrap();
             let host = Host::under(root.path());
             let tree = Arc::new(Tree::new(Hierarchy::find(&host)));
             let mut watch = Watch::new(&host, tree.clone());

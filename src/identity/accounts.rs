@@ -91,7 +91,8 @@ impl<T: Default> Accounts<T> {
             }
         }
         self.open.retain(|_, account| account.gone.is_none_or(|since| since.elapsed() < self.linger));
-        let mut lingering: Vec<_> = self.open.iter().filter_map(|(path, account)| Some((account.gone?, path.clone()))).collect();
+        let mut lingering: Vec<_> =
+            self.open.iter().filter_map(|(path, account)| Some((account.gone?, path.clone()))).collect();
         let excess = lingering.len().saturating_sub(most_lingering);
         if excess > 0 {
             lingering.sort_unstable();

@@ -46,7 +46,13 @@ impl PodMetadata {
         let Some(owner) = self.owner_references.iter().find(|owner| owner.controller) else { return &self.name };
         let (stem, suffix) = owner.name.rsplit_once('-').unwrap_or_default();
         match owner.kind.as_str() {
-            "ReplicaSet" if ["pod-template-hash", "rollouts-pod-template-hash"].iter().any(|key| self.labels.get(*key).is_some_and(|hash| hash == suffix)) => stem,
+            "ReplicaSet"
+                if ["pod-template-hash", "rollouts-pod-template-hash"]
+                    .iter()
+                    .any(|key| self.labels.get(*key).is_some_and(|hash| hash == suffix)) =>
+            {
+                stem
+            }
             "Job" if suffix.len() >= 8 && suffix.bytes().all(|byte| byte.is_ascii_digit()) => stem,
             "Node" => self.name.strip_suffix(&format!("-{}", owner.name)).unwrap_or(&self.name),
             _ => &owner.name,
@@ -54,11 +60,31 @@ impl PodMetadata {
     }
 
     pub fn labels(&self, chosen: &[String]) -> Pairs {
-        let revision = ["pod-template-hash", "rollouts-pod-template-hash", "controller-revision-hash"].iter().find_map(|key| self.labels.get(*key));
-        let own = [("namespace", &*self.namespace), ("pod", &self.name), ("workload", self.workload()), ("revision", revision.map_or("", |hash| hash))];
-        let name = |key: &str| format!("label_{}", key.split(|c: char| !c.is_ascii_alphanumeric()).filter(|part| !part.is_empty()).collect::<Vec<_>>().join("_"));
-        let chosen: BTreeMap<_, _> = chosen.iter().filter_map(|key| Some((name(key), self.labels.get(key)?.clone()))).collect();
-        own.into_iter().map(|(key, value)| (key.to_owned(), value.to_owned())).chain(chosen).filter(|pair| !pair.1.is_empty()).collect()
+        let revision = ["pod-template-hash", "rollouts-pod-template-hash", "controller-revision-hash"]
+            .iter()
+            .find_map(|key| self.labels.get(*key));
+        let own = [
+            ("namespace", &*self.namespace),
+            ("pod", &self.name),
+            ("workload", self.workload()),
+            ("revision", revision.map_or("", |hash| hash)),
+        ];
+        let name = |key: &str| {
+            format!(
+                "label_{}",
+                key.split(|c: char| !c.is_ascii_alphanumeric())
+                    .filter(|part| !part.is_empty())
+                    .collect::<Vec<_>>()
+                    .join("_")
+            )
+        };
+        let chosen: BTreeMap<_, _> =
+            chosen.iter().filter_map(|key| Some((name(key), self.labels.get(key)?.clone()))).collect();
+        own.into_iter()
+            .map(|(key, value)| (key.to_owned(), value.to_owned()))
+            .chain(chosen)
+            .filter(|pair| !pair.1.is_empty())
+            .collect()
     }
 }
 
@@ -73,8 +99,12 @@ impl Table {
 
     /// Takes on all that the source has now. Says whether any name is new or changed.
     pub fn replace(&mut self, current: &Map<String, Pairs>) -> bool {
-        self.0.retain(|key, (_, gone)| current.contains_key(key) || gone.get_or_insert_with(Instant::now).elapsed() < REMEMBER);
-        let changed = current.iter().filter(|(key, labels)| self.0.insert((*key).clone(), ((*labels).clone(), None)).is_none_or(|old| old.0 != **labels));
+        self.0.retain(|key, (_, gone)| {
+            current.contains_key(key) || gone.get_or_insert_with(Instant::now).elapsed() < REMEMBER
+        });
+        let changed = current.iter().filter(|(key, labels)| {
+            self.0.insert((*key).clone(), ((*labels).clone(), None)).is_none_or(|old| old.0 != **labels)
+        });
         changed.count() > 0
     }
 }
@@ -85,7 +115,9 @@ pub fn read_links(folder: &Path) -> Map<String, Pairs> {
     let mut found = Map::default();
     let link = |entry: std::fs::DirEntry| {
         let file = entry.file_name().into_string().ok()?;
-        let [pod, namespace, rest] = file.strip_suffix(".log")?.splitn(3, '_').collect::<Vec<_>>()[..] else { return None };
+        let [pod, namespace, rest] = file.strip_suffix(".log")?.splitn(3, '_').collect::<Vec<_>>()[..] else {
+            return None;
+        };
         let (container, id) = rest.rsplit_once('-')?;
         let of_pod: Pairs = vec![("namespace".into(), namespace.into()), ("pod".into(), pod.into())];
         let target = entry.path().read_link().unwrap_or_default();
@@ -115,9 +147,13 @@ mod tests {
                 "name": "etcd-node-1", "namespace": "n", "labels": {"pod-template-hash": "7d9f", "app.kubernetes.io/name": "x"},
                 "ownerReferences": [{"kind": "Other", "name": "o"}, {"kind": kind, "name": owner, "controller": true}],
             });
-            let labels = PodMetadata::deserialize(pod).unwrap().labels(&["app.kubernetes.io/name".into(), "absent".into()]);
+            let labels =
+                PodMetadata::deserialize(pod).unwrap().labels(&["app.kubernetes.io/name".into(), "absent".into()]);
             let spelt: Vec<_> = labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
-            assert_eq!(spelt.join(" "), format!("namespace=n pod=etcd-node-1 workload={workload} revision=7d9f label_app_kubernetes_io_name=x"));
+            assert_eq!(
+                spelt.join(" "),
+                format!("namespace=n pod=etcd-node-1 workload={workload} revision=7d9f label_app_kubernetes_io_name=x")
+            );
         }
     }
 }

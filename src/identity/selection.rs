@@ -39,12 +39,19 @@ fn by_default(directory: &Directory, path: &str) -> bool {
 impl Selection {
     pub fn new(cgroups: &Cgroups, scope: &Scope) -> Self {
         let include = scope.cgroups.clone().or_else(|| cgroups.include.as_ref().map(|globs| globs.to_vec()));
-        Self { include, exclude: cgroups.exclude.to_vec(), namespaces: cgroups.namespaces.to_vec(), exclude_namespaces: cgroups.exclude_namespaces.to_vec() }
+        Self {
+            include,
+            exclude: cgroups.exclude.to_vec(),
+            namespaces: cgroups.namespaces.to_vec(),
+            exclude_namespaces: cgroups.exclude_namespaces.to_vec(),
+        }
     }
 
     pub fn selects(&self, directory: &Directory, path: &str) -> bool {
         let any = |globs: &[PathGlob]| globs.iter().any(|glob| glob.matches(path));
-        self.include.as_deref().map_or_else(|| by_default(directory, path), any) && !any(&self.exclude) && self.allows_namespace(directory, path)
+        self.include.as_deref().map_or_else(|| by_default(directory, path), any)
+            && !any(&self.exclude)
+            && self.allows_namespace(directory, path)
     }
 
     /// A pod waits for its namespace to be known, if that decides.
@@ -53,7 +60,9 @@ impl Selection {
             return true;
         }
         let owner = directory.owner(&path.into());
-        let Some(namespace) = owner.labels.get("namespace") else { return self.namespaces.is_empty() && Shape::of(path).pod_uid.is_none() };
+        let Some(namespace) = owner.labels.get("namespace") else {
+            return self.namespaces.is_empty() && Shape::of(path).pod_uid.is_none();
+        };
         let any = |globs: &[NameGlob]| globs.iter().any(|glob| glob.matches(namespace));
         (self.namespaces.is_empty() || any(&self.namespaces)) && !any(&self.exclude_namespaces)
     }
@@ -82,8 +91,11 @@ mod tests {
         let id = "0".repeat(64);
         let (inner, outer) = (format!("/system.slice/k3s.service/{id}"), format!("/system.slice/docker-{id}.scope"));
         let getty = "/system.slice/system-getty.slice/getty@1.service";
-        let paths = [&inner, &format!("{outer}/docker/{id}"), &format!("{getty}/sub.service"), "/user.slice/user@0.service"];
-        let root = fake_root(paths.map(|path| (format!("cg{path}/cgroup.procs"), "")).into_iter().chain([("proc/self/x".into(), "")]));
+        let paths =
+            [&inner, &format!("{outer}/docker/{id}"), &format!("{getty}/sub.service"), "/user.slice/user@0.service"];
+        let root = fake_root(
+            paths.map(|path| (format!("cg{path}/cgroup.procs"), "")).into_iter().chain([("proc/self/x".into(), "")]),
+        );
         let mounts = format!("1 0 0:1 / {}/cg rw - cgroup2 none rw", root.path().display());
         std::fs::write(root.path().join("proc/self/mountinfo"), mounts).unwrap();
         let host = Host::under(root.path());

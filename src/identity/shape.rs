@@ -47,7 +47,9 @@ impl<'a> Shape<'a> {
             }
             if let Some(id) = container_id(component) {
                 (shape.kind, shape.container_id, shape.unit) = (CgroupKind::Container, Some(id), None);
-            } else if shape.container_id.is_none() && [".service", ".scope"].iter().any(|suffix| component.ends_with(suffix)) {
+            } else if shape.container_id.is_none()
+                && [".service", ".scope"].iter().any(|suffix| component.ends_with(suffix))
+            {
                 (shape.kind, shape.unit) = (CgroupKind::Unit, Some(component));
             }
         }

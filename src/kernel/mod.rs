@@ -10,8 +10,8 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
-pub use linux::{Linux, keep_heap_small, release_freed_memory};
 pub use bell::{Bell, wait};
+pub use linux::{Linux, keep_heap_small, release_freed_memory};
 pub use ring::{AuxBuffer, Ring};
 
 use crate::host::{Hierarchy, Host, Tree, Watch};

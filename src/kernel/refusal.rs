@@ -16,7 +16,10 @@ fn denial(host: &Host, errno: Errno) -> Problem {
             "add CAP_PERFMON to the container, which its default profile then allows, or allow the call in the profile",
         )
     } else if privilege.user_namespace {
-        (format!("perf_event_paranoid is {level}, and capabilities in a user namespace do not count"), "run in the host's user namespace")
+        (
+            format!("perf_event_paranoid is {level}, and capabilities in a user namespace do not count"),
+            "run in the host's user namespace",
+        )
     } else if level >= 3 && !privilege.sys_admin {
         (
             format!("perf_event_paranoid is {level}, which needs CAP_SYS_ADMIN"),
@@ -33,22 +36,28 @@ fn denial(host: &Host, errno: Errno) -> Problem {
     Problem::new(State::Denied, format!("permission denied: {cause}"), remedy)
 }
 
-
 pub(super) fn explain(host: &Host, attr: &Attr, error: &io::Error) -> Problem {
     let failed = |remedy: &str| Problem::new(State::Failed, error.to_string(), remedy);
-    let no_pmu = attr.is_hardware() && host.core_pmus().is_empty() && !host.pmus().iter().any(|pmu| pmu.kind == attr.pmu);
+    let no_pmu =
+        attr.is_hardware() && host.core_pmus().is_empty() && !host.pmus().iter().any(|pmu| pmu.kind == attr.pmu);
     match Errno::from_io_error(error) {
         Some(Errno::MFILE | Errno::NFILE) => failed("raise the limit on open files, or select fewer cgroups"),
         _ if no_pmu => {
             let place = if host.machine.virtualized { "this virtual machine" } else { "this machine" };
-            let remedy = "use an instance type or hypervisor setting that exposes the PMU; software events work without one";
+            let remedy =
+                "use an instance type or hypervisor setting that exposes the PMU; software events work without one";
             Problem::unsupported(format!("{place} has no hardware PMU"), remedy)
         }
         Some(errno @ (Errno::ACCESS | Errno::PERM)) => denial(host, errno),
-        Some(Errno::NOSYS) => Problem::unsupported("the kernel has no perf events", "use a kernel with CONFIG_PERF_EVENTS"),
+        Some(Errno::NOSYS) => {
+            Problem::unsupported("the kernel has no perf events", "use a kernel with CONFIG_PERF_EVENTS")
+        }
         Some(Errno::BUSY) => failed("another tool holds this PMU exclusively; wait for it to end"),
         Some(Errno::NOENT | Errno::NODEV | Errno::OPNOTSUPP | Errno::INVAL | Errno::TOOBIG | Errno::NODATA) => {
-            Problem::unsupported(format!("this CPU or kernel lacks it: {error}"), "`pmuscope list` shows the events that it has")
+            Problem::unsupported(
+                format!("this CPU or kernel lacks it: {error}"),
+                "`pmuscope list` shows the events that it has",
+            )
         }
         _ => failed("run `pmuscope doctor`"),
     }

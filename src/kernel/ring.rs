@@ -93,7 +93,8 @@ impl Ring {
         let first = tail;
         while tail < head {
             // Records are multiples of 8 bytes, so a header never wraps.
-            let size = record::header(self.region.pieces(self.page, tail, record::HEADER_LEN)[0]).map_or(0, |header| header.1);
+            let size =
+                record::header(self.region.pieces(self.page, tail, record::HEADER_LEN)[0]).map_or(0, |header| header.1);
             if size < record::HEADER_LEN || size as u64 > head - tail {
                 break;
             }
@@ -158,4 +159,3 @@ impl AuxBuffer {
         (tail, bytes)
     }
 }
-

@@ -77,7 +77,13 @@ impl Profile {
 
     /// The share of the samples that got a function name. `None` if there are none.
     pub fn named_ratio(&self) -> Option<f64> {
-        let samples = |all: bool| self.rows.iter().filter(|row| all || self.frames[row.own as usize].mangled.is_some()).map(|row| row.samples as f64).sum::<f64>();
+        let samples = |all: bool| {
+            self.rows
+                .iter()
+                .filter(|row| all || self.frames[row.own as usize].mangled.is_some())
+                .map(|row| row.samples as f64)
+                .sum::<f64>()
+        };
         Some(samples(false) / samples(true)).filter(|ratio| ratio.is_finite())
     }
 

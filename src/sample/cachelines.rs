@@ -45,7 +45,9 @@ impl CacheLines {
         let line = CacheLine { pid, address: address & !(LINE - 1) };
         match &mut self.touches {
             Some(touches) if self.contended.contains_key(&line) && touches.len() < MAX_ENTRIES => {
-                let counts = touches.entry(Touch { line, offset: (address % LINE) as u8, spot, store: access.op == Op::Store }).or_default();
+                let counts = touches
+                    .entry(Touch { line, offset: (address % LINE) as u8, spot, store: access.op == Op::Store })
+                    .or_default();
                 *counts = (counts.0 + 1, counts.1 + u64::from(access.contended));
             }
             None if access.contended => {

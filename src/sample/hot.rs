@@ -58,7 +58,9 @@ fn weigh(round: &Round, rows: &[&NamedRow]) -> Map<u32, [Weights; 2]> {
             on_stack.splice(.., row.stack.iter().map(function));
             on_stack.sort_unstable();
             on_stack.dedup();
-            on_stack.iter().for_each(|function| add_weights(&mut functions.entry(*function).or_default()[1], &row.weights));
+            on_stack
+                .iter()
+                .for_each(|function| add_weights(&mut functions.entry(*function).or_default()[1], &row.weights));
         }
     }
     functions
@@ -66,7 +68,14 @@ fn weigh(round: &Round, rows: &[&NamedRow]) -> Map<u32, [Weights; 2]> {
 
 impl Hot {
     /// Replaces the gauges by a run's, and shares out the CPU time that was used since the run before.
-    pub fn update(&mut self, round: &Round, labels: &Labels, rows: &[&NamedRow], cpu_time: Option<f64>, budget: &mut Budget) {
+    pub fn update(
+        &mut self,
+        round: &Round,
+        labels: &Labels,
+        rows: &[&NamedRow],
+        cpu_time: Option<f64>,
+        budget: &mut Budget,
+    ) {
         self.gauges.clear();
         let (functions, name) = (weigh(round, rows), |id: &u32| &round.named.functions[*id as usize]);
         let mut total = Weights::default();
@@ -76,25 +85,45 @@ impl Hot {
             let share = |weights: &Weights| weights[ranking.column] as f64 / total[ranking.column] as f64;
             let mut ranked: Vec<_> = functions.iter().collect();
             ranked.sort_by_key(|(id, weights)| (std::cmp::Reverse(weights[0][ranking.column]), name(id)));
-            let shares: Vec<_> = ranked.iter().map(|(id, weights)| (name(id), share(&weights[0]))).take_while(|pair| pair.1 > 0.0).collect();
-            let series = 2 + usize::from(round.stacks) + usize::from(round.style.latency.is_some()) + usize::from(cpu_time.is_some());
+            let shares: Vec<_> = ranked
+                .iter()
+                .map(|(id, weights)| (name(id), share(&weights[0])))
+                .take_while(|pair| pair.1 > 0.0)
+                .collect();
+            let series = 2
+                + usize::from(round.stacks)
+                + usize::from(round.style.latency.is_some())
+                + usize::from(cpu_time.is_some());
             let top = self.tops.entry(ranking.by).or_default();
             top.update(&shares, round.settings.top(), series, budget);
             let mut gauges = |function: &Function, own: &Weights, inclusive: Option<&Weights>| {
-                let labels = labels.and(&[("by", ranking.by), ("function", &function.name), ("module", &function.module)]);
-                let latency = round.style.latency.filter(|(_, timed)| own[*timed] > 0).map(|(sum, timed)| own[sum] as f64 / own[timed] as f64);
+                let labels =
+                    labels.and(&[("by", ranking.by), ("function", &function.name), ("module", &function.module)]);
+                let latency = round
+                    .style
+                    .latency
+                    .filter(|(_, timed)| own[*timed] > 0)
+                    .map(|(sum, timed)| own[sum] as f64 / own[timed] as f64);
                 let values = [
                     (Family::HotSamples, Some(own[SAMPLES] as f64)),
                     (Family::HotShare, Some(share(own))),
                     (Family::HotInclusiveShare, inclusive.map(share)),
                     (Family::HotLatency, latency),
                 ];
-                self.gauges.extend(values.into_iter().filter_map(|(family, value)| Some(Series::gauge(family, labels.clone(), value?))));
+                self.gauges.extend(
+                    values
+                        .into_iter()
+                        .filter_map(|(family, value)| Some(Series::gauge(family, labels.clone(), value?))),
+                );
             };
             let (mut rest, mut watched) = (Weights::default(), 0..MAX_WATCHED);
             for (id, [own, inclusive]) in ranked {
                 let shown = top.contains(name(id)) || (round.watched[*id as usize] && watched.next().is_some());
-                if shown { gauges(name(id), own, Some(inclusive).filter(|_| round.stacks)) } else { add_weights(&mut rest, own) }
+                if shown {
+                    gauges(name(id), own, Some(inclusive).filter(|_| round.stacks))
+                } else {
+                    add_weights(&mut rest, own)
+                }
                 if cpu_time.is_some() && (shown || self.seconds.contains_key(name(id))) {
                     earned.push((name(id).clone(), share(own), shown));
                 }
@@ -103,23 +132,43 @@ impl Hot {
         }
         // A cgroup that was not sampled still used its time.
         earned.push((other(), (1.0 - earned.iter().map(|earned| earned.1).sum::<f64>()).max(0.0), true));
-        self.earn(round, cpu_time.into_iter().flat_map(|time| earned.iter().map(move |(function, share, shown)| (function, share * time, *shown))));
+        self.earn(
+            round,
+            cpu_time
+                .into_iter()
+                .flat_map(|time| earned.iter().map(move |(function, share, shown)| (function, share * time, *shown))),
+        );
     }
 
     fn earn<'a>(&mut self, round: &Round, earned: impl Iterator<Item = (&'a Function, f64, bool)>) {
         let now = Instant::now();
         for (function, amount, shown) in earned {
-            let seconds = self.seconds.entry(function.clone()).or_insert(Seconds { total: 0.0, owed: 0.0, start: (now, SystemTime::now()), in_top: now });
+            let seconds = self.seconds.entry(function.clone()).or_insert(Seconds {
+                total: 0.0,
+                owed: 0.0,
+                start: (now, SystemTime::now()),
+                in_top: now,
+            });
             seconds.owed += amount;
             seconds.in_top = if shown { now } else { seconds.in_top };
         }
-        for seconds in self.seconds.values_mut().filter(|seconds| round.exposed > Some(seconds.start.0) && seconds.start.0 < now || now - seconds.start.0 >= ZERO_FOR) {
+        for seconds in self.seconds.values_mut().filter(|seconds| {
+            round.exposed > Some(seconds.start.0) && seconds.start.0 < now || now - seconds.start.0 >= ZERO_FOR
+        }) {
             seconds.total += std::mem::take(&mut seconds.owed);
         }
-        let mut left: Vec<_> = self.seconds.iter().filter(|(function, seconds)| seconds.in_top < now && **function != other()).map(|(function, seconds)| (seconds.in_top, function.clone())).collect();
+        let mut left: Vec<_> = self
+            .seconds
+            .iter()
+            .filter(|(function, seconds)| seconds.in_top < now && **function != other())
+            .map(|(function, seconds)| (seconds.in_top, function.clone()))
+            .collect();
         left.sort_unstable_by(|a, b| b.cmp(a));
-        let expired = left.iter().enumerate().filter(|(index, (since, _))| *index >= 2 * round.settings.top() || now - *since > RETIRE_AFTER.max(3 * round.settings.every()));
-        let owed: f64 = expired.filter_map(|(_, (_, function))| self.seconds.remove(function)).map(|seconds| seconds.owed).sum();
+        let expired = left.iter().enumerate().filter(|(index, (since, _))| {
+            *index >= 2 * round.settings.top() || now - *since > RETIRE_AFTER.max(3 * round.settings.every())
+        });
+        let owed: f64 =
+            expired.filter_map(|(_, (_, function))| self.seconds.remove(function)).map(|seconds| seconds.owed).sum();
         self.seconds.entry(other()).and_modify(|seconds| seconds.owed += owed);
     }
 

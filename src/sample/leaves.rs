@@ -28,7 +28,12 @@ pub struct Leaves {
 
 impl Leaves {
     pub fn new(tree: Arc<Tree>) -> Self {
-        Self { tree, all: vec![Default::default()], by_id: Map::from_iter([((None, None), NODE)]), by_path: Map::default() }
+        Self {
+            tree,
+            all: vec![Default::default()],
+            by_id: Map::from_iter([((None, None), NODE)]),
+            by_path: Map::default(),
+        }
     }
 
     fn add(all: &mut Vec<(Leaf, Option<CgroupId>)>, leaf: Leaf, id: Option<CgroupId>) -> LeafId {
@@ -55,7 +60,10 @@ impl Leaves {
         if self.all.len() >= MAX_LEAVES {
             return NODE;
         }
-        *self.by_path.entry(Leaf { cgroup, part }).or_insert_with_key(|leaf| Self::add(&mut self.all, leaf.clone(), None))
+        *self
+            .by_path
+            .entry(Leaf { cgroup, part })
+            .or_insert_with_key(|leaf| Self::add(&mut self.all, leaf.clone(), None))
     }
 
     /// All leaves, with the paths of cgroups that were too new to have one at first.

@@ -78,18 +78,32 @@ fn monotonic() -> Duration {
 
 /// What kernels before 5.7 and 5.1 refuse.
 fn for_old_kernel(attr: Attr) -> Attr {
-    Attr { sample_type: attr.sample_type & !u64::from(PERF_SAMPLE_CGROUP), ..attr }.without(Flag::Cgroup).without(Flag::Ksymbol)
+    Attr { sample_type: attr.sample_type & !u64::from(PERF_SAMPLE_CGROUP), ..attr }
+        .without(Flag::Cgroup)
+        .without(Flag::Ksymbol)
 }
 
 impl Live {
     pub fn open(node: &Node, settings: &Session, plan: Plan) -> Result<Self, Refusal> {
         let (style, online, privilege) = (plan.lane.style.clone(), node.host.online(), node.host.privilege());
-        let mut pipeline = Pipeline::new(Tasks::new(Some(node.host.clone()), node.directory.tree.clone(), settings), vec![plan.lane]);
+        let mut pipeline =
+            Pipeline::new(Tasks::new(Some(node.host.clone()), node.directory.tree.clone(), settings), vec![plan.lane]);
         pipeline.state.skip_idle = !privilege.pid_namespace;
         let monotonic = plan.probes.iter().all(|probe| probe.spe.is_none());
-        let mut live = Self { node: node.clone(), style, taps: Vec::new(), pipeline, problems: plan.problems, online, released: 0, monotonic, stopped: None };
+        let mut live = Self {
+            node: node.clone(),
+            style,
+            taps: Vec::new(),
+            pipeline,
+            problems: plan.problems,
+            online,
+            released: 0,
+            monotonic,
+            stopped: None,
+        };
         if privilege.pid_namespace {
-            let cause = "the agent is in a pid namespace of its own, so it cannot see other processes or name their functions";
+            let cause =
+                "the agent is in a pid namespace of its own, so it cannot see other processes or name their functions";
             live.problems.push(Problem::degraded(cause, "run it with hostPID: true, or --pid=host"));
         }
         // A pair can start on one CPU and end on another, so `cpus` then narrows only what is counted.
@@ -97,11 +111,17 @@ impl Live {
         let cpus = live.online.within(narrowed.as_ref());
         let share = (BUFFER_MEMORY / cpus.0.len().max(1) as u64).clamp(BUFFER_BOUNDS.0, BUFFER_BOUNDS.1);
         let size = |wanted: u64| 1 << wanted.clamp(BUFFER_BOUNDS.0, share).ilog2();
-        let sizes = if monotonic { (size(SIDE_BAND + plan.rate / 2), 0) } else { (size(SIDE_BAND), size(plan.rate).max(64 << 10)) };
+        let sizes = if monotonic {
+            (size(SIDE_BAND + plan.rate / 2), 0)
+        } else {
+            (size(SIDE_BAND), size(plan.rate).max(64 << 10))
+        };
         let mut refusal = None;
         // Mappings are made on any CPU, so every one reports them.
         for cpu in live.online.clone().iter() {
-            let on_cpu = |(_, probe): &(usize, &Probe)| cpus.contains(cpu) && probe.cpus.as_ref().is_none_or(|cpus| cpus.contains(cpu));
+            let on_cpu = |(_, probe): &(usize, &Probe)| {
+                cpus.contains(cpu) && probe.cpus.as_ref().is_none_or(|cpus| cpus.contains(cpu))
+            };
             let probes: Vec<_> = plan.probes.iter().enumerate().filter(on_cpu).collect();
             match live.open_cpu(cpu, &probes, sizes) {
                 Ok(tap) => live.taps.push(tap),
@@ -110,25 +130,42 @@ impl Live {
             }
         }
         if live.pipeline.events.all.iter().all(|(_, lanes)| lanes.is_empty()) || live.taps.is_empty() {
-            let none = Problem::new(State::Failed, "none of the session's CPUs is online and has the event", "correct `cpus`");
+            let none =
+                Problem::new(State::Failed, "none of the session's CPUs is online and has the event", "correct `cpus`");
             return Err(refusal.map_or(none, |(_, problem)| problem.about(&live.style.event)).into());
         }
         live.problems.extend(refusal.map(|(cpu, problem)| problem.about(format_args!("CPU {cpu}"))));
+        let events = &mut live.pipeline.events;
+        events.sole = events.all.iter().position(|(_, lanes)| !lanes.is_empty()).filter(|_| plan.probes.len() == 1);
         live.control(Control::Enable);
         Ok(live)
     }
 
     fn refusal(&self, attr: &Attr, error: &io::Error) -> Refusal {
         let (mut problem, errno) = (self.node.explain(attr, error), Errno::from_io_error(error));
-        if self.style.kind == SessionKind::Branch && errno == Some(Errno::OPNOTSUPP) && problem.cause.contains("lacks it") {
-            problem = Problem::unsupported("the CPU does not record these branches", "use a CPU with LBR or BRBE, and a `branch_filter` that it has");
+        if self.style.kind == SessionKind::Branch
+            && errno == Some(Errno::OPNOTSUPP)
+            && problem.cause.contains("lacks it")
+        {
+            problem = Problem::unsupported(
+                "the CPU does not record these branches",
+                "use a CPU with LBR or BRBE, and a `branch_filter` that it has",
+            );
         }
         Refusal { problem, busy: errno == Some(Errno::BUSY) }
     }
 
     /// Opens an event whose records the pipeline will know.
-    fn open_event(&mut self, attr: Attr, role: Option<usize>, cpu: CpuId, leader: Option<&dyn Event>) -> Result<Box<dyn Event>, Refusal> {
-        let mut attr = attr.sampling(PERF_SAMPLE_IDENTIFIER | PERF_SAMPLE_TID | PERF_SAMPLE_TIME | PERF_SAMPLE_CPU).with(&[Flag::SampleIdAll]);
+    fn open_event(
+        &mut self,
+        attr: Attr,
+        role: Option<usize>,
+        cpu: CpuId,
+        leader: Option<&dyn Event>,
+    ) -> Result<Box<dyn Event>, Refusal> {
+        let mut attr = attr
+            .sampling(PERF_SAMPLE_IDENTIFIER | PERF_SAMPLE_TID | PERF_SAMPLE_TIME | PERF_SAMPLE_CPU)
+            .with(&[Flag::SampleIdAll]);
         if self.monotonic {
             attr = Attr { clockid: libc::CLOCK_MONOTONIC, ..attr }.with(&[Flag::UseClockid]);
         }
@@ -136,7 +173,9 @@ impl Live {
             attr = attr.with(&[Flag::Disabled]);
         }
         let open = |attr: Attr| self.node.kernel.open(&attr, Target::Cpu(cpu), leader).map(|event| (attr, event));
-        let opened = open(attr).or_else(|error| if error.kind() == io::ErrorKind::InvalidInput { open(for_old_kernel(attr)) } else { Err(error) });
+        let opened = open(attr).or_else(|error| {
+            if error.kind() == io::ErrorKind::InvalidInput { open(for_old_kernel(attr)) } else { Err(error) }
+        });
         let (attr, event) = opened.map_err(|error| self.refusal(&attr, &error))?;
         let (id, events) = (event.id().map_err(|error| self.refusal(&attr, &error))?, &mut self.pipeline.events);
         let entry = (attr, role.map(|role| (0, role)).into_iter().collect());
@@ -148,7 +187,12 @@ impl Live {
         Ok(event)
     }
 
-    fn open_cpu(&mut self, cpu: CpuId, probes: &[(usize, &Probe)], (ring_size, aux_size): (usize, usize)) -> Result<Tap, Refusal> {
+    fn open_cpu(
+        &mut self,
+        cpu: CpuId,
+        probes: &[(usize, &Probe)],
+        (ring_size, aux_size): (usize, usize),
+    ) -> Result<Tap, Refusal> {
         let dummy = Attr { read_format: PERF_FORMAT_TOTAL_TIME_ENABLED.into(), ..Attr::software(PERF_COUNT_SW_DUMMY) };
         let names: &[_] = if self.style.rankings.is_empty() { &[] } else { &[Flag::Mmap, Flag::Mmap2, Flag::Ksymbol] };
         let mut events = Vec::new();
@@ -161,7 +205,12 @@ impl Live {
             }
             events.extend([event].into_iter().chain(leader));
         }
-        events.push(self.open_event(dummy.with(&[Flag::Comm, Flag::CommExec, Flag::Task, Flag::Cgroup]).with(names), None, cpu, None)?);
+        events.push(self.open_event(
+            dummy.with(&[Flag::Comm, Flag::CommExec, Flag::Task, Flag::Cgroup]).with(names),
+            None,
+            cpu,
+            None,
+        )?);
         let spe = probes.first().and_then(|(_, probe)| probe.spe);
         let switches = spe.map(|_| self.open_event(dummy.with(&[Flag::ContextSwitch]), None, cpu, None)).transpose()?;
         let ring = Ring::map(&*events[0], ring_size).map_err(|error| Problem::unmappable(&error))?;
@@ -172,7 +221,12 @@ impl Live {
         if let Some(counter_bits) = spe {
             let buffer = AuxBuffer::map(&*events[0], &ring, aux_size).map_err(|error| Problem::unmappable(&error))?;
             let traces = &mut self.pipeline.state.traces;
-            traces.push(Trace::new(Some(cpu), 0, Dialect::new(self.node.host.midr(cpu), counter_bits), ring.time_conversion()));
+            traces.push(Trace::new(
+                Some(cpu),
+                0,
+                Dialect::new(self.node.host.midr(cpu), counter_bits),
+                ring.time_conversion(),
+            ));
             aux = Some((buffer, traces.len() - 1));
         }
         Ok(Tap { cpu, events, ring, aux, switches, last: 0 })
@@ -195,7 +249,12 @@ impl Live {
                     && let Some(Record::Aux { offset, size, flags }) = record::parse(&Attr::default(), bytes)
                     && flags & u64::from(PERF_AUX_FLAG_PARTIAL) != 0
                 {
-                    pipeline.state.traces.iter_mut().filter(|trace| trace.cpu == Some(tap.cpu)).for_each(|trace| trace.break_at(offset + size));
+                    pipeline
+                        .state
+                        .traces
+                        .iter_mut()
+                        .filter(|trace| trace.cpu == Some(tap.cpu))
+                        .for_each(|trace| trace.break_at(offset + size));
                 }
                 *last = pipeline.push(bytes).unwrap_or(*last);
             });
@@ -241,7 +300,9 @@ impl Feed for Live {
         let between = if self.monotonic { now.as_nanos() as u64 } else { self.pipeline.latest() };
         self.drain(true, &mut full_since);
         if let Some(since) = full_since {
-            self.pipeline.state.gap(since, if self.monotonic { monotonic().as_nanos() as u64 } else { self.pipeline.latest() });
+            self.pipeline
+                .state
+                .gap(since, if self.monotonic { monotonic().as_nanos() as u64 } else { self.pipeline.latest() });
         }
         self.pipeline.state.epoch = SystemTime::now().checked_sub(monotonic()).filter(|_| self.monotonic);
         self.released = between.saturating_sub(LATE).max(before);
@@ -257,7 +318,11 @@ impl Feed for Live {
     fn harvest(&mut self) -> Run {
         self.poll();
         let end = Some(self.stopped.unwrap_or(self.released)).filter(|_| self.monotonic);
-        let mut run = self.pipeline.harvest(end, self.stopped.is_some()).pop().unwrap_or_else(|| Run::new(self.style(), Default::default()));
+        let mut run = self
+            .pipeline
+            .harvest(end, self.stopped.is_some())
+            .pop()
+            .unwrap_or_else(|| Run::new(self.style(), Default::default()));
         run.problems.extend(self.problems());
         run
     }
@@ -268,6 +333,8 @@ impl Feed for Live {
             let mut words = [0; 2];
             tap.events.last().and_then(|event| event.read(&mut words).ok()).map(|_| words[1])
         };
-        self.node.host.online() == self.online && self.taps.len() == self.online.0.len() && self.taps.iter().all(|tap| enabled(tap) != enabled(tap))
+        self.node.host.online() == self.online
+            && self.taps.len() == self.online.0.len()
+            && self.taps.iter().all(|tap| enabled(tap) != enabled(tap))
     }
 }

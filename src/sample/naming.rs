@@ -49,7 +49,8 @@ impl Named {
         let unnamed = || if firmware { format!("{:#x}", symbol.file_address).into() } else { Function::UNKNOWN.into() };
         // Neighbouring addresses are mostly of one function, and then share its name's memory.
         let same = self.frames.last().filter(|last| {
-            last.mangled.as_ref().zip(symbol.mangled.as_ref()).is_some_and(|(a, b)| Arc::ptr_eq(a, b)) && last.path.as_ref() == Some(&symbol.module)
+            last.mangled.as_ref().zip(symbol.mangled.as_ref()).is_some_and(|(a, b)| Arc::ptr_eq(a, b))
+                && last.path.as_ref() == Some(&symbol.module)
         });
         let function = same.map(|last| last.function).unwrap_or_else(|| {
             let module = label(&symbol.module.rsplit('/').next().unwrap_or_default().into());
@@ -62,7 +63,17 @@ impl Named {
         let offset = symbol.offset();
         let address = if kernel { offset.unwrap_or(0) } else { symbol.file_address };
         let Symbol { mangled, module, build_id, first_line, lines, .. } = symbol;
-        self.frames.push(Frame { function, address, offset, mangled, path: Some(module), build_id, first_line, lines, instruction: None });
+        self.frames.push(Frame {
+            function,
+            address,
+            offset,
+            mangled,
+            path: Some(module),
+            build_id,
+            first_line,
+            lines,
+            instruction: None,
+        });
     }
 
     fn add_rows(&mut self, run: &mut Run, rules: &Rules) {
@@ -70,19 +81,31 @@ impl Named {
         std::mem::take(&mut run.tally.callers).into_iter().for_each(|(spots, id)| callers[id as usize] = spots);
         let is_scheduler = |spot: &Spot| {
             let name = &self.functions[self.frames[self.frame_of[spot] as usize].function as usize].name;
-            ["schedule", "__schedule", "io_schedule", "preempt_schedule"].contains(&&**name) || name.contains("sched_switch")
+            ["schedule", "__schedule", "io_schedule", "preempt_schedule"].contains(&&**name)
+                || name.contains("sched_switch")
         };
         let mut rows = Map::<(LeafId, Arc<[u32]>, u32), Weights>::default();
         for (key, weights) in std::mem::take(&mut run.tally.cells) {
             let sampled = [&[key.spot], &*callers[key.callers as usize]].concat();
-            let (stack, own) = if run.style.blocking { blocked::resolve(&sampled, rules, is_scheduler) } else { (sampled, key.spot) };
-            add_weights(rows.entry((key.leaf, stack.iter().map(|spot| self.frame_of[spot]).collect(), self.frame_of[&own])).or_default(), &weights);
+            let (stack, own) =
+                if run.style.blocking { blocked::resolve(&sampled, rules, is_scheduler) } else { (sampled, key.spot) };
+            add_weights(
+                rows.entry((key.leaf, stack.iter().map(|spot| self.frame_of[spot]).collect(), self.frame_of[&own]))
+                    .or_default(),
+                &weights,
+            );
         }
-        self.rows = rows.into_iter().map(|((leaf, stack, own), weights)| NamedRow { leaf, stack, own, weights }).collect();
+        self.rows =
+            rows.into_iter().map(|((leaf, stack, own), weights)| NamedRow { leaf, stack, own, weights }).collect();
     }
 
     /// Takes the cells and stacks out of the run. `opened` are the places that were opened while it ran.
-    pub fn of(run: &mut Run, mut opened: Map<PlaceId, Module>, depth: SymbolDepth, symbolizer: &mut Symbolizer) -> Self {
+    pub fn of(
+        run: &mut Run,
+        mut opened: Map<PlaceId, Module>,
+        depth: SymbolDepth,
+        symbolizer: &mut Symbolizer,
+    ) -> Self {
         symbolizer.recorded_kernel = run.recorded_kernel.clone();
         if run.kernel_changed {
             symbolizer.note_kernel_change();
@@ -91,7 +114,11 @@ impl Named {
         run.tally.cells.iter().for_each(|(key, weights)| *heat.entry(key.spot).or_default() += weights[SAMPLES]);
         let mut spots: Vec<_> = heat.into_iter().collect();
         spots.sort_unstable_by_key(|(spot, samples)| (std::cmp::Reverse(*samples), *spot));
-        let mut spots: Vec<_> = spots.iter().enumerate().map(|(rank, (spot, samples))| (*spot, rank < INSTRUCTIONS && *samples > 0)).collect();
+        let mut spots: Vec<_> = spots
+            .iter()
+            .enumerate()
+            .map(|(rank, (spot, samples))| (*spot, rank < INSTRUCTIONS && *samples > 0))
+            .collect();
         spots.sort_unstable();
         // The places of one file, in however many processes, are looked up together.
         let mut files = BTreeMap::<_, (PlaceId, Module, Vec<(Spot, bool)>)>::new();
@@ -108,8 +135,18 @@ impl Named {
             offsets.sort_unstable();
             offsets.dedup();
             let first = named.frames.len();
-            let symbols = if firmware { symbolizer.lookup_addresses(&module, &offsets, depth) } else { symbolizer.lookup(&module, &offsets, depth) };
-            let returns = run.style.blocking.then(|| module.c_library_returns(&symbols.iter().map(|symbol| symbol.file_address).collect::<Vec<_>>())).flatten();
+            let symbols = if firmware {
+                symbolizer.lookup_addresses(&module, &offsets, depth)
+            } else {
+                symbolizer.lookup(&module, &offsets, depth)
+            };
+            let returns = run
+                .style
+                .blocking
+                .then(|| {
+                    module.c_library_returns(&symbols.iter().map(|symbol| symbol.file_address).collect::<Vec<_>>())
+                })
+                .flatten();
             symbols.into_iter().for_each(|symbol| named.add_frame(symbol, module.is_kernel(), firmware));
             for (spot, hot) in spots {
                 let index = first + offsets.partition_point(|offset| *offset < spot.offset);
@@ -117,7 +154,11 @@ impl Named {
                 rules.extend(returns.as_ref().map(|returns| (spot, returns[index - first])));
                 let frame = &mut named.frames[index];
                 if hot && frame.instruction.is_none() {
-                    let code = symbolizer.disassemble(&module, (frame.address, frame.address.saturating_add(LONGEST_INSTRUCTION)), 1);
+                    let code = symbolizer.disassemble(
+                        &module,
+                        (frame.address, frame.address.saturating_add(LONGEST_INSTRUCTION)),
+                        1,
+                    );
                     frame.instruction = code.and_then(|mut code| code.pop()).map(|instruction| instruction.text.into());
                 }
             }

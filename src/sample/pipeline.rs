@@ -25,6 +25,8 @@ pub struct Events {
     /// Each attr, with the lanes that read its samples and its role in each.
     pub all: Vec<(Attr, Vec<(usize, usize)>)>,
     pub ids: Map<u64, usize>,
+    /// The only event that samples, if there is one. The kernel may give a software event's sample another's id.
+    pub sole: Option<usize>,
 }
 
 impl Events {
@@ -33,7 +35,11 @@ impl Events {
     pub fn of(&self, bytes: &[u8]) -> Option<(usize, &Attr)> {
         let first = &self.all.first()?.0;
         let index = match record::id(first, bytes).filter(|_| self.all.len() > 1) {
-            Some(id) => self.ids.get(&id).copied().or_else(|| (record::header(bytes)?.0 != PERF_RECORD_SAMPLE).then_some(0))?,
+            Some(id) => self
+                .ids
+                .get(&id)
+                .copied()
+                .or_else(|| if record::header(bytes)?.0 == PERF_RECORD_SAMPLE { self.sole } else { Some(0) })?,
             None => 0,
         };
         Some((index, &self.all[index].0))
@@ -75,7 +81,8 @@ impl State {
     /// Decodes the SPE streams of one CPU, or of all, up to a time.
     fn catch_up(&mut self, cpu: Option<CpuId>, until: u64, timeless: bool) {
         for trace in self.traces.iter_mut().filter(|trace| cpu.is_none() || trace.cpu == cpu) {
-            let sink = &mut Sink { tasks: &mut self.tasks, tally: &mut self.lanes[trace.lane].1, skip_idle: self.skip_idle };
+            let sink =
+                &mut Sink { tasks: &mut self.tasks, tally: &mut self.lanes[trace.lane].1, skip_idle: self.skip_idle };
             trace.advance(until, timeless, sink);
         }
     }
@@ -111,7 +118,11 @@ impl State {
                     if time < self.blind_until && lane.style.mechanism == "tracepoint" {
                         tally.drop("open_pairs", 1);
                     } else {
-                        lane.decoder.sample(*role, &sample, &mut Sink { tasks: &mut self.tasks, tally, skip_idle: self.skip_idle });
+                        lane.decoder.sample(
+                            *role,
+                            &sample,
+                            &mut Sink { tasks: &mut self.tasks, tally, skip_idle: self.skip_idle },
+                        );
                     }
                 }
             }
@@ -140,8 +151,14 @@ impl State {
             Record::LostSamples(count) => self.drop(lanes, "lost_samples", count),
             Record::Throttle => self.drop(lanes, "throttled", 1),
             Record::Aux { flags, .. } => {
-                let reasons = [(PERF_AUX_FLAG_TRUNCATED, "aux_truncated"), (PERF_AUX_FLAG_PARTIAL, "aux_partial"), (PERF_AUX_FLAG_COLLISION, "aux_collision")];
-                reasons.into_iter().for_each(|(flag, reason)| self.drop(lanes, reason, (flags & u64::from(flag) != 0).into()));
+                let reasons = [
+                    (PERF_AUX_FLAG_TRUNCATED, "aux_truncated"),
+                    (PERF_AUX_FLAG_PARTIAL, "aux_partial"),
+                    (PERF_AUX_FLAG_COLLISION, "aux_collision"),
+                ];
+                reasons
+                    .into_iter()
+                    .for_each(|(flag, reason)| self.drop(lanes, reason, (flags & u64::from(flag) != 0).into()));
             }
             Record::Cgroup { id, path } => self.tasks.tree().learn(id, path),
             Record::KernelSymbol => self.kernel_changed = true,
@@ -166,7 +183,19 @@ impl Pipeline {
         let lanes = lanes.into_iter().map(|lane| (lane, Tally::default())).collect();
         let (traces, build_ids, gaps) = Default::default();
         let (skip_idle, kernel_changed) = Default::default();
-        let state = State { tasks, traces, skip_idle, epoch: None, build_ids, kernel: None, lanes, gaps, blind_until: 0, kernel_changed, now: 0 };
+        let state = State {
+            tasks,
+            traces,
+            skip_idle,
+            epoch: None,
+            build_ids,
+            kernel: None,
+            lanes,
+            gaps,
+            blind_until: 0,
+            kernel_changed,
+            now: 0,
+        };
         Self { events: Events::default(), state, order: Order::default() }
     }
 
@@ -215,10 +244,15 @@ impl Pipeline {
             state.lanes[trace.lane].1.drop("damaged_records", trace.take_damaged(last));
         }
         for (lane, tally) in &mut state.lanes {
-            lane.decoder.settle(end.unwrap_or(state.now), &mut Sink { tasks: &mut state.tasks, tally, skip_idle: state.skip_idle });
+            lane.decoder.settle(
+                end.unwrap_or(state.now),
+                &mut Sink { tasks: &mut state.tasks, tally, skip_idle: state.skip_idle },
+            );
         }
         let (places, leaves) = (state.tasks.places.end_run(), state.tasks.leaves.end_run());
-        let denied = state.tasks.denied.then(|| Problem::degraded("the memory maps of other users' processes cannot be read", "grant CAP_SYS_PTRACE"));
+        let denied = state.tasks.denied.then(|| {
+            Problem::degraded("the memory maps of other users' processes cannot be read", "grant CAP_SYS_PTRACE")
+        });
         let run = |(lane, tally): &mut (Lane, Tally)| {
             let mut tally = std::mem::take(tally);
             let histograms = tally.histograms.drain().map(|(key, histogram)| (key, Value::Histogram(histogram.into())));

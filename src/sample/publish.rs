@@ -12,7 +12,10 @@ use super::tally::SAMPLES;
 use super::top::Budget;
 use crate::config::{Config, Limits, Per, Session};
 use crate::identity::{Accounts, Directory, Selection};
-use crate::model::{Block, Family, Function, Labels, Map, Problem, Profile, Report, Row, Series, Source, State, Text, Tier, Totals, Value};
+use crate::model::{
+    Block, Family, Function, Labels, Map, Problem, Profile, Report, Row, Series, Source, State, Text, Tier, Totals,
+    Value,
+};
 
 /// The weight that a cgroup's past activity keeps at each run.
 const DECAY: f64 = 0.5;
@@ -86,7 +89,9 @@ pub struct Publisher {
 impl Publisher {
     pub fn new(name: &str, directory: Arc<Directory>, settings: &Session, config: &Config) -> Self {
         let mut own = Totals::default();
-        ["ok", "skipped", "failed"].into_iter().for_each(|result| own.add(Family::Sessions, Labels::new(&[("session", name), ("result", result)]), 0.0));
+        ["ok", "skipped", "failed"]
+            .into_iter()
+            .for_each(|result| own.add(Family::Sessions, Labels::new(&[("session", name), ("result", result)]), 0.0));
         Self {
             name: name.into(),
             settings: settings.clone(),
@@ -113,7 +118,8 @@ impl Publisher {
         let old = std::mem::replace(self, Self::new(&self.name.clone(), self.directory.clone(), settings, config));
         (self.own, self.tried) = (old.own, old.tried);
         if old.settings.kind == settings.kind && settings.path.is_none() {
-            (self.accounts, self.budget, self.style, self.last, self.working) = (old.accounts, old.budget, old.style, old.last, old.working);
+            (self.accounts, self.budget, self.style, self.last, self.working) =
+                (old.accounts, old.budget, old.style, old.last, old.working);
             self.accounts.linger = config.cgroups.linger.0;
         } else {
             self.own.remove(Family::TscpuEvents);
@@ -136,6 +142,7 @@ impl Publisher {
     /// Notes that the session is not running, and if a run was due, its result.
     pub fn idle(&mut self, result: Option<&str>, problem: Problem, working: bool) {
         result.inspect(|result| self.own.add(Family::Sessions, self.labels().and(&[("result", result)]), 1.0));
+        self.own.dropped(&self.name, "failed_runs", (result == Some("failed")).into());
         (self.problems, self.working, self.tried) = ([vec![problem], Vec::new()], working, true);
     }
 
@@ -143,11 +150,15 @@ impl Publisher {
     fn scopes(&self, run: &Run) -> Vec<Vec<Scope>> {
         let (narrowed, node) = (self.settings.scope().cgroups.is_some(), Text::from("/"));
         let of_leaf = |leaf: &super::leaves::Leaf| {
-            let owners = leaf.cgroup.as_ref().map(|path| self.selection.owners(&self.directory, path)).unwrap_or_default();
+            let owners =
+                leaf.cgroup.as_ref().map(|path| self.selection.owners(&self.directory, path)).unwrap_or_default();
             if narrowed && owners.is_empty() {
                 return Vec::new();
             }
-            let cgroups = owners.into_iter().filter(|path| *path != node && self.settings.per(Per::Cgroup)).map(|path| (path, None));
+            let cgroups = owners
+                .into_iter()
+                .filter(|path| *path != node && self.settings.per(Per::Cgroup))
+                .map(|path| (path, None));
             let whole = (!run.style.by_device).then(|| (node.clone(), None));
             cgroups.chain(whole).chain(leaf.part.map(|part| (node.clone(), Some(part)))).collect()
         };
@@ -158,12 +169,24 @@ impl Publisher {
     fn choose(&mut self, style: &Style, shares: &Map<Scope, Share>, clocks: &Clocks) {
         self.accounts.iter_mut().for_each(|account| account.activity *= DECAY);
         for ((path, _), share) in shares.iter().filter(|(scope, _)| scope.1.is_none() || style.by_device) {
-            let weight = style.rankings.first().map(|_| share.rows.iter().map(|row| row.weights[if style.blocking { 1 } else { SAMPLES }] as f64).sum());
-            self.accounts.entry(path).activity += weight.unwrap_or_else(|| share.measures.iter().map(|measure| size(measure)).sum::<f64>());
+            let weight = style.rankings.first().map(|_| {
+                share.rows.iter().map(|row| row.weights[if style.blocking { 1 } else { SAMPLES }] as f64).sum()
+            });
+            self.accounts.entry(path).activity +=
+                weight.unwrap_or_else(|| share.measures.iter().map(|measure| size(measure)).sum::<f64>());
         }
         clocks.throttled.iter().filter(|(_, time)| !time.is_zero()).for_each(|(path, _)| _ = self.accounts.entry(path));
-        let most = self.settings.busiest.or(style.busiest.filter(|_| !self.lasting)).unwrap_or(usize::MAX).min(self.limits.cgroups);
-        let mut live: Vec<_> = self.accounts.iter_mut().filter(|account| !account.is_gone() || account.activity > 0.0 && !account.data.shown).collect();
+        let most = self
+            .settings
+            .busiest
+            .or(style.busiest.filter(|_| !self.lasting))
+            .unwrap_or(usize::MAX)
+            .min(self.limits.cgroups);
+        let mut live: Vec<_> = self
+            .accounts
+            .iter_mut()
+            .filter(|account| !account.is_gone() || account.activity > 0.0 && !account.data.shown)
+            .collect();
         live.sort_by_cached_key(|account| {
             let activity = account.activity * if account.data.shown { 2.0 } else { 1.0 };
             (&*account.owner.path != "/", std::cmp::Reverse(activity.to_bits()), account.owner.path.clone())
@@ -179,9 +202,18 @@ impl Publisher {
             if let Some((key, most)) = run.style.bounded
                 && let Some(name) = own.get(key).map(Text::from).filter(|name| !detail.names.contains(name))
             {
-                if detail.names.len() < most { detail.names.push(name) } else { own = Labels::new(&[(key, Function::OTHER)]) }
+                if detail.names.len() < most {
+                    detail.names.push(name)
+                } else {
+                    own = Labels::new(&[(key, Function::OTHER)])
+                }
             }
-            detail.totals.merge(measure.family, labels.pairs().iter().chain(own.pairs()).cloned().collect(), &measure.value, run.start);
+            detail.totals.merge(
+                measure.family,
+                labels.pairs().iter().chain(own.pairs()).cloned().collect(),
+                &measure.value,
+                run.start,
+            );
         }
         for family in run.style.zeroed.iter().filter(|_| !share.measures.is_empty()) {
             detail.totals.merge(*family, labels.clone(), &Value::Number(0.0), run.start);
@@ -189,11 +221,25 @@ impl Publisher {
     }
 
     fn add_details(&mut self, run: &Run, named: &Named, clocks: &Clocks, mut shares: Map<Scope, Share>) {
-        let watched: Vec<_> = named.functions.iter().map(|function| self.settings.watch.iter().any(|glob| glob.matches(&function.name))).collect();
+        let watched: Vec<_> = named
+            .functions
+            .iter()
+            .map(|function| self.settings.watch.iter().any(|glob| glob.matches(&function.name)))
+            .collect();
         let stacks = self.settings.stacks() && named.rows.iter().any(|row| row.stack.len() > 1);
-        let round = Round { settings: &self.settings, style: &run.style, named, watched: &watched, stacks, exposed: self.exposed };
+        let round = Round {
+            settings: &self.settings,
+            style: &run.style,
+            named,
+            watched: &watched,
+            stacks,
+            exposed: self.exposed,
+        };
         let session = self.labels();
-        shares.keys().filter(|scope| scope.1.is_some()).for_each(|(path, part)| _ = self.accounts.entry(path).data.details.entry(*part).or_default());
+        shares
+            .keys()
+            .filter(|scope| scope.1.is_some())
+            .for_each(|(path, part)| _ = self.accounts.entry(path).data.details.entry(*part).or_default());
         let mut accounts: Vec<_> = self.accounts.iter_mut().collect();
         // If the budget of new series runs out, the busiest have had their turn.
         accounts.sort_by(|a, b| b.activity.total_cmp(&a.activity));
@@ -204,7 +250,8 @@ impl Publisher {
                 let labels = part_labels(&session, &run.style, *part);
                 let mut share = shares.remove(&(path.clone(), *part)).unwrap_or_default();
                 Self::add_measures(detail, &labels, &mut share, run);
-                let clock = |times: &Map<Text, Duration>| times.get(path).filter(|_| part.is_none()).map(Duration::as_secs_f64);
+                let clock =
+                    |times: &Map<Text, Duration>| times.get(path).filter(|_| part.is_none()).map(Duration::as_secs_f64);
                 if let Some(time) = clock(&clocks.throttled) {
                     detail.totals.merge(Family::RunqueueThrottled, labels.clone(), &Value::Number(time), run.start);
                 }
@@ -225,27 +272,51 @@ impl Publisher {
         }
         for measure in &run.measures {
             match measure.leaf {
-                Some(leaf) => scopes[leaf as usize].iter().for_each(|scope| shares.entry(scope.clone()).or_default().measures.push(measure)),
-                None => self.own.merge(measure.family, self.labels().pairs().iter().chain(measure.labels.pairs()).cloned().collect(), &measure.value, run.start),
+                Some(leaf) => scopes[leaf as usize]
+                    .iter()
+                    .for_each(|scope| shares.entry(scope.clone()).or_default().measures.push(measure)),
+                None => self.own.merge(
+                    measure.family,
+                    self.labels().pairs().iter().chain(measure.labels.pairs()).cloned().collect(),
+                    &measure.value,
+                    run.start,
+                ),
             }
         }
         self.accounts.entry(&"/".into());
         self.choose(&run.style, &shares, clocks);
         self.add_details(run, &named, clocks, shares);
-        for (family, amount) in [(Family::SessionSamples, run.tally.samples as f64), (Family::SessionActiveSeconds, run.duration.as_secs_f64())] {
+        for (family, amount) in [
+            (Family::SessionSamples, run.tally.samples as f64),
+            (Family::SessionActiveSeconds, run.duration.as_secs_f64()),
+        ] {
             self.own.merge(family, self.labels(), &Value::Number(amount), run.start);
         }
         self.own.add(Family::Sessions, self.labels().and(&[("result", "ok")]), 1.0);
         let churn = ("new_series_limit", std::mem::take(&mut self.budget.refused));
-        run.tally.dropped.iter().map(|(reason, count)| (*reason, *count)).chain([churn]).for_each(|(reason, count)| self.own.dropped(&self.name, reason, count));
+        run.tally
+            .dropped
+            .iter()
+            .map(|(reason, count)| (*reason, *count))
+            .chain([churn])
+            .for_each(|(reason, count)| self.own.dropped(&self.name, reason, count));
         let Named { functions, frames, rows, problems, .. } = named;
         let profile = run.style.rankings.first().map(|ranking| {
             let row = |row: NamedRow| {
-                let (cgroup, samples, weight) = (run.leaves[row.leaf as usize].cgroup.clone(), row.weights[SAMPLES], row.weights[ranking.column]);
+                let (cgroup, samples, weight) =
+                    (run.leaves[row.leaf as usize].cgroup.clone(), row.weights[SAMPLES], row.weights[ranking.column]);
                 Row { cgroup, stack: row.stack, own: row.own, samples, weight }
             };
             let rows = rows.into_iter().filter(|row| !scopes[row.leaf as usize].is_empty()).map(row).collect();
-            Arc::new(Profile { session: self.name.clone(), weight: ranking.weight, start: run.start, duration: run.duration, functions, frames, rows })
+            Arc::new(Profile {
+                session: self.name.clone(),
+                weight: ranking.weight,
+                start: run.start,
+                duration: run.duration,
+                functions,
+                frames,
+                rows,
+            })
         });
         self.last = Some((Instant::now(), profile.clone(), profile.and_then(|profile| profile.named_ratio())));
         self.problems = [Vec::new(), run.problems.iter().cloned().chain(problems).collect()];
@@ -255,7 +326,9 @@ impl Publisher {
     fn cgroup_blocks(&mut self, fresh: bool) -> Vec<Arc<Block>> {
         let early = self.accounts.refresh(self.limits.cgroups);
         self.own.dropped(&self.name, "lingering_limit", early as u64);
-        let (Some(style), session, total) = (&self.style, self.labels(), self.accounts.total_activity()) else { return Vec::new() };
+        let (Some(style), session, total) = (&self.style, self.labels(), self.accounts.total_activity()) else {
+            return Vec::new();
+        };
         let block = |account: &crate::identity::Account<Book>| {
             let mut series = Vec::new();
             for (part, detail) in &account.data.details {
@@ -276,12 +349,15 @@ impl Publisher {
         }
         self.exposed = if exposed { Some(Instant::now()) } else { self.exposed };
         let (mut series, last): (Vec<_>, _) = (self.own.series().collect(), self.last.as_ref().filter(|_| fresh));
-        series.extend(last.and_then(|last| last.2).map(|ratio| Series::gauge(Family::SessionNamed, self.labels(), ratio)));
+        series.extend(
+            last.and_then(|last| last.2).map(|ratio| Series::gauge(Family::SessionNamed, self.labels(), ratio)),
+        );
         let kind = self.settings.kind.word();
         if let Some(style) = &self.style {
             let labels = self.labels().and(&[("kind", kind), ("mechanism", style.mechanism), ("event", &style.event)]);
             series.push(Series::gauge(Family::SessionInfo, labels, 1.0));
-            series.extend(style.period.map(|period| Series::gauge(Family::SessionPeriod, self.labels(), period as f64)));
+            series
+                .extend(style.period.map(|period| Series::gauge(Family::SessionPeriod, self.labels(), period as f64)));
         }
         let mut blocks = self.blocks.as_ref().map(|blocks| blocks.1.clone()).unwrap_or_default();
         blocks.push(Arc::new(Block::unowned(Tier::Health, series)));
@@ -290,9 +366,14 @@ impl Publisher {
 
     pub fn source(&self) -> Source {
         let mut problems = if self.paused { vec![Problem::paused()] } else { self.problems[0].clone() };
-        problems.extend(self.problems[1].iter().filter(|problem| !self.paused && !self.problems[0].contains(problem)).cloned());
+        problems.extend(
+            self.problems[1].iter().filter(|problem| !self.paused && !self.problems[0].contains(problem)).cloned(),
+        );
         let kind = self.settings.kind.word();
-        let detail = self.style.as_ref().map_or(kind.to_owned(), |style| format!("{kind}: {} by {}", style.event, style.mechanism));
+        let detail = self
+            .style
+            .as_ref()
+            .map_or(kind.to_owned(), |style| format!("{kind}: {} by {}", style.event, style.mechanism));
         // A folder that cannot be read yields nothing, though its session is open.
         let unread = self.settings.path.is_some() && problems.iter().any(|problem| problem.state == State::Failed);
         Source::new("session", self.name.clone(), self.working && !unread, detail, problems)
@@ -300,5 +381,7 @@ impl Publisher {
 }
 
 fn part_labels(session: &Labels, style: &Style, part: Option<u32>) -> Labels {
-    part.map_or(session.clone(), |part| session.and(&[(if style.by_device { "device" } else { "cpu" }, &part.to_string())]))
+    part.map_or(session.clone(), |part| {
+        session.and(&[(if style.by_device { "device" } else { "cpu" }, &part.to_string())])
+    })
 }

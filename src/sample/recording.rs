@@ -41,7 +41,11 @@ pub struct Recording {
 }
 
 fn section(file: &File, offset: u64, len: u64) -> Option<Vec<u8>> {
-    let mut bytes = vec![0; Some(len).filter(|len| *len <= MAX_SECTION && *len <= file.metadata().map_or(0, |file| file.len()))? as usize];
+    let mut bytes = vec![
+        0;
+        Some(len).filter(|len| *len <= MAX_SECTION && *len <= file.metadata().map_or(0, |file| file.len()))?
+            as usize
+    ];
     file.read_exact_at(&mut bytes, offset).ok().map(|()| bytes)
 }
 
@@ -51,12 +55,16 @@ fn walk(mut file: &File, data: Range<u64>, mut each: impl FnMut(u32, &[u8], Rang
     let (mut reader, mut record) = (BufReader::with_capacity(32 << 10, file), vec![0; 1 << 16]);
     while at < data.end {
         reader.read_exact(&mut record[..HEADER_LEN]).map_err(|_| at)?;
-        let (kind, size) = record::header(&record).filter(|header| header.1 >= HEADER_LEN && (1..128).contains(&header.0)).ok_or(at)?;
+        let (kind, size) = record::header(&record)
+            .filter(|header| header.1 >= HEADER_LEN && (1..128).contains(&header.0))
+            .ok_or(at)?;
         reader.read_exact(&mut record[HEADER_LEN..size]).map_err(|_| at)?;
         let (start, len) = (at + size as u64, perf_file::payload_len(&record[..size]).ok_or(at)?);
         each(kind, &record[..size], start..start.saturating_add(len).min(data.end).max(start));
         if len > 0 {
-            (len <= data.end.saturating_sub(start) && reader.seek_relative(len as i64).is_ok()).then_some(()).ok_or(at)?;
+            (len <= data.end.saturating_sub(start) && reader.seek_relative(len as i64).is_ok())
+                .then_some(())
+                .ok_or(at)?;
         }
         at = start + len;
     }
@@ -73,7 +81,8 @@ impl Recording {
         };
         let open = || match path.to_str() {
             Some("-") => spool(Box::new(io::stdin())),
-            _ => File::open(path).and_then(|file| if file.metadata()?.is_file() { Ok(file) } else { spool(Box::new(file)) }),
+            _ => File::open(path)
+                .and_then(|file| if file.metadata()?.is_file() { Ok(file) } else { spool(Box::new(file)) }),
         };
         Self::read(open().map_err(|error| error.to_string())?)
     }
@@ -84,24 +93,34 @@ impl Recording {
         if header.starts_with(b"2ELIFREP") {
             return Err("the recording is of a big-endian machine, which is not supported".into());
         }
-        let words = Words::new(header.strip_prefix(MAGIC).ok_or("not a perf.data file: it lacks PERFILE2 at offset 0")?);
+        let words =
+            Words::new(header.strip_prefix(MAGIC).ok_or("not a perf.data file: it lacks PERFILE2 at offset 0")?);
         let (metadata, warnings, chunks) = Default::default();
         let mut recording = Self { file: Arc::new(file), data: PIPE_HEADER_LEN..len, metadata, warnings, chunks };
         if words.get(0) != Some(PIPE_HEADER_LEN) {
-            recording.read_header(words).ok_or_else(|| format!("the header or its events are cut or damaged, before offset {}", words.get(4).unwrap_or(len).min(len)))?;
+            recording.read_header(words).ok_or_else(|| {
+                format!(
+                    "the header or its events are cut or damaged, before offset {}",
+                    words.get(4).unwrap_or(len).min(len)
+                )
+            })?;
         }
         let damage = recording.read_own_records()?;
         if recording.metadata.events.is_empty() {
             return Err(format!("the recording describes no event before offset {}", damage.unwrap_or(len)));
         }
-        recording.warnings.extend(damage.map(|offset| format!("the recording is cut or damaged at offset {offset}; only what lies before was read")));
+        recording.warnings.extend(damage.map(|offset| {
+            format!("the recording is cut or damaged at offset {offset}; only what lies before was read")
+        }));
         Ok(recording)
     }
 
     fn read_header(&mut self, words: Words) -> Option<()> {
         let [attr_size, attrs, attrs_len, start, len] = [1, 2, 3, 4, 5].map(|index| words.get(index));
         let mut id_bytes = 0;
-        for entry in section(&self.file, attrs?, attrs_len?)?.chunks_exact(usize::try_from(attr_size?).ok().filter(|size| *size >= 80)?) {
+        for entry in section(&self.file, attrs?, attrs_len?)?
+            .chunks_exact(usize::try_from(attr_size?).ok().filter(|size| *size >= 80)?)
+        {
             let place = &mut Reader::at(entry, entry.len() - 16);
             let ids = section(&self.file, place.u64()?, place.u64()?)?;
             id_bytes = Some(id_bytes + ids.len() as u64).filter(|bytes| *bytes <= MAX_SECTION)?;
@@ -112,14 +131,21 @@ impl Recording {
         self.data = start..if end == start { file_end } else { end };
         let features = words.get(8).filter(|_| end > start).unwrap_or(0);
         let mut damaged = None;
-        for (index, id) in (0..).zip((0..64).filter(|id| features >> id & 1 == 1)).filter(|(_, id)| feature::READ.contains(id)) {
+        for (index, id) in
+            (0..).zip((0..64).filter(|id| features >> id & 1 == 1)).filter(|(_, id)| feature::READ.contains(id))
+        {
             let place = section(&self.file, end.saturating_add(16 * index), 16).unwrap_or_default();
-            let bytes = Words::new(&place).get(0).zip(Words::new(&place).get(1)).and_then(|(offset, len)| section(&self.file, offset, len));
+            let bytes = Words::new(&place)
+                .get(0)
+                .zip(Words::new(&place).get(1))
+                .and_then(|(offset, len)| section(&self.file, offset, len));
             if bytes.and_then(|bytes| self.metadata.add_feature(id, &bytes)).is_none() {
                 damaged.get_or_insert(end.saturating_add(16 * index));
             }
         }
-        self.warnings.extend(damaged.map(|offset| format!("the description of the recording is cut or damaged at offset {offset}")));
+        self.warnings.extend(
+            damaged.map(|offset| format!("the description of the recording is cut or damaged at offset {offset}")),
+        );
         Some(())
     }
 
@@ -130,10 +156,11 @@ impl Recording {
             let sound = match kind {
                 ..kind::FIRST => Some(()),
                 kind::COMPRESSED | kind::COMPRESSED2 => Some(compressed = true),
-                kind::AUXTRACE => AuxTrace::parse(record).filter(|_| self.chunks.len() < MAX_CHUNKS).map(|aux| self.chunks.push((aux, payload.clone()))),
-                kind::TRACING_DATA => {
-                    section(&self.file, payload.start, payload.end - payload.start).and_then(|bytes| self.metadata.add_feature(feature::TRACING_DATA, &bytes))
-                }
+                kind::AUXTRACE => AuxTrace::parse(record)
+                    .filter(|_| self.chunks.len() < MAX_CHUNKS)
+                    .map(|aux| self.chunks.push((aux, payload.clone()))),
+                kind::TRACING_DATA => section(&self.file, payload.start, payload.end - payload.start)
+                    .and_then(|bytes| self.metadata.add_feature(feature::TRACING_DATA, &bytes)),
                 _ => self.metadata.add_record(record),
             };
             if sound.is_none() {
@@ -152,11 +179,14 @@ impl Recording {
 
     fn traces(&self, events: &Events) -> Vec<Trace> {
         let spe = events.all.iter().find(|(attr, _)| self.metadata.spe_pmus.contains(&attr.pmu));
-        let (Some((lane, _)), mut traces) = (spe.and_then(|event| event.1.first()), Map::default()) else { return Vec::new() };
+        let (Some((lane, _)), mut traces) = (spe.and_then(|event| event.1.first()), Map::default()) else {
+            return Vec::new();
+        };
         for (aux, place) in &self.chunks {
             if traces.len() < MAX_BUFFERS || traces.contains_key(&aux.index) {
                 let trace = traces.entry(aux.index).or_insert_with(|| {
-                    let mut trace = Trace::new(aux.cpu, *lane, Dialect::new(self.metadata.midr(aux.cpu), None), self.metadata.time);
+                    let mut trace =
+                        Trace::new(aux.cpu, *lane, Dialect::new(self.metadata.midr(aux.cpu), None), self.metadata.time);
                     trace.thread = aux.tid.filter(|_| aux.cpu.is_none());
                     trace
                 });
@@ -193,16 +223,26 @@ impl Recording {
     }
 
     /// A run for each event, or set of tracepoints, that has samples, with its name.
-    pub fn replay(&self, tree: Arc<Tree>, settings: &dyn Fn(SessionKind) -> Session, lines: Option<&CacheLines>) -> Vec<(String, Run)> {
+    pub fn replay(
+        &self,
+        tree: Arc<Tree>,
+        settings: &dyn Fn(SessionKind) -> Session,
+        lines: Option<&CacheLines>,
+    ) -> Vec<(String, Run)> {
         let metadata = &self.metadata;
-        let mut events = Events { all: metadata.events.iter().map(|event| (event.attr, Vec::new())).collect(), ids: metadata.ids.clone() };
+        let mut events = Events {
+            all: metadata.events.iter().map(|event| (event.attr, Vec::new())).collect(),
+            ids: metadata.ids.clone(),
+            sole: None,
+        };
         let (mut names, mut lanes) = (Vec::new(), Vec::new());
         for (name, lane, own) in (Recorded { metadata, settings }).lanes() {
             own.into_iter().enumerate().for_each(|(role, event)| events.all[event].1.push((lanes.len(), role)));
             names.push(name);
             lanes.push(lane);
         }
-        let (kind, paired) = (lanes.first().map(|lane| lane.style.kind), lanes.iter().any(|lane| lane.style.mechanism == "tracepoint"));
+        let (kind, paired) =
+            (lanes.first().map(|lane| lane.style.kind), lanes.iter().any(|lane| lane.style.mechanism == "tracepoint"));
         let mut pipeline = Pipeline::new(Tasks::new(None, tree, &settings(kind.unwrap_or_default())), lanes);
         (pipeline.state.traces, pipeline.state.build_ids) = (self.traces(&events), metadata.build_ids.clone());
         pipeline.events = events;

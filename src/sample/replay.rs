@@ -40,20 +40,34 @@ fn contended_lines(run: &Run, named: &Named) -> Vec<ContendedLine> {
     let mut lines = Map::<_, Vec<LineUse>>::default();
     for (touch, (samples, contended)) in run.tally.cachelines.iter().flat_map(|lines| lines.touches.iter().flatten()) {
         let Some(frame) = named.frame_of.get(&touch.spot).map(|frame| &named.frames[*frame as usize]) else { continue };
-        let (function, code) = (named.functions[frame.function as usize].clone(), frame.offset.unwrap_or(frame.address));
+        let (function, code) =
+            (named.functions[frame.function as usize].clone(), frame.offset.unwrap_or(frame.address));
         let uses = lines.entry(touch.line).or_default();
-        uses.push(LineUse { offset: touch.offset, function, code, store: touch.store, samples: *samples, contended: *contended });
+        uses.push(LineUse {
+            offset: touch.offset,
+            function,
+            code,
+            store: touch.store,
+            samples: *samples,
+            contended: *contended,
+        });
     }
     let line = |(line, mut uses): (super::cachelines::CacheLine, Vec<LineUse>)| {
         uses.sort();
-        ContendedLine { pid: line.pid, address: line.address, contended: uses.iter().map(|used| used.contended).sum(), uses }
+        ContendedLine {
+            pid: line.pid,
+            address: line.address,
+            contended: uses.iter().map(|used| used.contended).sum(),
+            uses,
+        }
     };
     lines.into_iter().map(line).collect()
 }
 
 impl Replay<'_> {
     fn settings(&self, kind: SessionKind) -> Session {
-        let mut settings = self.config.sessions().find(|session| session.kind == kind).cloned().unwrap_or_else(|| Session::of(kind));
+        let mut settings =
+            self.config.sessions().find(|session| session.kind == kind).cloned().unwrap_or_else(|| Session::of(kind));
         settings.symbols = self.symbols.or(settings.symbols);
         settings.for_recording(self.top, self.firmware.clone())
     }
@@ -73,27 +87,37 @@ impl Replay<'_> {
             return Ok(runs);
         }
         let mut lines = CacheLines::default();
-        for (line, hits) in runs.into_iter().filter_map(|(_, run)| run.tally.cachelines).flat_map(|lines| lines.contended) {
+        for (line, hits) in
+            runs.into_iter().filter_map(|(_, run)| run.tally.cachelines).flat_map(|lines| lines.contended)
+        {
             *lines.contended.entry(line).or_default() += hits;
         }
         Ok(pass(Some(&lines.narrowed(self.settings(SessionKind::Memory).top()))))
     }
 
     pub fn run(&self) -> Result<Replayed, String> {
-        let directory = Arc::new(Directory::new(Arc::new(Tree::new(Err(Problem::unsupported("this is a recording", "run the agent"))))));
+        let directory = Arc::new(Directory::new(Arc::new(Tree::new(Err(Problem::unsupported(
+            "this is a recording",
+            "run the agent",
+        ))))));
         let mut config = self.config.clone();
         config.cgroups.include.get_or_insert_with(|| OneOrMany("/**".parse().into_iter().collect()));
         config.limits.new_series_per_hour = usize::MAX;
         let (mut replayed, mut runs) = (Replayed::default(), Vec::new());
         for path in self.paths {
-            runs.extend(self.runs(path, &directory.tree, &mut replayed).map_err(|reason| format!("{}: {reason}", path.display()))?);
+            runs.extend(
+                self.runs(path, &directory.tree, &mut replayed)
+                    .map_err(|reason| format!("{}: {reason}", path.display()))?,
+            );
         }
         let runs = Run::merge(runs);
         let settings = Settings { symfs: Some(self.symfs.clone()), ..Settings::live(&config) };
         let (mut symbolizer, alone) = (Symbolizer::new(Arc::new(Host::under("/".as_ref())), settings), runs.len() == 1);
         for (event, mut run) in runs {
-            let (name, settings) = (if alone { "replay".into() } else { format!("replay/{event}") }, self.settings(run.style.kind));
-            let named = Named::of(&mut run, Map::default(), settings.symbols.unwrap_or(config.symbols), &mut symbolizer);
+            let (name, settings) =
+                (if alone { "replay".into() } else { format!("replay/{event}") }, self.settings(run.style.kind));
+            let named =
+                Named::of(&mut run, Map::default(), settings.symbols.unwrap_or(config.symbols), &mut symbolizer);
             for line in contended_lines(&run, &named) {
                 line.join(&mut replayed.lines);
             }

@@ -38,7 +38,18 @@ pub struct Run {
 impl Run {
     pub fn new(style: Style, tally: Tally) -> Self {
         let (measures, places, leaves, duration, problems) = Default::default();
-        Self { style, tally, measures, places, leaves, start: SystemTime::now(), duration, problems, kernel_changed: false, recorded_kernel: None }
+        Self {
+            style,
+            tally,
+            measures,
+            places,
+            leaves,
+            start: SystemTime::now(),
+            duration,
+            problems,
+            kernel_changed: false,
+            recorded_kernel: None,
+        }
     }
 
     /// Takes in another recording's run of the same event.
@@ -53,7 +64,11 @@ impl Run {
         };
         let callers: Map<_, _> = other.tally.callers.iter().map(|(callers, id)| (*id, callers)).collect();
         for (key, weights) in &other.tally.cells {
-            let stack: Vec<_> = [&key.spot].into_iter().chain(callers.get(&key.callers).into_iter().copied().flatten()).map(spot).collect();
+            let stack: Vec<_> = [&key.spot]
+                .into_iter()
+                .chain(callers.get(&key.callers).into_iter().copied().flatten())
+                .map(spot)
+                .collect();
             self.tally.add(key.leaf + leaves, &stack, weights);
         }
         if let Some(touches) = self.tally.cachelines.as_mut().and_then(|lines| lines.touches.as_mut()) {
@@ -62,8 +77,18 @@ impl Run {
         }
         self.tally.samples += other.tally.samples;
         other.tally.dropped.iter().for_each(|(reason, count)| self.tally.drop(reason, *count));
-        self.measures.extend(other.measures.into_iter().map(|measure| Measure { leaf: measure.leaf.map(|leaf| leaf + leaves), ..measure }));
-        self.places.extend(other.places.into_iter().map(|place| if matches!(place, Place::Kernel) { Place::Opaque("[kernel]".into()) } else { place }));
+        self.measures.extend(
+            other
+                .measures
+                .into_iter()
+                .map(|measure| Measure { leaf: measure.leaf.map(|leaf| leaf + leaves), ..measure }),
+        );
+        self.places.extend(
+            other
+                .places
+                .into_iter()
+                .map(|place| if matches!(place, Place::Kernel) { Place::Opaque("[kernel]".into()) } else { place }),
+        );
         self.leaves.extend(other.leaves);
         self.problems.extend(other.problems);
         self.duration += other.duration;

@@ -45,7 +45,11 @@ fn thread_time() -> Duration {
 
 /// The growth of each time. A cgroup that is new, or was made anew, began at zero.
 fn growth(now: &Map<Text, Duration>, before: &Map<Text, Duration>) -> Map<Text, Duration> {
-    now.iter().map(|(path, time)| (path.clone(), before.get(path).and_then(|before| time.checked_sub(*before)).unwrap_or(*time))).collect()
+    now.iter()
+        .map(|(path, time)| {
+            (path.clone(), before.get(path).and_then(|before| time.checked_sub(*before)).unwrap_or(*time))
+        })
+        .collect()
 }
 
 pub struct Schedule {
@@ -98,7 +102,11 @@ impl Schedule {
     }
 
     fn throttled_times(&self) -> Map<Text, Duration> {
-        if self.settings.kind == SessionKind::Runqueue { self.times(|path| self.node.directory.tree.throttled_time(path)) } else { Map::default() }
+        if self.settings.kind == SessionKind::Runqueue {
+            self.times(|path| self.node.directory.tree.throttled_time(path))
+        } else {
+            Map::default()
+        }
     }
 
     fn depth(&self) -> SymbolDepth {
@@ -131,7 +139,9 @@ impl Schedule {
             self.sleep(Some(feed), left.min(feed.tick()));
             let (places, opened, depth) = (feed.poll(), opened.clone(), self.depth());
             if !places.is_empty() {
-                self.namer.ask(move |symbolizer| opened.lock().extend(places.iter().map(|(id, place)| (*id, symbolizer.open(place, depth)))));
+                self.namer.ask(move |symbolizer| {
+                    opened.lock().extend(places.iter().map(|(id, place)| (*id, symbolizer.open(place, depth))))
+                });
             }
             if thread_time() > allowed {
                 return false;
@@ -142,7 +152,10 @@ impl Schedule {
 
     fn run_once(&self, carried: &mut Carried) {
         if carried.feed.is_none() && carried.is_behind() {
-            let problem = Problem::degraded("a run was skipped, since the last two still wait for their names", "lengthen `every`, or use `symbols: elf`");
+            let problem = Problem::degraded(
+                "a run was skipped, since the last two still wait for their names",
+                "lengthen `every`, or use `symbols: elf`",
+            );
             return self.publisher.lock().idle(Some("skipped"), problem, true);
         }
         let mut feed = match carried.feed.take().map_or_else(|| open(&self.node, &self.config, &self.settings), Ok) {
@@ -153,7 +166,8 @@ impl Schedule {
                 return self.publisher.lock().idle(Some(result), problem, busy);
             }
         };
-        let (started, start, throttled, opened) = (Instant::now(), SystemTime::now(), self.throttled_times(), Arc::default());
+        let (started, start, throttled, opened) =
+            (Instant::now(), SystemTime::now(), self.throttled_times(), Arc::default());
         let cpu_times = carried.cpu_times.take().or_else(|| self.cpu_times(&*feed));
         self.publisher.lock().opened(feed.style(), feed.problems());
         let mut within_budget = self.drain(&mut *feed, started + self.settings.duration(), &opened);
@@ -162,18 +176,27 @@ impl Schedule {
         while continuous && within_budget && carried.is_behind() && !self.is_interrupted() {
             within_budget = self.drain(&mut *feed, Instant::now() + self.settings.duration(), &opened);
         }
-        let goes_on = feed.keeps_its_place() || (continuous && within_budget && !self.is_interrupted() && feed.is_whole());
+        let goes_on =
+            feed.keeps_its_place() || (continuous && within_budget && !self.is_interrupted() && feed.is_whole());
         if !goes_on {
             feed.stop();
         }
         let duration = started.elapsed();
         carried.cpu_times = self.cpu_times(&*feed);
-        let cpu = carried.cpu_times.as_ref().zip(cpu_times.as_ref()).map(|(now, before)| growth(now, before)).unwrap_or_default();
+        let cpu = carried
+            .cpu_times
+            .as_ref()
+            .zip(cpu_times.as_ref())
+            .map(|(now, before)| growth(now, before))
+            .unwrap_or_default();
         let clocks = Clocks { cpu, throttled: growth(&self.throttled_times(), &throttled) };
         let mut run = Run { start, duration, ..feed.harvest() };
         if !within_budget {
             run.tally.drop("cpu_budget", 1);
-            run.problems.push(Problem::degraded("the last run ended early, having used its CPU budget", "raise `cpu_budget`, or narrow the session"));
+            run.problems.push(Problem::degraded(
+                "the last run ended early, having used its CPU budget",
+                "raise `cpu_budget`, or narrow the session",
+            ));
         }
         carried.feed = Some(feed).filter(|_| goes_on);
         self.publish(run, clocks, opened, carried.unnamed.clone());

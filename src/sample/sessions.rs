@@ -50,11 +50,14 @@ impl Sessions {
 
     /// Takes on a config. A session that it leaves as it was goes on, and one that it changes keeps its totals.
     pub fn apply(&mut self, config: &Config) -> io::Result<()> {
-        let shared = |config: &Config| (config.cgroups.clone(), config.symbols, config.event_files.clone(), config.limits.clone());
+        let shared = |config: &Config| {
+            (config.cgroups.clone(), config.symbols, config.event_files.clone(), config.limits.clone())
+        };
         let same = shared(config) == shared(&std::mem::replace(&mut self.config, config.clone()));
         let settings = Settings::live(config);
         self.namer.ask(move |symbolizer| symbolizer.settings = settings);
-        let is_kept = |old: &Running| (same || old.settings.path.is_some()) && config.sessions().any(|new| *new == old.settings);
+        let is_kept =
+            |old: &Running| (same || old.settings.path.is_some()) && config.sessions().any(|new| *new == old.settings);
         let (mut kept, ended): (Vec<_>, Vec<_>) = self.running.drain(..).partition(is_kept);
         ended.iter().for_each(Running::stop);
         // The old events are closed first, since SPE allows only one on each CPU.
@@ -62,7 +65,10 @@ impl Sessions {
         for settings in config.sessions().filter(|settings| applies(&self.node, settings)) {
             let running = match kept.iter().position(|old| old.settings == *settings) {
                 Some(index) => kept.swap_remove(index),
-                None => self.start(settings, ended.iter().find(|old| old.1.name() == settings.name()).map(|old| old.2.clone()))?,
+                None => self.start(
+                    settings,
+                    ended.iter().find(|old| old.1.name() == settings.name()).map(|old| old.2.clone()),
+                )?,
             };
             self.running.push(running);
         }
@@ -71,8 +77,14 @@ impl Sessions {
 
     fn start(&self, settings: &Session, publisher: Option<Arc<Mutex<Publisher>>>) -> io::Result<Running> {
         let publisher = publisher.inspect(|publisher| publisher.lock().configure(settings, &self.config));
-        let publisher = publisher.unwrap_or_else(|| Arc::new(Mutex::new(Publisher::new(settings.name(), self.node.directory.clone(), settings, &self.config))));
-        let controls = Arc::new(Controls { bell: Bell::new()?, stop: AtomicBool::new(false), paused: AtomicBool::new(self.paused) });
+        let publisher = publisher.unwrap_or_else(|| {
+            Arc::new(Mutex::new(Publisher::new(settings.name(), self.node.directory.clone(), settings, &self.config)))
+        });
+        let controls = Arc::new(Controls {
+            bell: Bell::new()?,
+            stop: AtomicBool::new(false),
+            paused: AtomicBool::new(self.paused),
+        });
         let schedule = Schedule {
             node: self.node.clone(),
             config: self.config.clone(),

@@ -38,7 +38,12 @@ pub struct Places {
 
 impl Default for Places {
     fn default() -> Self {
-        let all = vec![Place::Opaque("[unknown]".into()), Place::Kernel, Place::Opaque("[guest]".into()), Place::Opaque("[stack]".into())];
+        let all = vec![
+            Place::Opaque("[unknown]".into()),
+            Place::Kernel,
+            Place::Opaque("[guest]".into()),
+            Place::Opaque("[stack]".into()),
+        ];
         Self { hit: vec![true; all.len()], all, fresh: Vec::new() }
     }
 }
@@ -112,13 +117,20 @@ impl Space {
             regions.extend((from < start).then_some((from, (start, origin))));
         }
         let anonymous = mapping.is_anonymous();
-        regions.insert(start, (end, Arc::new(Origin { mapping: Arc::new(mapping), anonymous, place: AtomicU32::new(NOWHERE) })));
+        regions.insert(
+            start,
+            (end, Arc::new(Origin { mapping: Arc::new(mapping), anonymous, place: AtomicU32::new(NOWHERE) })),
+        );
     }
 
     /// The range that holds an address.
     #[inline]
     pub fn find(&self, address: u64) -> Option<(u64, u64, &Origin)> {
-        self.0.range(..=address).next_back().filter(|(_, region)| address < region.0).map(|(start, region)| (*start, region.0, &*region.1))
+        self.0
+            .range(..=address)
+            .next_back()
+            .filter(|(_, region)| address < region.0)
+            .map(|(start, region)| (*start, region.0, &*region.1))
     }
 }
 
@@ -134,7 +146,9 @@ mod tests {
             let (parent, before) = (space.clone(), model);
             space.map(Mapping { start: start as u64, end: end as u64, offset, ..Mapping::default() });
             model.iter_mut().take(end).skip(start).for_each(|slot| *slot = Some(offset));
-            let read = |space: &Space| std::array::from_fn(|address| space.find(address as u64).map(|found| found.2.mapping.offset));
+            let read = |space: &Space| {
+                std::array::from_fn(|address| space.find(address as u64).map(|found| found.2.mapping.offset))
+            };
             assert_eq!((read(&space), read(&parent)), (model, before));
         }
     }

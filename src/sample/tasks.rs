@@ -61,7 +61,21 @@ impl Tasks {
         let (processes, threads, exits, coming_execs, recent, places) = Default::default();
         let (scope, leaves, per_cpu) = (settings.scope(), Leaves::new(tree.clone()), settings.per(Per::Cpu));
         let (wanted, cpus) = (scope.processes, scope.cpus);
-        Self { host, tree, wanted, cpus, per_cpu, processes, threads, exits, coming_execs, recent, denied: false, places, leaves }
+        Self {
+            host,
+            tree,
+            wanted,
+            cpus,
+            per_cpu,
+            processes,
+            threads,
+            exits,
+            coming_execs,
+            recent,
+            denied: false,
+            places,
+            leaves,
+        }
     }
 
     pub fn tree(&self) -> &Tree {
@@ -125,7 +139,8 @@ impl Tasks {
         self.threads.insert(child.tid, Thread { pid: Some(child.pid), maker: Some(parent.tid), ..Thread::default() });
         if child.pid != parent.pid {
             let chosen = self.is_chosen(parent.pid).then_some(true);
-            let process = Process { space: Some(self.space(parent.pid).clone()), parent: Some(parent.pid), jit: None, chosen };
+            let process =
+                Process { space: Some(self.space(parent.pid).clone()), parent: Some(parent.pid), jit: None, chosen };
             self.processes.insert(child.pid, process);
             self.recent = Recent::default();
         }
@@ -150,14 +165,18 @@ impl Tasks {
                 let info = |pid| self.host.as_ref()?.process(pid);
                 let mut lineage = std::iter::successors(info(pid), |process| info(process.parent)).take(MAX_ANCESTORS);
                 self.wanted.contains(&config::Process::Pid(pid))
-                    || lineage.any(|process| self.wanted.iter().any(|wanted| wanted.matches(process.pid, &process.name)))
+                    || lineage
+                        .any(|process| self.wanted.iter().any(|wanted| wanted.matches(process.pid, &process.name)))
             })
     }
 
     /// A thread with its process. The process is 0 if it is not known.
     pub fn task(&mut self, tid: Pid) -> Task {
         let pid = &mut self.threads.entry(tid).or_default().pid;
-        Task { pid: *pid.get_or_insert_with(|| self.host.as_ref().and_then(|host| host.process_of(tid)).unwrap_or(0)), tid }
+        Task {
+            pid: *pid.get_or_insert_with(|| self.host.as_ref().and_then(|host| host.process_of(tid)).unwrap_or(0)),
+            tid,
+        }
     }
 
     fn cgroup(&mut self, tid: Pid, depth: usize) -> Option<Text> {
@@ -174,7 +193,9 @@ impl Tasks {
     /// Whom a sample counts for. `None` if the session leaves it out.
     #[inline]
     pub fn leaf(&mut self, task: Option<Task>, cgroup: Option<CgroupId>, cpu: Option<CpuId>) -> Option<LeafId> {
-        if !self.is_chosen(task.map_or(0, |task| task.pid)) || self.cpus.as_ref().zip(cpu).is_some_and(|(cpus, cpu)| !cpus.contains(cpu)) {
+        if !self.is_chosen(task.map_or(0, |task| task.pid))
+            || self.cpus.as_ref().zip(cpu).is_some_and(|(cpus, cpu)| !cpus.contains(cpu))
+        {
             return None;
         }
         let part = cpu.filter(|_| self.per_cpu).map(|cpu| cpu.0);
@@ -232,7 +253,8 @@ mod tests {
     fn a_reused_pid_and_an_exec_never_keep_the_old_code() {
         let mut tasks = Tasks::new(None, Arc::new(Tree::new(Err(Problem::paused()))), &config::Session::default());
         let task = |pid| Task { pid, tid: pid };
-        let file = |path: &str| Mapping { start: 0x1000, end: 0x2000, offset: 0x40, path: path.into(), ..Mapping::default() };
+        let file =
+            |path: &str| Mapping { start: 0x1000, end: 0x2000, offset: 0x40, path: path.into(), ..Mapping::default() };
         let place = |tasks: &mut Tasks, pid| tasks.spot(Some(task(pid)), CpuMode::User, 0x1008).place;
         tasks.map(1, file("/sh"));
         tasks.fork(task(2), task(1));

@@ -34,7 +34,11 @@ impl Budget {
     /// The last quarter is kept for hot functions.
     fn spend(&mut self, series: usize, hot: bool) -> bool {
         let allowed = self.left - series as f64 >= if hot { 0.0 } else { self.per_hour / 4.0 };
-        if allowed { self.left -= series as f64 } else { self.refused += 1 }
+        if allowed {
+            self.left -= series as f64
+        } else {
+            self.refused += 1
+        }
         allowed
     }
 }
@@ -89,8 +93,14 @@ mod tests {
     use super::*;
 
     fn run(top: &mut TopN, budget: &mut Budget, shares: &[(&str, f64)]) -> String {
-        let functions: Vec<_> = shares.iter().map(|(name, _)| Function { name: (*name).into(), module: "m".into() }).collect();
-        top.update(&functions.iter().zip(shares).map(|(function, share)| (function, share.1)).collect::<Vec<_>>(), 2, 3, budget);
+        let functions: Vec<_> =
+            shares.iter().map(|(name, _)| Function { name: (*name).into(), module: "m".into() }).collect();
+        top.update(
+            &functions.iter().zip(shares).map(|(function, share)| (function, share.1)).collect::<Vec<_>>(),
+            2,
+            3,
+            budget,
+        );
         functions.iter().filter(|function| top.contains(function)).map(|function| &*function.name).collect()
     }
 

@@ -46,7 +46,10 @@ impl Backlog {
             Chunk::Bytes(bytes) => self.buffer = bytes,
             Chunk::File(file, offset, len) => {
                 if len > WINDOW {
-                    self.chunks.push_front((position.saturating_add(WINDOW), Chunk::File(file.clone(), offset + WINDOW, len - WINDOW)));
+                    self.chunks.push_front((
+                        position.saturating_add(WINDOW),
+                        Chunk::File(file.clone(), offset + WINDOW, len - WINDOW),
+                    ));
                 }
                 self.buffer.resize(len.min(WINDOW) as usize, 0);
                 if file.read_exact_at(&mut self.buffer, offset).is_err() {
@@ -113,7 +116,8 @@ impl Trace {
             return;
         }
         let mut owner: Option<(Option<Pid>, Option<Task>, Option<LeafId>)> = None;
-        let (dialect, running, thread, cpu, has_context) = (&self.dialect, self.running, self.thread, self.cpu, &mut self.has_context);
+        let (dialect, running, thread, cpu, has_context) =
+            (&self.dialect, self.running, self.thread, self.cpu, &mut self.has_context);
         let mut count = |time: u64, record: &Record| {
             let context = record.get(Field::Context).map(|tid| tid as Pid).or(thread);
             // Without a time, a record cannot be placed between two switches.
@@ -126,7 +130,11 @@ impl Trace {
                 (tid, task, sink.tasks.leaf(task, None, cpu).filter(|_| !(sink.skip_idle && tid == Some(0))))
             });
             if let Some(leaf) = leaf {
-                let spot = sink.tasks.spot(task, if record.in_kernel() { CpuMode::Kernel } else { CpuMode::User }, record.pc());
+                let spot = sink.tasks.spot(
+                    task,
+                    if record.in_kernel() { CpuMode::Kernel } else { CpuMode::User },
+                    record.pc(),
+                );
                 memory::count(sink.tally, leaf, task.map_or(0, |task| task.pid), &[spot], &dialect.access(record));
             }
         };
@@ -136,7 +144,11 @@ impl Trace {
         loop {
             let mut bytes = &self.backlog.buffer[self.backlog.range.clone()];
             while let Some(record) = self.decoder.next(&mut bytes) {
-                let time = self.time.as_ref().zip(record.get(Field::Time)).map_or(u64::MAX, |(time, ticks)| time.nanoseconds(ticks));
+                let time = self
+                    .time
+                    .as_ref()
+                    .zip(record.get(Field::Time))
+                    .map_or(u64::MAX, |(time, ticks)| time.nanoseconds(ticks));
                 if !due(time) {
                     self.held = Some((time, record));
                     break;

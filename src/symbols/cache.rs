@@ -37,7 +37,8 @@ impl Cache {
 
     /// A table that is larger than the whole budget is not kept, and evicts nothing.
     pub fn insert(&mut self, key: Key, functions: Option<Arc<Functions>>, budget: usize) {
-        let bytes = OVERHEAD + functions.as_ref().map_or(0, |functions| functions.table.bytes() + size_of_val(&*functions.segments));
+        let bytes = OVERHEAD
+            + functions.as_ref().map_or(0, |functions| functions.table.bytes() + size_of_val(&*functions.segments));
         if let Some(left) = budget.checked_sub(bytes) {
             self.shrink(left);
             self.clock += 1;

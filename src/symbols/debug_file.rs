@@ -17,7 +17,10 @@ const MAX_CHECKED: u64 = 1 << 30;
 fn debuglink(elf: &Elf) -> Option<(PathBuf, u32)> {
     let link = elf.content_within(elf.section(".gnu_debuglink")?, 4096)?;
     let name = Reader(&link).c_string();
-    Some((Path::new(OsStr::from_bytes(name)).file_name()?.into(), Reader::at(&link, (name.len() + 1).next_multiple_of(4)).u32()?))
+    Some((
+        Path::new(OsStr::from_bytes(name)).file_name()?.into(),
+        Reader::at(&link, (name.len() + 1).next_multiple_of(4)).u32()?,
+    ))
 }
 
 fn crc(image: &Image) -> u32 {
@@ -30,7 +33,10 @@ fn crc(image: &Image) -> u32 {
 pub fn find(elf: &Elf, debug_dirs: &[PathBuf]) -> Option<Image> {
     let link = debuglink(elf);
     let folder = elf.image.path.parent().unwrap_or(Path::new("/"));
-    let by_id = elf.build_id.as_ref().map(|id| PathBuf::from(format!(".build-id/{}/{}.debug", hex::encode(&id[..1]), hex::encode(&id[1..]))));
+    let by_id = elf
+        .build_id
+        .as_ref()
+        .map(|id| PathBuf::from(format!(".build-id/{}/{}.debug", hex::encode(&id[..1]), hex::encode(&id[1..]))));
     let names = || link.iter().map(|link| &link.0);
     let mirrored = names().map(|name| folder.strip_prefix("/").unwrap_or(folder).join(name));
     let in_debug_dir: Vec<_> = by_id.into_iter().chain(mirrored).chain(names().cloned()).collect();
@@ -42,10 +48,18 @@ pub fn find(elf: &Elf, debug_dirs: &[PathBuf]) -> Option<Image> {
         (Some(id), Some(debug)) => debug.build_id.as_ref() == Some(id),
         (None, _) => image.size() <= MAX_CHECKED && link.as_ref().is_some_and(|link| link.1 == crc(image)),
     };
-    let accept = |file| Image::of_file(file, PathBuf::new(), None).ok().filter(|image| image.key != elf.image.key && matches(image));
+    let accept = |file| {
+        Image::of_file(file, PathBuf::new(), None).ok().filter(|image| image.key != elf.image.key && matches(image))
+    };
     // The operator's folders may hold symlinks to anywhere. Only the part that a container chose must not climb.
     let plain = |path: &&PathBuf| path.components().all(|part| matches!(part, std::path::Component::Normal(_)));
-    let in_folder = |folder: &Path| in_debug_dir.iter().filter(plain).find_map(|path| accept(super::root::open_regular(&folder.join(path)).ok()?));
+    let in_folder = |folder: &Path| {
+        in_debug_dir.iter().filter(plain).find_map(|path| accept(super::root::open_regular(&folder.join(path)).ok()?))
+    };
     let in_root = |root: &Root| in_own_root.iter().find_map(|path| accept(root.open(path).ok()?));
-    debug_dirs.iter().find_map(|folder| in_folder(folder)).or_else(|| in_root(elf.image.root.as_ref()?)).or_else(|| in_folder(SYSTEM.as_ref()))
+    debug_dirs
+        .iter()
+        .find_map(|folder| in_folder(folder))
+        .or_else(|| in_root(elf.image.root.as_ref()?))
+        .or_else(|| in_folder(SYSTEM.as_ref()))
 }

@@ -23,8 +23,9 @@ pub fn demangle(name: &Text) -> Text {
     let rust = rustc_demangle::try_demangle(bare).ok().filter(|_| bare.starts_with("_R") || bare.contains("17h"));
     let done = match rust {
         Some(rust) => write!(out, "{rust:#}").is_ok(),
-        None if bare.starts_with("_Z") => cpp_demangle::Symbol::new(bare)
-            .is_ok_and(|symbol| symbol.structured_demangle(&mut out, &cpp_demangle::DemangleOptions::new().no_return_type()).is_ok()),
+        None if bare.starts_with("_Z") => cpp_demangle::Symbol::new(bare).is_ok_and(|symbol| {
+            symbol.structured_demangle(&mut out, &cpp_demangle::DemangleOptions::new().no_return_type()).is_ok()
+        }),
         None => false,
     };
     if done { (out.0 + suffix).into() } else { name.clone() }

@@ -32,7 +32,8 @@ fn decode(arch: Arch, code: &[u8]) -> Option<(usize, String)> {
 pub fn disassemble(arch: Arch, mut code: &[u8], mut address: u64) -> impl Iterator<Item = Instruction> {
     std::iter::from_fn(move || {
         let (len, text) = decode(arch, code)?;
-        let instruction = Instruction { file_address: address, bytes: hex::encode(code.split_off(..len)?), text, line: None };
+        let instruction =
+            Instruction { file_address: address, bytes: hex::encode(code.split_off(..len)?), text, line: None };
         address = address.wrapping_add(len as u64);
         Some(instruction)
     })
@@ -47,7 +48,10 @@ mod tests {
         let mut rng = fastrand::Rng::with_seed(6);
         let code: Vec<u8> = std::iter::repeat_with(|| rng.u8(..)).take(200_000).collect();
         for arch in [Arch::X86_64, Arch::Arm64] {
-            assert_eq!(disassemble(arch, &code, 0).map(|instruction| instruction.bytes).collect::<String>(), hex::encode(&code));
+            assert_eq!(
+                disassemble(arch, &code, 0).map(|instruction| instruction.bytes).collect::<String>(),
+                hex::encode(&code)
+            );
         }
     }
 }

@@ -37,7 +37,9 @@ fn first_line(context: &Context<Slice>, address: u64, mut die: gimli::UnitOffset
         if let Some(line) = entry.attr_value(gimli::DW_AT_decl_line) {
             return line.udata_value()?.try_into().ok();
         }
-        let AttributeValue::UnitRef(next) = entry.attr_value(gimli::DW_AT_abstract_origin).or(entry.attr_value(gimli::DW_AT_specification))? else {
+        let AttributeValue::UnitRef(next) =
+            entry.attr_value(gimli::DW_AT_abstract_origin).or(entry.attr_value(gimli::DW_AT_specification))?
+        else {
             return None;
         };
         die = next;
@@ -70,7 +72,8 @@ pub fn add_lines(image: &Image, debug_dirs: &[PathBuf], limit: u64, symbols: &mu
     if sections.iter().flatten().fold(0u64, |total, section| total.saturating_add(elf.size_of(section))) > limit {
         return Err(TooLarge);
     }
-    let contents = sections.map(|section| section.and_then(|section| elf.content_within(section, limit)).unwrap_or_default());
+    let contents =
+        sections.map(|section| section.and_then(|section| elf.content_within(section, limit)).unwrap_or_default());
     let content = |id| NEEDED.iter().position(|needed| *needed == id).map_or(&[][..], |index| &contents[index]);
     let dwarf = gimli::Dwarf::load(|id| Ok::<_, gimli::Error>(Slice::new(content(id), LittleEndian)));
     if let Ok(context) = dwarf.and_then(Context::from_dwarf) {

@@ -83,8 +83,12 @@ pub struct Elf<'a> {
 /// The GNU build id among some notes.
 pub fn build_id(notes: &[u8], align: u64) -> Option<Vec<u8>> {
     let mut notes = NoteIterator::<elf::FileHeader64<Le>>::new(LE, align, notes).ok()?;
-    let is_id = |note: &object::read::elf::Note<_>| note.name() == elf::ELF_NOTE_GNU && note.n_type(LE) == elf::NT_GNU_BUILD_ID;
-    std::iter::from_fn(|| notes.next().ok()?).find(is_id).map(|note| note.desc().to_vec()).filter(|id| (2..=64).contains(&id.len()))
+    let is_id =
+        |note: &object::read::elf::Note<_>| note.name() == elf::ELF_NOTE_GNU && note.n_type(LE) == elf::NT_GNU_BUILD_ID;
+    std::iter::from_fn(|| notes.next().ok()?)
+        .find(is_id)
+        .map(|note| note.desc().to_vec())
+        .filter(|id| (2..=64).contains(&id.len()))
 }
 
 fn table<T: pod::Pod>(image: &Image, offset: u64, count: u64) -> impl Iterator<Item = T> {
@@ -105,7 +109,12 @@ impl<'a> Elf<'a> {
         for program in table::<H::ProgramHeader>(image, header.e_phoff(LE).into(), header.e_phnum(LE).into()) {
             let ((offset, size), address) = (program.file_range(LE), program.p_vaddr(LE).into());
             match program.p_type(LE) {
-                elf::PT_LOAD => segments.push(Segment { offset, address, size, executable: program.p_flags(LE).contains(elf::PF_X) }),
+                elf::PT_LOAD => segments.push(Segment {
+                    offset,
+                    address,
+                    size,
+                    executable: program.p_flags(LE).contains(elf::PF_X),
+                }),
                 elf::PT_NOTE => notes.push((offset, size, program.p_align(LE).into())),
                 _ => {}
             }
@@ -128,20 +137,39 @@ impl<'a> Elf<'a> {
             let (executable, compressed) = (flags.contains(elf::SHF_EXECINSTR), flags.contains(elf::SHF_COMPRESSED));
             Section { name, holds, address: header.sh_addr(LE).into(), offset, size, link, executable, compressed }
         };
-        let sections: Vec<_> = table(image, header.e_shoff(LE).into(), header.e_shnum(LE).into()).map(section).collect();
-        let names = sections.get(usize::from(header.e_shstrndx(LE).0)).and_then(|names| image.read_within(names.offset, names.size, 4 << 20));
-        let build_id = notes.iter().take(32).find_map(|(offset, size, align)| build_id(&image.read_within(*offset, *size, MAX_NOTES)?, *align));
+        let sections: Vec<_> =
+            table(image, header.e_shoff(LE).into(), header.e_shnum(LE).into()).map(section).collect();
+        let names = sections
+            .get(usize::from(header.e_shstrndx(LE).0))
+            .and_then(|names| image.read_within(names.offset, names.size, 4 << 20));
+        let build_id = notes
+            .iter()
+            .take(32)
+            .find_map(|(offset, size, align)| build_id(&image.read_within(*offset, *size, MAX_NOTES)?, *align));
         let arch = match header.e_machine(LE) {
             elf::EM_X86_64 => Arch::X86_64,
             elf::EM_AARCH64 => Arch::Arm64,
             elf::EM_ARM => Arch::Arm32,
             _ => Arch::Other,
         };
-        Some(Self { image, arch, wide: header.is_class_64(), segments, sections, names: names.unwrap_or_default(), build_id })
+        Some(Self {
+            image,
+            arch,
+            wide: header.is_class_64(),
+            segments,
+            sections,
+            names: names.unwrap_or_default(),
+            build_id,
+        })
     }
 
     pub fn section(&self, name: &str) -> Option<&Section> {
-        let is_named = |section: &Section| Reader::at(&self.names, section.name).0.strip_prefix(name.as_bytes()).is_some_and(|rest| rest.first() == Some(&0));
+        let is_named = |section: &Section| {
+            Reader::at(&self.names, section.name)
+                .0
+                .strip_prefix(name.as_bytes())
+                .is_some_and(|rest| rest.first() == Some(&0))
+        };
         self.sections.iter().find(|section| section.holds != Holds::Nothing && is_named(section))
     }
 
@@ -151,7 +179,10 @@ impl<'a> Elf<'a> {
 
     /// A section's size once it is decompressed, and how it is stored.
     fn stored(&self, section: &Section) -> Option<(u64, CompressionFormat, u64)> {
-        fn header<C: CompressionHeader<Endian = Le>>(image: &Image, offset: u64) -> Option<(u64, CompressionFormat, u64)> {
+        fn header<C: CompressionHeader<Endian = Le>>(
+            image: &Image,
+            offset: u64,
+        ) -> Option<(u64, CompressionFormat, u64)> {
             let header = table::<C>(image, offset, 1).next()?;
             let format = match header.ch_type(LE) {
                 elf::ELFCOMPRESS_ZLIB => CompressionFormat::Zlib,
@@ -206,16 +237,27 @@ impl<'a> Elf<'a> {
 
     /// The dynamic relocations of a 64-bit file.
     pub fn relocations(&self) -> impl Iterator<Item = Relocation> {
-        let sections = self.sections.iter().filter(|section| section.holds == Holds::Relocations && section.address != 0 && self.wide).take(4);
-        let entries = sections.flat_map(|section| table::<elf::Rela64<Le>>(self.image, section.offset, section.size / 24));
-        entries.map(|rela| Relocation { address: Rela::r_offset(&rela, LE), symbol: Rela::r_sym(&rela, LE, false), addend: Rela::r_addend(&rela, LE) as u64 })
+        let sections = self
+            .sections
+            .iter()
+            .filter(|section| section.holds == Holds::Relocations && section.address != 0 && self.wide)
+            .take(4);
+        let entries =
+            sections.flat_map(|section| table::<elf::Rela64<Le>>(self.image, section.offset, section.size / 24));
+        entries.map(|rela| Relocation {
+            address: Rela::r_offset(&rela, LE),
+            symbol: Rela::r_sym(&rela, LE, false),
+            addend: Rela::r_addend(&rela, LE) as u64,
+        })
     }
 }
 
 /// The address that the file's tables use for the byte at this offset.
 pub fn address_of(segments: &[Segment], offset: u64) -> Option<u64> {
     let holding = segments.iter().filter(|segment| offset.wrapping_sub(segment.offset) < segment.size);
-    holding.max_by_key(|segment| segment.executable).map(|segment| segment.address.wrapping_add(offset.wrapping_sub(segment.offset)))
+    holding
+        .max_by_key(|segment| segment.executable)
+        .map(|segment| segment.address.wrapping_add(offset.wrapping_sub(segment.offset)))
 }
 
 pub fn offset_of(segments: &[Segment], address: u64) -> Option<u64> {

@@ -16,7 +16,9 @@ const MODULE_TEXT: u64 = 22;
 fn pointer(elf: &Elf, section: &Section, word: u64) -> Option<u64> {
     let stored = Reader(&elf.image.read(section.offset.checked_add(8 * word)?, 8)?).u64().filter(|value| *value != 0);
     let address = section.address.checked_add(8 * word)?;
-    stored.or_else(|| elf.relocations().find(|relocation| relocation.address == address).map(|relocation| relocation.addend))
+    stored.or_else(|| {
+        elf.relocations().find(|relocation| relocation.address == address).map(|relocation| relocation.addend)
+    })
 }
 
 /// From Go 1.26 the header no longer says. The start of `.text` would be wrong with cgo, so it is never assumed.
@@ -49,7 +51,11 @@ pub fn add(table: &mut Table, elf: &Elf) -> Option<()> {
         let name = Reader::at(&window.1, (description - window.0) as usize + 4).u32()?;
         let (address, size) = (text.checked_add(start.into())?, end.checked_sub(start)?.into());
         match &names {
-            Some(names) => table.add(address, size, Reader::at(&names[..names.len().min(name as usize + 1024)], name as usize).c_string()),
+            Some(names) => table.add(
+                address,
+                size,
+                Reader::at(&names[..names.len().min(name as usize + 1024)], name as usize).c_string(),
+            ),
             None => table.add_in_file(address, size, name),
         }
     }

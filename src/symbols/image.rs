@@ -47,7 +47,12 @@ impl Image {
     }
 
     pub fn of_bytes(bytes: Vec<u8>) -> Self {
-        Self { key: Key(0, 0, bytes.len() as u64, 0, 0), content: Content::Memory(bytes), path: PathBuf::new(), root: None }
+        Self {
+            key: Key(0, 0, bytes.len() as u64, 0, 0),
+            content: Content::Memory(bytes),
+            path: PathBuf::new(),
+            root: None,
+        }
     }
 
     pub fn size(&self) -> u64 {

@@ -34,18 +34,30 @@ pub fn modules(host: &Host) -> Vec<Range<u64>> {
 
 impl Kallsyms {
     pub fn load(host: &Host) -> Result<Self, Problem> {
-        let hidden = |cause: &str| Problem::degraded(format!("kernel functions show as [unknown]: {cause}"), "grant CAP_SYSLOG, with kernel.kptr_restrict at most 1");
-        let file = std::fs::File::open(host.proc.join("kallsyms")).map_err(|error| hidden(&format!("kallsyms: {error}")))?;
+        let hidden = |cause: &str| {
+            Problem::degraded(
+                format!("kernel functions show as [unknown]: {cause}"),
+                "grant CAP_SYSLOG, with kernel.kptr_restrict at most 1",
+            )
+        };
+        let file =
+            std::fs::File::open(host.proc.join("kallsyms")).map_err(|error| hidden(&format!("kallsyms: {error}")))?;
         let (mut reader, mut line) = (BufReader::with_capacity(64 << 10, file), String::new());
         let (mut table, mut starts, mut marks) = (Table::default(), Vec::new(), [0; 3]);
         while reader.read_line(&mut line).is_ok_and(|len| len > 0) {
             let mut fields = line.trim_end().splitn(3, ' ');
-            if let (Some(Ok(address)), Some(kind), Some(name)) = (fields.next().map(|hex| u64::from_str_radix(hex, 16)), fields.next(), fields.next()) {
+            if let (Some(Ok(address)), Some(kind), Some(name)) =
+                (fields.next().map(|hex| u64::from_str_radix(hex, 16)), fields.next(), fields.next())
+            {
                 starts.push(address);
                 match ["_text", "_stext", "_etext"].iter().position(|mark| *mark == name) {
                     Some(mark) => marks[mark] = address,
                     // `__pfx_` names the padding before a function.
-                    None if "tTwW".contains(kind) && !name.starts_with("__pfx_") && !name.starts_with('$') && !name.ends_with("text_start") => {
+                    None if "tTwW".contains(kind)
+                        && !name.starts_with("__pfx_")
+                        && !name.starts_with('$')
+                        && !name.ends_with("text_start") =>
+                    {
                         table.add(address, 1, name.as_bytes());
                     }
                     None => {}
@@ -92,16 +104,22 @@ mod tests {
     use super::*;
 
     fn load(kallsyms: &str) -> Result<Kallsyms, Problem> {
-        let root = crate::host::fake_root([("proc/kallsyms", kallsyms), ("proc/modules", "ext4 256 0 - Live 0x9000\n")]);
+        let root =
+            crate::host::fake_root([("proc/kallsyms", kallsyms), ("proc/modules", "ext4 256 0 - Live 0x9000\n")]);
         Kallsyms::load(&Host::under(root.path()))
     }
 
     #[test]
     fn a_function_ends_with_its_text_or_module() {
         let table = load("1000 T _stext\n1000 T first\n1100 t last\n1200 T _etext\n9000 t read_dir\t[ext4]\n800000 t bpf_prog_1_x\t[bpf]\n").unwrap();
-        let name = |address| table.find(address).map(|(found, module)| format!("{}{}", found.name, module.unwrap_or_default()));
+        let name = |address| {
+            table.find(address).map(|(found, module)| format!("{}{}", found.name, module.unwrap_or_default()))
+        };
         let names = [0x1000, 0x11ff, 0x1200, 0x90ff, 0x9100, 0x80_0010, 0x90_0000].map(name);
-        assert_eq!(names.each_ref().map(Option::as_deref), [Some("first"), Some("last"), None, Some("read_dir[ext4]"), None, Some("bpf_prog_1_x[bpf]"), None]);
+        assert_eq!(
+            names.each_ref().map(Option::as_deref),
+            [Some("first"), Some("last"), None, Some("read_dir[ext4]"), None, Some("bpf_prog_1_x[bpf]"), None]
+        );
     }
 
     #[test]

@@ -33,7 +33,8 @@ fn has_build(image: &Image, id: &[u8]) -> bool {
 /// Inode numbers are reused and files overwritten in place, so the file must also be older than the mapping.
 fn is_mapped_file(file: &File, mapping: &Mapping) -> bool {
     file.metadata().is_ok_and(|metadata| {
-        let changed = SystemTime::UNIX_EPOCH + Duration::new(metadata.ctime().max(0) as u64, metadata.ctime_nsec() as u32);
+        let changed =
+            SystemTime::UNIX_EPOCH + Duration::new(metadata.ctime().max(0) as u64, metadata.ctime_nsec() as u32);
         // A copy can keep an old modification time, but not an old change time. Unlinking changes that too.
         let written = if metadata.nlink() == 0 { metadata.modified().unwrap_or(changed).min(changed) } else { changed };
         let rewritten = mapping.mapped.is_some_and(|mapped| written > mapped && written <= SystemTime::now());
@@ -55,8 +56,11 @@ pub fn live(host: &Host, lineage: &[Pid], mapping: &Mapping) -> io::Result<Image
     // These links reach even a deleted file. The first needs CAP_CHECKPOINT_RESTORE.
     let links = [format!("map_files/{:x}-{:x}", mapping.start, mapping.end), "exe".into()];
     let roots = own.clone().into_iter().chain(lineage.iter().skip(1).filter_map(|pid| root_of(*pid).ok()));
-    let found = roots.chain(std::iter::once_with(|| Root::new("/".as_ref()).map(Arc::new)).flatten()).find_map(|root| attempt(root.open(path), Some(root)));
-    let found = found.or_else(|| links.iter().find_map(|link| attempt(open_regular(&host.process_file(pid, link)), own.clone())));
+    let found = roots
+        .chain(std::iter::once_with(|| Root::new("/".as_ref()).map(Arc::new)).flatten())
+        .find_map(|root| attempt(root.open(path), Some(root)));
+    let found = found
+        .or_else(|| links.iter().find_map(|link| attempt(open_regular(&host.process_file(pid, link)), own.clone())));
     found.ok_or_else(|| if denied { ErrorKind::PermissionDenied } else { ErrorKind::NotFound }.into())
 }
 
@@ -66,7 +70,9 @@ pub fn recorded(symfs: &Path, mapping: &Mapping) -> io::Result<Image> {
     let file = root.open(path).or_else(|_| open_regular(&symfs.join(path.strip_prefix("/").unwrap_or(path))))?;
     let image = Image::of_file(file, path.into(), Some(root))?;
     match &mapping.file {
-        FileId::Build(id) if !has_build(&image, id) => Err(io::Error::new(ErrorKind::InvalidData, "its build id differs from the recorded one")),
+        FileId::Build(id) if !has_build(&image, id) => {
+            Err(io::Error::new(ErrorKind::InvalidData, "its build id differs from the recorded one"))
+        }
         _ if path != mapping.path && !matches!(mapping.file, FileId::Build(_)) => Err(ErrorKind::NotFound.into()),
         _ => Ok(image),
     }
@@ -74,7 +80,10 @@ pub fn recorded(symfs: &Path, mapping: &Mapping) -> io::Result<Image> {
 
 /// All 64-bit processes share the vdso, so ours serves. A recording's must have the same build id.
 pub fn vdso(mapping: &Mapping, recorded: bool) -> Option<Image> {
-    let own = Host::own_mappings().into_iter().find(|own| own.path == mapping.path).filter(|_| mapping.start > u32::MAX.into())?;
+    let own = Host::own_mappings()
+        .into_iter()
+        .find(|own| own.path == mapping.path)
+        .filter(|_| mapping.start > u32::MAX.into())?;
     let mut bytes = vec![0; (own.end - own.start) as usize];
     File::open("/proc/self/mem").ok()?.read_exact_at(&mut bytes, own.start).ok()?;
     let image = Image::of_bytes(bytes);
@@ -83,10 +92,15 @@ pub fn vdso(mapping: &Mapping, recorded: bool) -> Option<Image> {
 
 /// A live process's perf map. One left by an earlier holder of the pid, or written by another user, is not its own.
 pub fn perf_map(host: &Host, pid: Pid) -> Option<File> {
-    let file = Root::new(&host.process_file(pid, "root")).ok()?.open(format!("/tmp/perf-{}.map", host.own_pid(pid)?).as_ref()).ok()?;
+    let file = Root::new(&host.process_file(pid, "root"))
+        .ok()?
+        .open(format!("/tmp/perf-{}.map", host.own_pid(pid)?).as_ref())
+        .ok()?;
     let (metadata, owner) = (file.metadata().ok()?, host.user_of(pid)?);
     let uptime = Duration::try_from(rustix::time::clock_gettime(rustix::time::ClockId::Boottime)).ok()?;
-    let age = uptime.saturating_sub(Duration::from_millis(host.process(pid)?.started * 1000 / rustix::param::clock_ticks_per_second()));
+    let age = uptime.saturating_sub(Duration::from_millis(
+        host.process(pid)?.started * 1000 / rustix::param::clock_ticks_per_second(),
+    ));
     let fresh = metadata.modified().ok()?.elapsed().unwrap_or_default() <= age + Duration::from_millis(20);
     (fresh && [0, owner].contains(&metadata.uid())).then_some(file)
 }

@@ -28,8 +28,10 @@ pub fn lookup(mut map: impl Read + Seek, addresses: &[u64]) -> std::io::Result<V
     let (mut whole, mut work) = (skip == 0, 1_000_000 + 256 * addresses.len());
     while (&mut reader).take(MAX_NAME as u64).read_until(b'\n', &mut line)? > 0 {
         if let Some((start, end, name)) = parse(&line).filter(|_| whole) {
-            let covered = addresses.partition_point(|address| *address < start)..addresses.partition_point(|address| *address < end);
-            work = work.checked_sub(covered.len()).ok_or_else(|| std::io::Error::other("too many overlapping lines"))?;
+            let covered = addresses.partition_point(|address| *address < start)
+                ..addresses.partition_point(|address| *address < end);
+            work =
+                work.checked_sub(covered.len()).ok_or_else(|| std::io::Error::other("too many overlapping lines"))?;
             if !covered.is_empty() {
                 let name = text(name);
                 found[covered].fill_with(|| Some(Found { start, end, name: name.clone() }));
@@ -46,7 +48,11 @@ mod tests {
     use super::*;
 
     fn names(map: &str, addresses: &[u64]) -> Vec<Option<String>> {
-        lookup(std::io::Cursor::new(map), addresses).unwrap().into_iter().map(|found| Some(found?.name.to_string())).collect()
+        lookup(std::io::Cursor::new(map), addresses)
+            .unwrap()
+            .into_iter()
+            .map(|found| Some(found?.name.to_string()))
+            .collect()
     }
 
     #[test]

@@ -26,7 +26,11 @@ pub fn add(table: &mut Table, elf: &Elf) -> Option<()> {
     // For each slot, its stub's address and size.
     let mut stubs = Map::default();
     for name in [".plt", ".plt.sec", ".plt.got"] {
-        let Some((section, code)) = elf.section(name).and_then(|section| Some((section, elf.content_within(section, MAX_PLT)?))) else { continue };
+        let Some((section, code)) =
+            elf.section(name).and_then(|section| Some((section, elf.content_within(section, MAX_PLT)?)))
+        else {
+            continue;
+        };
         let short = name == ".plt.got" && code.starts_with(&[0xff, 0x25]);
         let (step, size, slot): (_, _, fn(&[u8], u64) -> _) = match elf.arch {
             Arch::X86_64 if short => (8, 8, x86_slot),
@@ -44,7 +48,8 @@ pub fn add(table: &mut Table, elf: &Elf) -> Option<()> {
     let names: Vec<u32> = elf.symbols(symbols).map(|symbol| symbol.name).collect();
     for relocation in elf.relocations().filter(|relocation| relocation.symbol != 0) {
         if let Some((address, size)) = stubs.remove(&relocation.address) {
-            let name = elf.image.read_up_to(strings.checked_add((*names.get(relocation.symbol as usize)?).into())?, 1024)?;
+            let name =
+                elf.image.read_up_to(strings.checked_add((*names.get(relocation.symbol as usize)?).into())?, 1024)?;
             table.add(address, size, &[Reader(&name).c_string(), b"@plt"].concat());
         }
     }

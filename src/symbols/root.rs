@@ -36,14 +36,22 @@ pub struct Root {
 
 impl Root {
     pub fn new(path: &Path) -> io::Result<Self> {
-        Ok(Self { folder: rustix::fs::open(path, LOOK | OFlags::DIRECTORY, Mode::empty())?, name: text(path.as_os_str().as_bytes()) })
+        Ok(Self {
+            folder: rustix::fs::open(path, LOOK | OFlags::DIRECTORY, Mode::empty())?,
+            name: text(path.as_os_str().as_bytes()),
+        })
     }
 
     pub fn open(&self, path: &Path) -> io::Result<File> {
         let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
         // The kernel asks for a retry when a rename or mount anywhere races with a `..`.
-        let mut tries = std::iter::repeat_with(|| rustix::fs::openat2(&self.folder, path, LOOK, Mode::empty(), resolve)).take(8);
-        reopen_regular(&tries.find(|opened| !matches!(opened, Err(rustix::io::Errno::AGAIN))).unwrap_or(Err(rustix::io::Errno::AGAIN))?)
+        let mut tries =
+            std::iter::repeat_with(|| rustix::fs::openat2(&self.folder, path, LOOK, Mode::empty(), resolve)).take(8);
+        reopen_regular(
+            &tries
+                .find(|opened| !matches!(opened, Err(rustix::io::Errno::AGAIN)))
+                .unwrap_or(Err(rustix::io::Errno::AGAIN))?,
+        )
     }
 }
 

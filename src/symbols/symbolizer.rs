@@ -53,7 +53,10 @@ pub struct RecordedKernel {
 pub enum Place {
     Kernel,
     /// The process comes first in `lineage`, and then its ancestors.
-    File { mapping: Arc<Mapping>, lineage: Vec<Pid> },
+    File {
+        mapping: Arc<Mapping>,
+        lineage: Vec<Pid>,
+    },
     /// Memory of a process that no file backs.
     Jit(Pid),
     /// A device's code, with its ELF file if the operator named one.
@@ -93,7 +96,8 @@ impl Module {
     /// For a C library, where the code at each file address keeps its return address.
     pub fn c_library_returns(&self, addresses: &[u64]) -> Option<Vec<Option<Return>>> {
         let Content::Elf(_, Some(image)) = &self.content else { return None };
-        let is_c_library = ["/libc.so", "/libc-", "/libpthread", "/ld-musl-"].iter().any(|name| self.name.contains(name));
+        let is_c_library =
+            ["/libc.so", "/libc-", "/libpthread", "/ld-musl-"].iter().any(|name| self.name.contains(name));
         is_c_library.then(|| unwind::returns(image, addresses)).flatten()
     }
 }
@@ -114,7 +118,17 @@ pub struct Symbolizer {
 impl Symbolizer {
     pub fn new(host: Arc<Host>, settings: Settings) -> Self {
         let (cache, held, held_maps, problems) = Default::default();
-        Self { host, settings, recorded_kernel: None, cache, kallsyms: None, kernel_changed: false, held, held_maps, problems }
+        Self {
+            host,
+            settings,
+            recorded_kernel: None,
+            cache,
+            kallsyms: None,
+            kernel_changed: false,
+            held,
+            held_maps,
+            problems,
+        }
     }
 
     pub fn memory(&self) -> usize {
@@ -138,7 +152,9 @@ impl Symbolizer {
     }
 
     fn has_room(&mut self) -> bool {
-        let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize / 16);
+        let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile)
+            .current
+            .map_or(usize::MAX, |limit| limit as usize / 16);
         self.held.retain(|_, image| image.strong_count() > 0);
         self.held_maps.retain(|file| file.strong_count() > 0);
         self.held.len() + self.held_maps.len() < MAX_HELD.min(limit)
@@ -173,7 +189,10 @@ impl Symbolizer {
                 self.complain(Problem::degraded(cause, "point --symfs at a copy of the recorded machine's files"));
             }
             Err(ErrorKind::PermissionDenied) if !self.host.privilege().sys_ptrace => {
-                self.complain(Problem::degraded("the files of other users' processes cannot be read", "grant CAP_SYS_PTRACE and CAP_DAC_READ_SEARCH"));
+                self.complain(Problem::degraded(
+                    "the files of other users' processes cannot be read",
+                    "grant CAP_SYS_PTRACE and CAP_DAC_READ_SEARCH",
+                ));
             }
             _ => {}
         }
@@ -187,7 +206,10 @@ impl Symbolizer {
             Place::Kernel => ("[kernel]".into(), Content::Kernel),
             Place::Opaque(name) => (name.clone(), Content::Nothing),
             Place::Firmware(path) => {
-                match path.as_ref().map(|path| self.open_file(path).map_err(|error| format!("{}: {error}", path.display()))) {
+                match path
+                    .as_ref()
+                    .map(|path| self.open_file(path).map_err(|error| format!("{}: {error}", path.display())))
+                {
                     Some(Ok(module)) => return module,
                     Some(Err(cause)) => self.complain(Problem::degraded(cause, "correct `firmware`")),
                     None => {}
@@ -196,7 +218,10 @@ impl Symbolizer {
             }
             Place::File { mapping, lineage } => {
                 let image = wanted.then(|| self.locate(mapping, lineage)).flatten();
-                (text(locate::plain_path(mapping).as_os_str().as_bytes()), image.map_or(Content::Nothing, |image| self.hold(image)))
+                (
+                    text(locate::plain_path(mapping).as_os_str().as_bytes()),
+                    image.map_or(Content::Nothing, |image| self.hold(image)),
+                )
             }
             Place::Jit(pid) => {
                 let file = (wanted && self.has_room()).then(|| self.perf_map(*pid)).flatten().map(Arc::new);
@@ -247,10 +272,14 @@ impl Symbolizer {
     /// Names sorted offsets of a place.
     pub fn lookup(&mut self, module: &Module, offsets: &[u64], depth: SymbolDepth) -> Vec<Symbol> {
         let segments = match &module.content {
-            Content::Elf(key, image) => self.functions(*key, image.as_deref()).map(|functions| functions.segments.clone()),
+            Content::Elf(key, image) => {
+                self.functions(*key, image.as_deref()).map(|functions| functions.segments.clone())
+            }
             _ => None,
         };
-        let address = |offset: &u64| segments.as_ref().map_or(*offset, |segments| address_of(segments, *offset).unwrap_or(u64::MAX));
+        let address = |offset: &u64| {
+            segments.as_ref().map_or(*offset, |segments| address_of(segments, *offset).unwrap_or(u64::MAX))
+        };
         self.lookup_addresses(module, &offsets.iter().map(address).collect::<Vec<_>>(), depth)
     }
 
@@ -260,7 +289,10 @@ impl Symbolizer {
         let mut symbols: Vec<_> = addresses.iter().map(blank).collect();
         let mut from_map = |file: &File| {
             let found = perf_map::lookup(file, addresses).unwrap_or_default();
-            symbols.iter_mut().zip(found).for_each(|(symbol, found)| found.into_iter().for_each(|found| symbol.name(found)));
+            symbols
+                .iter_mut()
+                .zip(found)
+                .for_each(|(symbol, found)| found.into_iter().for_each(|found| symbol.name(found)));
         };
         match &module.content {
             _ if depth == SymbolDepth::None => {}
@@ -268,7 +300,9 @@ impl Symbolizer {
             Content::PerfMap(file) => from_map(file),
             Content::LatePerfMap(pid) => self.perf_map(*pid).iter().for_each(from_map),
             Content::Kernel => self.name_in_kernel(&mut symbols),
-            Content::Elf(key, image) => self.name_in_file(*key, image.as_deref().filter(|image| !image.changed()), &mut symbols, depth),
+            Content::Elf(key, image) => {
+                self.name_in_file(*key, image.as_deref().filter(|image| !image.changed()), &mut symbols, depth)
+            }
         }
         symbols
     }
@@ -278,7 +312,8 @@ impl Symbolizer {
         let root = image.and_then(|image| Some(image.root.as_ref()?.name.clone()));
         let mut previous: Option<(Option<u64>, Symbol)> = None;
         for symbol in symbols.iter_mut() {
-            let (file_address, start) = (symbol.file_address, functions.table.entry(symbol.file_address).map(|entry| entry.start));
+            let (file_address, start) =
+                (symbol.file_address, functions.table.entry(symbol.file_address).map(|entry| entry.start));
             if let Some((_, same)) = previous.as_ref().filter(|previous| previous.0 == start) {
                 *symbol = Symbol { file_address, ..same.clone() };
                 continue;
@@ -306,10 +341,13 @@ impl Symbolizer {
     fn is_recorded_kernel(&self, recorded: &RecordedKernel) -> bool {
         match &recorded.build_id {
             Some(id) => {
-                let running = std::fs::read(self.host.sys.join("kernel/notes")).ok().and_then(|notes| elf::build_id(&notes, 4));
+                let running =
+                    std::fs::read(self.host.sys.join("kernel/notes")).ok().and_then(|notes| elf::build_id(&notes, 4));
                 running.is_some_and(|running| locate::same_build(id, &running))
             }
-            None => recorded.release.as_deref().map(str::as_bytes) == Some(rustix::system::uname().release().to_bytes()),
+            None => {
+                recorded.release.as_deref().map(str::as_bytes) == Some(rustix::system::uname().release().to_bytes())
+            }
         }
     }
 
@@ -317,7 +355,8 @@ impl Symbolizer {
         let changed = self.kernel_changed;
         let stale = |table: &mut Arc<Kallsyms>| {
             let doubtful = changed || table.read.elapsed() > LOOSE_CODE_AGE;
-            table.modules != kallsyms::modules(&self.host) || (doubtful && symbols.iter().any(|symbol| table.is_loose(symbol.file_address)))
+            table.modules != kallsyms::modules(&self.host)
+                || (doubtful && symbols.iter().any(|symbol| table.is_loose(symbol.file_address)))
         };
         self.kallsyms.take_if(stale);
         if let Some(table) = &self.kallsyms {
@@ -331,18 +370,26 @@ impl Symbolizer {
     }
 
     fn name_in_kernel(&mut self, symbols: &mut [Symbol]) {
-        let other = || Problem::degraded("kernel functions show as [unknown]: the recording is of another kernel", "replay it on that kernel");
+        let other = || {
+            Problem::degraded(
+                "kernel functions show as [unknown]: the recording is of another kernel",
+                "replay it on that kernel",
+            )
+        };
         if self.recorded_kernel.as_ref().is_some_and(|recorded| !self.is_recorded_kernel(recorded)) {
             return self.complain(other());
         }
-        let (shift, table) = match self.kallsyms(symbols).and_then(|table| Ok((self.kernel_shift(&table).ok_or_else(other)?, table))) {
-            Ok(found) => found,
-            Err(problem) => return self.complain(problem),
-        };
+        let (shift, table) =
+            match self.kallsyms(symbols).and_then(|table| Ok((self.kernel_shift(&table).ok_or_else(other)?, table))) {
+                Ok(found) => found,
+                Err(problem) => return self.complain(problem),
+            };
         for symbol in symbols {
             let address = symbol.file_address.wrapping_add(shift);
             // Modules and BPF programs may have lain elsewhere when the recording was made.
-            if let Some((found, module)) = table.find(address).filter(|_| self.recorded_kernel.is_none() || table.text.contains(&address)) {
+            if let Some((found, module)) =
+                table.find(address).filter(|_| self.recorded_kernel.is_none() || table.text.contains(&address))
+            {
                 (symbol.file_address, symbol.module) = (address, module.unwrap_or_else(|| symbol.module.clone()));
                 symbol.name(found);
             }
@@ -353,7 +400,9 @@ impl Symbolizer {
     pub fn disassemble(&mut self, module: &Module, (start, end): (u64, u64), most: usize) -> Option<Vec<Instruction>> {
         let Content::Elf(key, Some(image)) = &module.content else { return None };
         let functions = self.cache.get(*key).or_else(|| (most > 1).then(|| self.functions(*key, Some(image))))??;
-        let code = image.read_up_to(offset_of(&functions.segments, start)?, end.checked_sub(start)?.min(MAX_FUNCTION)).filter(|_| !image.changed())?;
+        let code = image
+            .read_up_to(offset_of(&functions.segments, start)?, end.checked_sub(start)?.min(MAX_FUNCTION))
+            .filter(|_| !image.changed())?;
         Some(disassemble(functions.arch, &code, start).take(most).collect())
     }
 }

@@ -36,7 +36,10 @@ fn add(table: &mut Table, elf: &Elf, section: &Section, own: bool) -> Option<()>
     // Arm marks code and data with local labels such as `$x`.
     let is_label = |symbol: &super::elf::RawSymbol| symbol.untyped && (symbol.rank < 2 || elf.arch == Arch::X86_64);
     let is_code = |index: usize| elf.sections.get(index).is_some_and(|section| section.executable);
-    let mut symbols: Vec<_> = elf.symbols(section).filter(|symbol| (symbol.function || is_label(symbol)) && is_code(symbol.section)).collect();
+    let mut symbols: Vec<_> = elf
+        .symbols(section)
+        .filter(|symbol| (symbol.function || is_label(symbol)) && is_code(symbol.section))
+        .collect();
     if elf.arch == Arch::Arm32 {
         symbols.iter_mut().for_each(|symbol| symbol.value &= !1);
     }
@@ -46,7 +49,9 @@ fn add(table: &mut Table, elf: &Elf, section: &Section, own: bool) -> Option<()>
     let mut aliases = symbols.chunk_by(|a, b| a.value == b.value).peekable();
     let mut covered = 0;
     while let Some(same) = aliases.next() {
-        let best = same.iter().min_by_key(|symbol| (symbol.size == 0, underscores(symbol.name), symbol.rank, name(symbol.name).len(), Reverse(symbol.name)))?;
+        let best = same.iter().min_by_key(|symbol| {
+            (symbol.size == 0, underscores(symbol.name), symbol.rank, name(symbol.name).len(), Reverse(symbol.name))
+        })?;
         let mut size = best.size;
         // Only a whole table can say that nothing else lies between a label and the next symbol.
         if size == 0 && section.holds == Holds::Symbols && best.value >= covered {
@@ -55,7 +60,11 @@ fn add(table: &mut Table, elf: &Elf, section: &Section, own: bool) -> Option<()>
             size = aliases.peek().map_or(end, |next| next[0].value.min(end)).saturating_sub(best.value);
         }
         covered = covered.max(best.value.saturating_add(size));
-        if in_file { table.add_in_file(best.value, size, best.name) } else { table.add(best.value, size, name(best.name)) }
+        if in_file {
+            table.add_in_file(best.value, size, best.name)
+        } else {
+            table.add(best.value, size, name(best.name))
+        }
     }
     Some(())
 }
@@ -64,7 +73,10 @@ fn add(table: &mut Table, elf: &Elf, section: &Section, own: bool) -> Option<()>
 fn add_mini_debug_info(table: &mut Table, elf: &Elf) -> Option<()> {
     let packed = elf.content(elf.section(".gnu_debugdata")?)?;
     let mut bytes = Vec::new();
-    lzma_rust2::XzReader::new_mem_limit(&*packed, false, 2 * (MAX_READ >> 10) as u32).take(MAX_READ).read_to_end(&mut bytes).ok()?;
+    lzma_rust2::XzReader::new_mem_limit(&*packed, false, 2 * (MAX_READ >> 10) as u32)
+        .take(MAX_READ)
+        .read_to_end(&mut bytes)
+        .ok()?;
     let image = Image::of_bytes(bytes);
     let inner = Elf::parse(&image)?;
     add(table, &inner, inner.holding(Holds::Symbols)?, false)
@@ -88,7 +100,12 @@ impl Functions {
             add_mini_debug_info(&mut table, &elf);
         }
         table.finish();
-        Some(Self { table, arch: elf.arch, build_id: elf.build_id.as_ref().map(|id| hex::encode(id).into()), segments: elf.segments })
+        Some(Self {
+            table,
+            arch: elf.arch,
+            build_id: elf.build_id.as_ref().map(|id| hex::encode(id).into()),
+            segments: elf.segments,
+        })
     }
 }
 

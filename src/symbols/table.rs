@@ -39,7 +39,8 @@ pub struct Table {
 
 impl Table {
     pub fn add(&mut self, start: u64, size: u64, name: &[u8]) {
-        if let Some(at) = u32::try_from(self.names.len()).ok().filter(|at| u64::from(*at) < 2 * super::image::MAX_READ) {
+        if let Some(at) = u32::try_from(self.names.len()).ok().filter(|at| u64::from(*at) < 2 * super::image::MAX_READ)
+        {
             self.names.extend(name.iter().take(MAX_NAME).chain(&[0]));
             self.entries.push(Entry { start, size: size.try_into().unwrap_or(u32::MAX), name: at });
         }

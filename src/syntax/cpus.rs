@@ -35,7 +35,11 @@ impl FromStr for CpuList {
             let (first, last) = range.split_once('-').unwrap_or((range, range));
             match (first.trim().parse::<u32>(), last.trim().parse::<u32>()) {
                 (Ok(first), Ok(last)) if first <= last && last <= MAX_CPU => ranges.push((first, last)),
-                _ => return Err(format!("{range:?} is not a CPU or a rising range of CPUs up to {MAX_CPU}, as in 0-3,8")),
+                _ => {
+                    return Err(format!(
+                        "{range:?} is not a CPU or a rising range of CPUs up to {MAX_CPU}, as in 0-3,8"
+                    ));
+                }
             }
         }
         ranges.sort_unstable();

@@ -17,11 +17,20 @@ pub struct EventSpec {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Body {
-    Generic { pmu: u32, config: u64 },
+    Generic {
+        pmu: u32,
+        config: u64,
+    },
     Raw(u64),
-    Tracepoint { system: String, name: String },
+    Tracepoint {
+        system: String,
+        name: String,
+    },
     /// The PMU's name may hold wildcards.
-    Pmu { pmu: String, terms: Vec<Term> },
+    Pmu {
+        pmu: String,
+        terms: Vec<Term>,
+    },
     /// A sysfs alias or a vendor's name.
     Named(String),
 }
@@ -107,13 +116,13 @@ fn is_word(text: &str) -> bool {
 }
 
 fn modifiers(text: &str) -> Result<Modifiers, String> {
-    Modifiers::parse(text).ok_or_else(|| format!("unknown modifier {text:?}; allowed are u, k, h, G, H and up to three p"))
+    Modifiers::parse(text)
+        .ok_or_else(|| format!("unknown modifier {text:?}; allowed are u, k, h, G, H and up to three p"))
 }
 
 fn pmu_event(text: &str, pmu: &str, rest: &str) -> Result<EventSpec, String> {
-    let (terms, suffix) = rest.split_once('/').ok_or(
-        "the closing / is missing; inside [ ], quote an event that holds commas",
-    )?;
+    let (terms, suffix) =
+        rest.split_once('/').ok_or("the closing / is missing; inside [ ], quote an event that holds commas")?;
     if !is_word(&pmu.replace(['*', '?'], "x")) {
         return Err(format!("{pmu:?} is not the name of a PMU"));
     }
@@ -177,7 +186,10 @@ mod tests {
     #[test]
     fn generic_names_are_read_in_any_case() {
         let spec = parse("LLC-Load-Misses:u");
-        assert_eq!((spec.label.as_str(), &spec.body), ("llc-load-misses:u", &Body::Generic { pmu: 3, config: 0x10002 }));
+        assert_eq!(
+            (spec.label.as_str(), &spec.body),
+            ("llc-load-misses:u", &Body::Generic { pmu: 3, config: 0x10002 })
+        );
         assert_eq!(spec.modifiers.apply(Attr::default()).flags, 0b110_0000);
         assert_eq!(parse("cycles:k").modifiers.apply(Attr::default()).flags, 0b101_0000);
         assert_eq!(parse("Cgroup-Switches").body, Body::Generic { pmu: 1, config: 11 });
@@ -187,7 +199,10 @@ mod tests {
     fn each_form_is_told_apart() {
         assert_eq!(parse("r1A8:k").body, Body::Raw(0x1a8));
         assert_eq!(parse("INST_RETIRED.ANY:u").body, Body::Named("INST_RETIRED.ANY".into()));
-        assert_eq!(parse("sched:sched_switch").body, Body::Tracepoint { system: "sched".into(), name: "sched_switch".into() });
+        assert_eq!(
+            parse("sched:sched_switch").body,
+            Body::Tracepoint { system: "sched".into(), name: "sched_switch".into() }
+        );
         let spec = parse("uncore_imc_*/event=0x5, edge,name=reads/u");
         let terms = vec![Term { key: "event".into(), value: Some(5) }, Term { key: "edge".into(), value: None }];
         assert_eq!((spec.label.as_str(), spec.body), ("reads", Body::Pmu { pmu: "uncore_imc_*".into(), terms }));
@@ -195,14 +210,21 @@ mod tests {
 
     #[test]
     fn mistakes_are_named() {
-        for (text, reason) in [("cycles:x", "modifier"), ("cpu/event=1", "closing /"), ("cpu/event=z/", "number"), ("a:..", "tracepoint"), ("", "expected")] {
+        for (text, reason) in [
+            ("cycles:x", "modifier"),
+            ("cpu/event=1", "closing /"),
+            ("cpu/event=z/", "number"),
+            ("a:..", "tracepoint"),
+            ("", "expected"),
+        ] {
             assert!(text.parse::<EventSpec>().unwrap_err().contains(reason), "{text}");
         }
     }
 
     #[test]
     fn a_label_without_a_name_term_parses_to_the_same_event() {
-        for text in crate::syntax::jumbles(&["Cycles", "r", "1", "/", ":", "=", ",", "u", "p", "é", "0x", "*", "cpu"]) {
+        for text in crate::syntax::jumbles(&["Cycles", "r", "1", "/", ":", "=", ",", "u", "p", "é", "0x", "*", "cpu"])
+        {
             if let Ok(spec) = text.parse::<EventSpec>() {
                 assert_eq!(parse(&spec.label), spec, "{text}");
             }

@@ -133,7 +133,9 @@ impl FromStr for Formula {
             return Err(format!("a formula has at most {MAX_LEN} bytes"));
         }
         let mut parser = Parser { rest: text, steps: Vec::new() };
-        let ended = parser.sum(0).and_then(|()| if parser.rest.is_empty() { Ok(()) } else { Err("expected an operator".into()) });
+        let ended = parser
+            .sum(0)
+            .and_then(|()| if parser.rest.is_empty() { Ok(()) } else { Err("expected an operator".into()) });
         let at = text[..text.len() - parser.rest.len()].chars().count() + 1;
         ended.map(|()| Self(parser.steps)).map_err(|reason| format!("formula {text:?}: {reason} at character {at}"))
     }
@@ -144,7 +146,8 @@ mod tests {
     use super::*;
 
     fn value(text: &str) -> Option<f64> {
-        let input = |name: &str| [("page-faults", 6.0), ("a.b", 2.0), ("zero", 0.0)].iter().find(|e| e.0 == name).map(|e| e.1);
+        let input =
+            |name: &str| [("page-faults", 6.0), ("a.b", 2.0), ("zero", 0.0)].iter().find(|e| e.0 == name).map(|e| e.1);
         text.parse::<Formula>().unwrap().evaluate(input)
     }
 

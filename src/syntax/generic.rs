@@ -30,7 +30,8 @@ const SOFTWARE: &[&[&str]] = &[
     &["cgroup-switches"],
 ];
 const CACHES: [&str; 7] = ["l1-dcache", "l1-icache", "llc", "dtlb", "itlb", "branch", "node"];
-const OPERATIONS: [[&str; 2]; 3] = [["loads", "load-misses"], ["stores", "store-misses"], ["prefetches", "prefetch-misses"]];
+const OPERATIONS: [[&str; 2]; 3] =
+    [["loads", "load-misses"], ["stores", "store-misses"], ["prefetches", "prefetch-misses"]];
 
 /// Every generic name in lower case, with its attr type and config.
 pub fn generic_events() -> impl Iterator<Item = (String, u32, u64)> {

@@ -14,7 +14,8 @@ pub fn syscall_name(arch: &str, number: u32) -> Option<&'static str> {
     match arch {
         "x86_64" => x86_64::Sysno::new(number as usize).map(|call| call.name()),
         // The table has the name of the kernel's constant, and everyone else that of its function.
-        "aarch64" | "arm64" => aarch64::Sysno::new(number as usize).map(|call| if call.name() == "fstatat" { "newfstatat" } else { call.name() }),
+        "aarch64" | "arm64" => aarch64::Sysno::new(number as usize)
+            .map(|call| if call.name() == "fstatat" { "newfstatat" } else { call.name() }),
         _ => None,
     }
 }
@@ -31,7 +32,8 @@ impl FromStr for Syscall {
     fn from_str(text: &str) -> Result<Self, String> {
         let call = Self(text.trim().to_ascii_lowercase());
         call.number("x86_64").or(call.number("aarch64")).map(|_| call).ok_or_else(|| {
-            let hint = nearest(text, x86_64::Sysno::iter().map(|call| call.name())).map(|name| format!("; did you mean {name}?"));
+            let hint = nearest(text, x86_64::Sysno::iter().map(|call| call.name()))
+                .map(|name| format!("; did you mean {name}?"));
             format!("{text:?} is not a system call{}", hint.unwrap_or_default())
         })
     }

@@ -16,8 +16,13 @@ fn a_3_ms_sleep_is_3_ms_of_its_call_and_off_cpu_time_in_its_caller() {
     need!("root", "unshare");
     let (_alone, top) = (alone(), Cgroup::new());
     let job = top.child("job");
-    let sessions = ["syscall, name: all, top: 1", "syscall, name: listed, syscalls: [clock_nanosleep, futex]", "offcpu"];
-    let agent = Agent::traced(&config(&top, "", &sessions.map(|kind| format!("{{duration: 1h, every: 1h, kind: {kind}}}")).join(", ")));
+    let sessions =
+        ["syscall, name: all, top: 1", "syscall, name: listed, syscalls: [clock_nanosleep, futex]", "offcpu"];
+    let agent = Agent::traced(&config(
+        &top,
+        "",
+        &sessions.map(|kind| format!("{{duration: 1h, every: 1h, kind: {kind}}}")).join(", "),
+    ));
     let slept = figure(&job.run(&[&work(), "naps", "300"]), "slept");
     agent.process.signal(Signal::USR1);
     let metrics = agent.scrape_until("the runs", |metrics| metrics.sum("sessions_total", &[("result", "ok")]) == 3.0);
@@ -27,11 +32,17 @@ fn a_3_ms_sleep_is_3_ms_of_its_call_and_off_cpu_time_in_its_caller() {
         assert_near("the calls", metrics.get("syscall_latency_seconds_sum", &labels), slept, 0.05);
         let buckets = metrics.by("le", "syscall_latency_seconds_bucket", &labels);
         assert!(buckets["0.001024"] == 0.0 && buckets["0.004096"] > 150.0, "{buckets:?}");
-        assert_eq!(metrics.by("syscall", "syscall_latency_seconds_count", &labels[..2]).into_keys().collect::<Vec<_>>(), [others, vec![NAP.1]].concat());
+        assert_eq!(
+            metrics.by("syscall", "syscall_latency_seconds_count", &labels[..2]).into_keys().collect::<Vec<_>>(),
+            [others, vec![NAP.1]].concat()
+        );
     }
     assert!(metrics.get("hot_function_share_ratio", &[job.label(), ("by", "offcpu"), ("function", "napper")]) > 0.9);
     let folded = agent.text(&format!("/profiles/offcpu?format=folded&cgroup={}", job.path));
-    let naps = folded.lines().filter(|line| line.contains("main;napper;") && line.contains("do_nanosleep ")).map(|line| figure(line.rsplit(' ').next().unwrap(), ""));
+    let naps = folded
+        .lines()
+        .filter(|line| line.contains("main;napper;") && line.contains("do_nanosleep "))
+        .map(|line| figure(line.rsplit(' ').next().unwrap(), ""));
     assert_near("the time off the CPU", naps.sum::<f64>() / 1e9, slept, 0.05);
 }
 
@@ -39,25 +50,38 @@ fn a_3_ms_sleep_is_3_ms_of_its_call_and_off_cpu_time_in_its_caller() {
 fn the_agents_own_calls_are_left_out() {
     need!("root", "unshare");
     let top = Cgroup::new();
-    let (agent, own, other) = (Agent::traced(&config(&top, "", &session("syscall", ""))), top.child("own"), top.child("other"));
+    let (agent, own, other) =
+        (Agent::traced(&config(&top, "", &session("syscall", ""))), top.child("own"), top.child("other"));
     own.adopt(&agent.process);
     other.run(&["true"]);
     let metrics = agent.after_run("syscall");
-    assert!(metrics.has("syscall_latency_seconds_count", &[other.label()]) && !metrics.has("syscall_latency_seconds_count", &[own.label()]));
+    assert!(
+        metrics.has("syscall_latency_seconds_count", &[other.label()])
+            && !metrics.has("syscall_latency_seconds_count", &[own.label()])
+    );
 }
 
 #[test]
 fn two_spinners_on_one_cpu_wait_as_long_as_the_scheduler_says_and_cause_each_others_wait() {
     need!("root", "unshare", "taskset");
     let (_alone, top) = (alone(), Cgroup::new());
-    let (agent, cgroups) = (Agent::traced(&config(&top, "", &session("runqueue", ""))), ["a", "b"].map(|name| top.child(name)));
+    let (agent, cgroups) =
+        (Agent::traced(&config(&top, "", &session("runqueue", ""))), ["a", "b"].map(|name| top.child(name)));
     let spinners = cgroups.each_ref().map(|cgroup| cgroup.start(&["taskset", "-c", "0", &work(), "spin", "60"]));
     pause(3000);
     spinners.iter().for_each(|spinner| spinner.signal(Signal::STOP));
     let metrics = agent.after_run("runqueue");
     for (own, other) in [(0, 1), (1, 0)] {
-        assert_near("the wait", metrics.get("runqueue_latency_seconds_sum", &[cgroups[own].label()]), waited(&spinners[own]), 0.1);
-        assert!(metrics.get("runqueue_caused_seconds_total", &[cgroups[other].label()]) > 0.9 * cgroups[other].cpu_seconds());
+        assert_near(
+            "the wait",
+            metrics.get("runqueue_latency_seconds_sum", &[cgroups[own].label()]),
+            waited(&spinners[own]),
+            0.1,
+        );
+        assert!(
+            metrics.get("runqueue_caused_seconds_total", &[cgroups[other].label()])
+                > 0.9 * cgroups[other].cpu_seconds()
+        );
     }
 }
 
@@ -65,12 +89,14 @@ fn two_spinners_on_one_cpu_wait_as_long_as_the_scheduler_says_and_cause_each_oth
 fn a_wait_belongs_to_the_woken_task_and_not_to_the_waker() {
     need!("root", "unshare");
     let (top, folder) = (Cgroup::new(), folder());
-    let (agent, waker, woken) = (Agent::traced(&config(&top, "", &session("runqueue", ""))), top.child("waker"), top.child("woken"));
+    let (agent, waker, woken) =
+        (Agent::traced(&config(&top, "", &session("runqueue", ""))), top.child("waker"), top.child("woken"));
     let pipe = folder.path().join("pipe").display().to_string();
     run(&["mkfifo", &pipe]);
     let reader = woken.start(&["sh", "-c", &format!("exec {} pong 1e9 <{pipe} >/dev/null", work())]);
     let writer = waker.start(&["sh", "-c", &format!("exec >{pipe}; for i in $(seq 200); do j=0; while [ $j -lt 2000 ]; do j=$((j+1)); done; printf x; done; read -r _")]);
-    let switches = |process: &Process| process.proc("schedstat").split(' ').nth(2).unwrap().trim().parse::<f64>().unwrap();
+    let switches =
+        |process: &Process| process.proc("schedstat").split(' ').nth(2).unwrap().trim().parse::<f64>().unwrap();
     until("the writes", || figure(&reader.proc("io"), "wchar:") >= 200.0);
     let metrics = agent.after_run("runqueue");
     for (cgroup, process) in [(&woken, &reader), (&waker, &writer)] {
@@ -84,36 +110,40 @@ fn a_cgroup_at_its_quota_shows_as_throttled() {
     need!("root", "unshare");
     let top = Cgroup::new();
     let job = top.child("job");
-    // The quota is in the same hierarchy, or at the same path in the v1 controller's.
-    let v1 = std::path::Path::new("/sys/fs/cgroup/cpu");
-    let twin = v1.join("cpu.cfs_quota_us").exists().then(|| Cgroup { path: top.path.clone(), folder: v1.join(&top.path[1..]) });
-    let limited = twin.as_ref().map(|twin| twin.child("job"));
-    let set = match &limited {
-        Some(limited) => std::fs::write(limited.folder.join("cpu.cfs_quota_us"), "20000"),
-        None => std::fs::write(top.folder.join("cgroup.subtree_control"), "+cpu").and_then(|()| std::fs::write(job.folder.join("cpu.max"), "20000")),
-    };
-    if set.is_err() {
-        return skip("CPU quotas");
-    }
-    let (agent, spinner) = (Agent::traced(&config(&top, "", &session("runqueue", ""))), job.start(&[&work(), "spin", "60"]));
-    limited.iter().for_each(|limited| limited.adopt(&spinner));
-    let metrics = agent.scrape_until("throttling", |metrics| metrics.sum("runqueue_throttled_seconds_total", &[job.label()]) > 0.5);
-    assert!(metrics.get("runqueue_throttled_seconds_total", &[job.label()]) < metrics.get("session_active_seconds_total", &[]));
+    let Some(limited) = job.limit(&top) else { return skip("CPU quotas") };
+    let (agent, spinner) =
+        (Agent::traced(&config(&top, "", &session("runqueue", ""))), job.start(&[&work(), "spin", "60"]));
+    limited.adopt(&spinner);
+    let metrics = agent
+        .scrape_until("throttling", |metrics| metrics.sum("runqueue_throttled_seconds_total", &[job.label()]) > 0.5);
+    assert!(
+        metrics.get("runqueue_throttled_seconds_total", &[job.label()])
+            < metrics.get("session_active_seconds_total", &[])
+    );
 }
 
 #[test]
 fn a_session_over_its_budget_ends_early_and_says_so() {
     need!("root", "unshare");
-    let (agent, _calls) = (Agent::traced("counters: []\nsessions: [{kind: syscall, duration: 10m, every: 1h, cpu_budget: 0.01%}]"), Process::start(&[&work(), "calls", "60"]));
+    let (agent, _calls) = (
+        Agent::traced("counters: []\nsessions: [{kind: syscall, duration: 10m, every: 1h, cpu_budget: 0.01%}]"),
+        Process::start(&[&work(), "calls", "60"]),
+    );
     let metrics = agent.scrape_until("its end", |metrics| metrics.runs("syscall") == 1.0);
-    assert_eq!((metrics.dropped("cpu_budget"), metrics.state("syscall"), agent.process.perf_descriptors()), (1.0, "degraded".into(), 0));
+    assert_eq!(
+        (metrics.dropped("cpu_budget"), metrics.state("syscall"), agent.process.perf_descriptors()),
+        (1.0, "degraded".into(), 0)
+    );
 }
 
 #[test]
 fn lost_records_never_become_long_latencies() {
     need!("root", "unshare");
     let (_alone, top) = (alone(), Cgroup::new());
-    let (agent, job) = (Agent::traced(&config(&top, "", &session("syscall", "syscalls: [getppid, clock_nanosleep]"))), top.child("job"));
+    let (agent, job) = (
+        Agent::traced(&config(&top, "", &session("syscall", "syscalls: [getppid, clock_nanosleep]"))),
+        top.child("job"),
+    );
     let _napper = job.start(&[&work(), "naps", "100000"]);
     for _ in 0..4 {
         agent.process.signal(Signal::STOP);
@@ -132,12 +162,22 @@ fn replay_reads_the_same_tracepoints_from_a_file_and_from_a_pipe() {
     need!("root", "unshare", "perf");
     let (_alone, top, folder) = (alone(), Cgroup::new(), folder());
     let path = folder.path().join("perf.data").display().to_string();
-    let events = "-e sched:sched_switch/call-graph=fp/ -e sched:sched_wakeup -e raw_syscalls:sys_enter -e raw_syscalls:sys_exit";
+    let events =
+        "-e sched:sched_switch/call-graph=fp/ -e sched:sched_wakeup -e raw_syscalls:sys_enter -e raw_syscalls:sys_exit";
     for output in [format!("-o {path}"), format!("-o - >{path}")] {
-        let record = format!("perf record -N -q -a -m 16M --all-cgroups {events} {output} -- sh -c '{} naps 100 >{path}.slept'", work());
+        let record = format!(
+            "perf record -N -q -a -m 16M --all-cgroups {events} {output} -- sh -c '{} naps 100 >{path}.slept'",
+            work()
+        );
         top.run(&[Launch::TRACEFS, &["sh", "-ec", &record]].concat());
-        let (metrics, slept) = (replay(&[&path]), figure(&std::fs::read_to_string(format!("{path}.slept")).unwrap(), "slept"));
-        assert_near("the calls", metrics.get("syscall_latency_seconds_sum", &[("session", "replay/syscall"), top.label(), NAP]), slept, 0.05);
+        let (metrics, slept) =
+            (replay(&[&path]), figure(&std::fs::read_to_string(format!("{path}.slept")).unwrap(), "slept"));
+        assert_near(
+            "the calls",
+            metrics.get("syscall_latency_seconds_sum", &[("session", "replay/syscall"), top.label(), NAP]),
+            slept,
+            0.05,
+        );
         assert!(metrics.get("runqueue_latency_seconds_count", &[("session", "replay/runqueue"), top.label()]) >= 90.0);
         assert!(metrics.sum("hot_function_samples", &[("session", "replay/offcpu"), top.label()]) >= 100.0);
     }

@@ -29,9 +29,15 @@ impl Endpoint {
     }
 
     pub fn try_get(&self, path: &str, headers: &[(&str, &str)]) -> Result<Answer, ureq::Error> {
-        let request = headers.iter().fold(ureq::get(format!("{}{path}", self.url)), |request, (key, value)| request.header(*key, *value));
+        let request = headers
+            .iter()
+            .fold(ureq::get(format!("{}{path}", self.url)), |request, (key, value)| request.header(*key, *value));
         let (head, mut body) = request.config().http_status_as_error(false).proxy(None).build().call()?.into_parts();
-        Ok(Answer { status: head.status.as_u16(), headers: head.headers, body: body.with_config().limit(u64::MAX).read_to_vec()? })
+        Ok(Answer {
+            status: head.status.as_u16(),
+            headers: head.headers,
+            body: body.with_config().limit(u64::MAX).read_to_vec()?,
+        })
     }
 
     pub fn get(&self, path: &str, headers: &[(&str, &str)]) -> Answer {
@@ -65,7 +71,9 @@ impl Endpoint {
 
     #[track_caller]
     pub fn scrape_until(&self, what: &str, holds: impl Fn(&Metrics) -> bool) -> Metrics {
-        eventually(what, || Some(self.scrape()).filter(&holds).ok_or_else(|| self.text("/metrics") + &self.text("/status.json")))
+        eventually(what, || {
+            Some(self.scrape()).filter(&holds).ok_or_else(|| self.text("/metrics") + &self.text("/status.json"))
+        })
     }
 
     /// Waits until a session has published all that has happened so far.
@@ -107,22 +115,36 @@ impl std::ops::Deref for Agent {
 
 impl Launch<'_> {
     /// A prefix that mounts tracefs, in a namespace of its own.
-    pub const TRACEFS: &'static [&'static str] =
-        &["unshare", "--mount", "sh", "-ec", "[ -d /sys/kernel/tracing/events ] || mount -t tracefs none /sys/kernel/tracing; exec \"$@\"", "sh"];
+    pub const TRACEFS: &'static [&'static str] = &[
+        "unshare",
+        "--mount",
+        "sh",
+        "-ec",
+        "[ -d /sys/kernel/tracing/events ] || mount -t tracefs none /sys/kernel/tracing; exec \"$@\"",
+        "sh",
+    ];
 
     pub fn start(self) -> Agent {
         let (folder, binary) = (folder(), binary());
         let (config, log) = (write(folder.path().join("config.yaml"), self.config), folder.path().join("log"));
-        let words = [self.prefix, &[&binary], self.arguments, &["--config", &config, "--listen", "127.0.0.1:0"]].concat();
+        let words =
+            [self.prefix, &[&binary], self.arguments, &["--config", &config, "--listen", "127.0.0.1:0"]].concat();
         let mut command = Command::new(words[0]);
-        std::env::vars().filter(|(name, _)| name.starts_with("OTEL_") || name.to_lowercase().ends_with("_proxy")).for_each(|(name, _)| _ = command.env_remove(name));
-        command.args(&words[1..]).envs(self.variables.iter().copied()).stdout(Stdio::null()).stderr(std::fs::File::create(&log).unwrap());
+        std::env::vars()
+            .filter(|(name, _)| name.starts_with("OTEL_") || name.to_lowercase().ends_with("_proxy"))
+            .for_each(|(name, _)| _ = command.env_remove(name));
+        command
+            .args(&words[1..])
+            .envs(self.variables.iter().copied())
+            .stdout(Stdio::null())
+            .stderr(std::fs::File::create(&log).unwrap());
         let mut process = Process::of(&mut command);
         let port: String = eventually("the agent to listen", || {
             let log = std::fs::read_to_string(&log).unwrap();
             assert!(process.0.try_wait().unwrap().is_none(), "{log}");
             let line = log.split_inclusive('\n').find(|line| line.contains("listening on") && line.ends_with('\n'));
-            line.map(|line| line.split("127.0.0.1:").last().unwrap().chars().take_while(char::is_ascii_digit).collect()).ok_or(log.clone())
+            line.map(|line| line.split("127.0.0.1:").last().unwrap().chars().take_while(char::is_ascii_digit).collect())
+                .ok_or(log.clone())
         });
         let agent = Agent { process, endpoint: Endpoint::new(format!("http://127.0.0.1:{port}")), folder };
         agent.wait_for("/readyz");

@@ -6,7 +6,9 @@ use std::net::{TcpListener, TcpStream};
 use std::sync::Arc;
 use std::time::Instant;
 
-use opentelemetry_proto::tonic::collector::metrics::v1::{ExportMetricsPartialSuccess, ExportMetricsServiceRequest, ExportMetricsServiceResponse};
+use opentelemetry_proto::tonic::collector::metrics::v1::{
+    ExportMetricsPartialSuccess, ExportMetricsServiceRequest, ExportMetricsServiceResponse,
+};
 use opentelemetry_proto::tonic::common::v1::{KeyValue, any_value};
 use opentelemetry_proto::tonic::metrics::v1::{NumberDataPoint, metric::Data, number_data_point};
 use parking_lot::Mutex;
@@ -49,7 +51,12 @@ impl Received {
 
     /// The points of sums and gauges, with the names that Prometheus would give them.
     pub fn points(&self) -> Vec<(Sample, &NumberDataPoint)> {
-        let metrics = self.request.resource_metrics.iter().flat_map(|resource| &resource.scope_metrics).flat_map(|scope| &scope.metrics);
+        let metrics = self
+            .request
+            .resource_metrics
+            .iter()
+            .flat_map(|resource| &resource.scope_metrics)
+            .flat_map(|scope| &scope.metrics);
         let mut found = Vec::new();
         for metric in metrics {
             let (suffix, points) = match &metric.data {
@@ -59,7 +66,10 @@ impl Received {
             };
             for point in points {
                 let Some(number_data_point::Value::AsDouble(value)) = point.value else { panic!("{point:?}") };
-                found.push((Sample { name: format!("{}{suffix}", metric.name), labels: pairs(&point.attributes), value }, point));
+                found.push((
+                    Sample { name: format!("{}{suffix}", metric.name), labels: pairs(&point.attributes), value },
+                    point,
+                ));
             }
         }
         found
@@ -96,14 +106,19 @@ fn answer(stream: &mut BufReader<TcpStream>, state: &Mutex<State>) -> Option<()>
     drop(locked);
     let response = match reply {
         Reply::Taken(rejected_data_points) => {
-            let partial_success = Some(ExportMetricsPartialSuccess { rejected_data_points, error_message: String::new() });
+            let partial_success =
+                Some(ExportMetricsPartialSuccess { rejected_data_points, error_message: String::new() });
             let body = ExportMetricsServiceResponse { partial_success }.encode_to_vec();
             [format!("HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n", body.len()).into_bytes(), body].concat()
         }
-        Reply::Refused(status, headers) => format!("HTTP/1.1 {status} No\r\n{headers}content-length: 0\r\n\r\n").into_bytes(),
+        Reply::Refused(status, headers) => {
+            format!("HTTP/1.1 {status} No\r\n{headers}content-length: 0\r\n\r\n").into_bytes()
+        }
         Reply::Junk => b"\x00\xff junk\r\n\r\n".to_vec(),
         Reply::Hang => return stream.read_to_end(&mut body).ok().and(None),
-        Reply::Reset => return rustix::net::sockopt::set_socket_linger(stream.get_ref(), Some(Default::default())).ok().and(None),
+        Reply::Reset => {
+            return rustix::net::sockopt::set_socket_linger(stream.get_ref(), Some(Default::default())).ok().and(None);
+        }
     };
     stream.get_mut().write_all(&response).ok()
 }
@@ -118,7 +133,9 @@ impl Collector {
         let state = Arc::new(Mutex::new(State { script: script.iter().copied().collect(), ..State::default() }));
         let collector = Self { url: format!("http://{}", listener.local_addr().unwrap()), state: state.clone() };
         std::thread::spawn(move || {
-            for (mut stream, state) in listener.incoming().flatten().map(|stream| (BufReader::new(stream), state.clone())) {
+            for (mut stream, state) in
+                listener.incoming().flatten().map(|stream| (BufReader::new(stream), state.clone()))
+            {
                 std::thread::spawn(move || while answer(&mut stream, &state).is_some() {});
             }
         });

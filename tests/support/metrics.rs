@@ -34,15 +34,23 @@ fn sample(line: &str) -> Option<Sample> {
 
 impl Metrics {
     pub fn parse(text: &str) -> Self {
-        let metrics = Self(text.lines().filter(|line| !line.starts_with('#')).map(|line| sample(line).unwrap_or_else(|| panic!("{line}"))).collect());
-        let distinct: std::collections::BTreeSet<_> = metrics.0.iter().map(|sample| (&sample.name, &sample.labels)).collect();
+        let metrics = Self(
+            text.lines()
+                .filter(|line| !line.starts_with('#'))
+                .map(|line| sample(line).unwrap_or_else(|| panic!("{line}")))
+                .collect(),
+        );
+        let distinct: std::collections::BTreeSet<_> =
+            metrics.0.iter().map(|sample| (&sample.name, &sample.labels)).collect();
         assert_eq!(distinct.len(), metrics.0.len(), "a series is repeated in\n{text}");
         metrics
     }
 
     /// The name may leave out `pmuscope_`.
     pub fn all(&self, name: &str, labels: Labels) -> Vec<&Sample> {
-        let matches = |sample: &&Sample| labels.iter().all(|(key, value)| sample.labels.get(*key).map_or("", |own| own) == *value);
+        let matches = |sample: &&Sample| {
+            labels.iter().all(|(key, value)| sample.labels.get(*key).map_or("", |own| own) == *value)
+        };
         self.0.iter().filter(|sample| sample.name.trim_start_matches("pmuscope_") == name).filter(matches).collect()
     }
 
@@ -64,7 +72,9 @@ impl Metrics {
     /// The sums by one label.
     pub fn by(&self, key: &str, name: &str, labels: Labels) -> BTreeMap<String, f64> {
         let mut sums = BTreeMap::new();
-        self.all(name, labels).iter().for_each(|sample| *sums.entry(sample.labels.get(key).cloned().unwrap_or_default()).or_default() += sample.value);
+        self.all(name, labels).iter().for_each(|sample| {
+            *sums.entry(sample.labels.get(key).cloned().unwrap_or_default()).or_default() += sample.value
+        });
         sums
     }
 
@@ -83,9 +93,15 @@ impl Metrics {
     #[track_caller]
     pub fn assert_no_counter_fell_since(&self, earlier: &Self) {
         let now: BTreeMap<_, _> = self.0.iter().map(|sample| ((&sample.name, &sample.labels), sample.value)).collect();
-        for old in earlier.0.iter().filter(|old| ["_total", "_count", "_sum", "_bucket"].iter().any(|suffix| old.name.ends_with(suffix))) {
+        for old in earlier
+            .0
+            .iter()
+            .filter(|old| ["_total", "_count", "_sum", "_bucket"].iter().any(|suffix| old.name.ends_with(suffix)))
+        {
             // A function's counter starts again if it has been retired meanwhile.
-            let fell = now.get(&(&old.name, &old.labels)).is_some_and(|value| *value < old.value && old.name != "pmuscope_function_cpu_seconds_total");
+            let fell = now
+                .get(&(&old.name, &old.labels))
+                .is_some_and(|value| *value < old.value && old.name != "pmuscope_function_cpu_seconds_total");
             assert!(!fell, "{old:?} fell to {}", now[&(&old.name, &old.labels)]);
         }
     }

@@ -35,7 +35,11 @@ macro_rules! need {
 pub fn skip(missing: &str) {
     assert!(std::env::var_os("PMUSCOPE_NO_SKIP").is_none(), "this test needs {missing}");
     // Straight to the stream, since the harness hides what a passing test prints.
-    let _ = writeln!(std::io::stderr(), "SKIPPED {}: it needs {missing}", std::thread::current().name().unwrap_or_default());
+    let _ = writeln!(
+        std::io::stderr(),
+        "SKIPPED {}: it needs {missing}",
+        std::thread::current().name().unwrap_or_default()
+    );
 }
 
 /// `root` is the right to make cgroups and count them, `data` the outside test data, and all else a program.
@@ -43,7 +47,8 @@ pub fn have(what: &str) -> bool {
     match what {
         "root" => rustix::process::geteuid().is_root() && Cgroup::try_new().is_some(),
         "data" => data("README.md").exists(),
-        program => std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).any(|folder| folder.join(program).is_file()),
+        program => std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())
+            .any(|folder| folder.join(program).is_file()),
     }
 }
 
@@ -110,7 +115,10 @@ fn scratch(name: &str) -> PathBuf {
 /// Builds a fixture once, by a command in which `$in` is its source and `$out` the result.
 pub fn build(name: &str, source: &str, command: &str) -> String {
     let source = repository("tests/fixtures").join(source);
-    let out = scratch(&format!("{:08x}/{name}", crc32fast::hash(&[&std::fs::read(&source).unwrap(), command.as_bytes()].concat())));
+    let out = scratch(&format!(
+        "{:08x}/{name}",
+        crc32fast::hash(&[&std::fs::read(&source).unwrap(), command.as_bytes()].concat())
+    ));
     std::fs::create_dir_all(out.parent().unwrap()).unwrap();
     let lock = File::open(out.parent().unwrap()).unwrap();
     lock.lock().unwrap();
@@ -122,7 +130,8 @@ pub fn build(name: &str, source: &str, command: &str) -> String {
 
 /// The program of `fixtures/work.c`.
 pub fn work() -> String {
-    std::env::var("PMUSCOPE_WORK").unwrap_or_else(|_| build("work", "work.c", r#"cc -O1 -g -fno-omit-frame-pointer -pthread -o "$out" "$in""#))
+    std::env::var("PMUSCOPE_WORK")
+        .unwrap_or_else(|_| build("work", "work.c", r#"cc -O1 -g -fno-omit-frame-pointer -pthread -o "$out" "$in""#))
 }
 
 /// The file addresses and sizes of a program's functions, as `nm` has them.
@@ -163,7 +172,11 @@ pub fn pause(milliseconds: u64) {
 
 #[track_caller]
 pub fn assert_near(what: &str, value: f64, expected: f64, share: f64) {
-    assert!((value - expected).abs() <= expected * share, "{what}: {value} is not within {}% of {expected}", 100.0 * share);
+    assert!(
+        (value - expected).abs() <= expected * share,
+        "{what}: {value} is not within {}% of {expected}",
+        100.0 * share
+    );
 }
 
 pub fn free_port() -> u16 {
@@ -172,5 +185,7 @@ pub fn free_port() -> u16 {
 
 /// Reads lines such as `alpha 1.5`.
 pub fn figure(text: &str, name: &str) -> f64 {
-    text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok()).unwrap_or_else(|| panic!("no {name} in {text}"))
+    text.lines()
+        .find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
+        .unwrap_or_else(|| panic!("no {name} in {text}"))
 }

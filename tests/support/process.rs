@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use pmuscope::host::{Hierarchy, Host};
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::{figure, pause, until};
+use super::{figure, pause};
 
 pub struct Process(pub Child);
 
@@ -37,15 +37,6 @@ impl Process {
         std::fs::read_to_string(format!("/proc/{}/{file}", self.pid())).unwrap()
     }
 
-    /// The CPU seconds of all its threads, living and dead.
-    pub fn cpu_seconds(&self) -> f64 {
-        let tasks = std::fs::read_dir(format!("/proc/{}/task", self.pid())).unwrap().flatten();
-        let living: f64 = tasks.filter_map(|task| std::fs::read_to_string(task.path().join("schedstat")).ok()).map(|stat| figure(&stat, "") / 1e9).sum();
-        let stat = self.proc("stat");
-        let ticks: f64 = stat.rsplit(") ").next().unwrap().split(' ').skip(11).take(2).map(|ticks| ticks.parse::<f64>().unwrap()).sum();
-        living.max(ticks / rustix::param::clock_ticks_per_second() as f64)
-    }
-
     /// A line of `status`, such as `VmHWM`, in MiB.
     pub fn mebibytes(&self, line: &str) -> f64 {
         figure(&self.proc("status"), &format!("{line}:")) / 1024.0
@@ -56,7 +47,10 @@ impl Process {
     }
 
     pub fn perf_descriptors(&self) -> usize {
-        let links = std::fs::read_dir(format!("/proc/{}/fd", self.pid())).unwrap().flatten().filter_map(|entry| entry.path().read_link().ok());
+        let links = std::fs::read_dir(format!("/proc/{}/fd", self.pid()))
+            .unwrap()
+            .flatten()
+            .filter_map(|entry| entry.path().read_link().ok());
         links.filter(|link| link.as_os_str() == "anon_inode:[perf_event]").count()
     }
 
@@ -128,6 +122,22 @@ impl Cgroup {
         figure(&std::fs::read_to_string(self.folder.join("cpu.stat")).unwrap(), "usage_usec") / 1e6
     }
 
+    /// Holds this child of `top` to a fifth of a CPU. Returns the cgroup with the quota, which a process must join:
+    /// one at the same path in the v1 controller's hierarchy, if that is where the controller is.
+    pub fn limit(&self, top: &Self) -> Option<Self> {
+        let v1 = std::path::Path::new("/sys/fs/cgroup/cpu");
+        if v1.join("cpu.cfs_quota_us").exists() {
+            let twin = Self { path: self.path.clone(), folder: v1.join(&self.path[1..]) };
+            return std::fs::create_dir_all(&twin.folder)
+                .and_then(|()| std::fs::write(twin.folder.join("cpu.cfs_quota_us"), "20000"))
+                .ok()
+                .map(|()| twin);
+        }
+        let set = std::fs::write(top.folder.join("cgroup.subtree_control"), "+cpu")
+            .and_then(|()| std::fs::write(self.folder.join("cpu.max"), "20000"));
+        set.ok().map(|()| Self { path: self.path.clone(), folder: self.folder.clone() })
+    }
+
     /// The label that selects its series.
     pub fn label(&self) -> (&'static str, &str) {
         ("cgroup", &self.path)
@@ -135,7 +145,12 @@ impl Cgroup {
 }
 
 fn remove(folder: &std::path::Path) -> bool {
-    let children = folder.read_dir().into_iter().flatten().flatten().filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+    let children = folder
+        .read_dir()
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
     children.for_each(|child| _ = remove(&child.path()));
     std::fs::remove_dir(folder).is_ok() || !folder.exists()
 }
@@ -144,6 +159,12 @@ impl Drop for Cgroup {
     fn drop(&mut self) {
         for _ in 0..100 {
             if remove(&self.folder) {
+                // The parent of a twin in a v1 hierarchy has no owner of its own.
+                let twin = self
+                    .folder
+                    .parent()
+                    .filter(|parent| parent.parent().is_some_and(|root| root.ends_with("cgroup/cpu")));
+                twin.map(std::fs::remove_dir);
                 return;
             }
             // Only what the test started is in here.

@@ -66,7 +66,11 @@ impl Fields {
             (PERF_SAMPLE_DATA_SRC, &self.data_source.to_le_bytes()),
             (PERF_SAMPLE_CGROUP, &self.cgroup.to_le_bytes()),
         ];
-        record(PERF_RECORD_SAMPLE, if self.ip >> 63 == 1 { PERF_RECORD_MISC_KERNEL } else { PERF_RECORD_MISC_USER }, &Self::those(attr, &fields))
+        record(
+            PERF_RECORD_SAMPLE,
+            if self.ip >> 63 == 1 { PERF_RECORD_MISC_KERNEL } else { PERF_RECORD_MISC_USER },
+            &Self::those(attr, &fields),
+        )
     }
 
     /// Any other record, with the trailer that the attr asks for.
@@ -77,7 +81,11 @@ impl Fields {
             (PERF_SAMPLE_CPU, &pair(self.cpu, 0).to_le_bytes()),
             (PERF_SAMPLE_IDENTIFIER, &self.id.to_le_bytes()),
         ];
-        record(kind, misc, &[body, &Self::those(attr, if attr.has(Flag::SampleIdAll) { &fields } else { &[] })].concat())
+        record(
+            kind,
+            misc,
+            &[body, &Self::those(attr, if attr.has(Flag::SampleIdAll) { &fields } else { &[] })].concat(),
+        )
     }
 
     /// This task leaves its CPU to another.

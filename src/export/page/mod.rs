@@ -26,7 +26,10 @@ fn object(labels: &crate::model::Labels) -> BTreeMap<&str, &str> {
 }
 
 pub fn status(snapshot: &Snapshot, cgroup: &str) -> Value {
-    let cgroups = busiest(snapshot).into_iter().take(CGROUPS).map(|(path, labels, activity)| json!({"path": path, "labels": object(labels), "activity": activity}));
+    let cgroups = busiest(snapshot)
+        .into_iter()
+        .take(CGROUPS)
+        .map(|(path, labels, activity)| json!({"path": path, "labels": object(labels), "activity": activity}));
     json!({
         "version": env!("CARGO_PKG_VERSION"),
         "node": snapshot.labels.get("node"),
@@ -39,10 +42,19 @@ pub fn status(snapshot: &Snapshot, cgroup: &str) -> Value {
 }
 
 /// Appends the flame graph's boxes below a depth: each is its depth, start, width, function and module.
-fn flames(profile: &Profile, stacks: &[(Vec<u32>, u64)], depth: usize, mut start: u64, least: u64, out: &mut Vec<Value>) {
+fn flames(
+    profile: &Profile,
+    stacks: &[(Vec<u32>, u64)],
+    depth: usize,
+    mut start: u64,
+    least: u64,
+    out: &mut Vec<Value>,
+) {
     for group in stacks.chunk_by(|a, b| a.0.get(depth) == b.0.get(depth)) {
         let width = group.iter().fold(0, |sum: u64, stack| sum.saturating_add(stack.1));
-        if let Some(function) = group[0].0.get(depth).filter(|_| width > least).map(|id| &profile.functions[*id as usize]) {
+        if let Some(function) =
+            group[0].0.get(depth).filter(|_| width > least).map(|id| &profile.functions[*id as usize])
+        {
             out.push(json!([depth, start, width, function.name, function.module]));
             flames(profile, group, depth + 1, start, least, out);
         }
@@ -52,7 +64,9 @@ fn flames(profile: &Profile, stacks: &[(Vec<u32>, u64)], depth: usize, mut start
 
 fn heaviest<K: Ord>(weights: impl IntoIterator<Item = (K, u64)>, most: usize) -> Vec<(K, u64)> {
     let mut sums = BTreeMap::<K, u64>::new();
-    weights.into_iter().for_each(|(key, weight)| _ = sums.entry(key).and_modify(|sum| *sum = sum.saturating_add(weight)).or_insert(weight));
+    weights.into_iter().for_each(|(key, weight)| {
+        _ = sums.entry(key).and_modify(|sum| *sum = sum.saturating_add(weight)).or_insert(weight)
+    });
     let mut sums: Vec<_> = sums.into_iter().collect();
     sums.sort_by_key(|(_, weight)| std::cmp::Reverse(*weight));
     sums.truncate(most);
@@ -62,13 +76,20 @@ fn heaviest<K: Ord>(weights: impl IntoIterator<Item = (K, u64)>, most: usize) ->
 /// A cgroup's flame graph, and the hottest lines and instructions of its hottest functions.
 pub fn profile(profile: &Profile, cgroup: &str) -> Value {
     let frame = |index: &u32| &profile.frames[*index as usize];
-    let mut stacks: Vec<(Vec<_>, _)> = profile.rows_of(cgroup).map(|row| (row.stack.iter().rev().map(|index| frame(index).function).collect(), row.weight)).collect();
+    let mut stacks: Vec<(Vec<_>, _)> = profile
+        .rows_of(cgroup)
+        .map(|row| (row.stack.iter().rev().map(|index| frame(index).function).collect(), row.weight))
+        .collect();
     stacks.sort_unstable();
     let (total, mut boxes) = (stacks.iter().fold(0, |sum: u64, stack| sum.saturating_add(stack.1)), Vec::new());
     flames(profile, &stacks, 0, 0, total / NARROWEST, &mut boxes);
     let mut by_function = Map::<u32, Vec<(u32, u64)>>::default();
-    profile.rows_of(cgroup).for_each(|row| by_function.entry(frame(&row.own).function).or_default().push((row.own, row.weight)));
-    let place = |index: &u32| frame(index).lines.first().and_then(|line| Some(format!("{}:{}", line.file.as_ref()?, line.line?)));
+    profile
+        .rows_of(cgroup)
+        .for_each(|row| by_function.entry(frame(&row.own).function).or_default().push((row.own, row.weight)));
+    let place = |index: &u32| {
+        frame(index).lines.first().and_then(|line| Some(format!("{}:{}", line.file.as_ref()?, line.line?)))
+    };
     let function = |(id, weight): (u32, u64)| {
         let (function, own) = (&profile.functions[id as usize], &by_function[&id]);
         let address = |(index, weight): (u32, u64)| {

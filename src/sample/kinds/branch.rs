@@ -17,7 +17,8 @@ impl Decoder for Branches {
             let [from, to, flags] = entry.map(u64::from_le_bytes);
             // The hardware's stack may not be full.
             if (from, to) != (0, 0) {
-                let spot = sink.tasks.spot(sample.task, if from >> 63 == 1 { CpuMode::Kernel } else { CpuMode::User }, from);
+                let spot =
+                    sink.tasks.spot(sample.task, if from >> 63 == 1 { CpuMode::Kernel } else { CpuMode::User }, from);
                 sink.tally.add(leaf, &[spot], &[1, flags & 1, 0, 0, 0, 0]);
             }
         }
@@ -62,8 +63,13 @@ fn bit(filter: &BranchFilter) -> u32 {
 }
 
 pub fn plan(setup: &Setup) -> Result<Plan, Problem> {
-    let mut plan = setup.settings.event.as_ref().map_or_else(|| cpu::plan_generic(setup, "cycles"), |event| cpu::plan_event(setup, event))?;
-    let mut filter = setup.settings.branch_filter.iter().flat_map(|list| list.iter()).map(bit).fold(0, |all, bit| all | bit);
+    let mut plan = setup
+        .settings
+        .event
+        .as_ref()
+        .map_or_else(|| cpu::plan_generic(setup, "cycles"), |event| cpu::plan_event(setup, event))?;
+    let mut filter =
+        setup.settings.branch_filter.iter().flat_map(|list| list.iter()).map(bit).fold(0, |all, bit| all | bit);
     // As in perf, levels alone mean any branch at those levels.
     if filter & !(PERF_SAMPLE_BRANCH_USER | PERF_SAMPLE_BRANCH_KERNEL | PERF_SAMPLE_BRANCH_HV) == 0 {
         filter |= PERF_SAMPLE_BRANCH_ANY;

@@ -34,7 +34,8 @@ fn is_clock(attr: &Attr) -> bool {
 
 pub fn lane(attr: &Attr, event: &str, settings: &Session) -> Lane {
     let cycles = attr.pmu == PERF_TYPE_HARDWARE && attr.config[0] as u32 == PERF_COUNT_HW_CPU_CYCLES;
-    let weight = if is_clock(attr) { ("cpu", "nanoseconds") } else { (if cycles { "cycles" } else { "events" }, "count") };
+    let weight =
+        if is_clock(attr) { ("cpu", "nanoseconds") } else { (if cycles { "cycles" } else { "events" }, "count") };
     let style = Style {
         kind: SessionKind::Cpu,
         mechanism: if attr.is_hardware() { "pmu" } else { "software" },
@@ -52,10 +53,14 @@ pub fn lane(attr: &Attr, event: &str, settings: &Session) -> Lane {
 pub fn plan_event(setup: &Setup, event: &EventSpec) -> Result<Plan, Problem> {
     let settings = setup.settings;
     let asked = settings.frequency.as_ref().map_or(FREQUENCY, |frequency| frequency.get());
-    let frequency = setup.node.host.sysctl("perf_event_max_sample_rate").map_or(asked, |most| asked.min(most.max(1) as u64));
+    let frequency =
+        setup.node.host.sysctl("perf_event_max_sample_rate").map_or(asked, |most| asked.min(most.max(1) as u64));
     let mut problems = Vec::new();
     if frequency < asked {
-        problems.push(Problem::degraded(format!("the kernel allows only {frequency} samples a second"), "raise kernel.perf_event_max_sample_rate"));
+        problems.push(Problem::degraded(
+            format!("the kernel allows only {frequency} samples a second"),
+            "raise kernel.perf_event_max_sample_rate",
+        ));
     }
     let fields = PERF_SAMPLE_IP | PERF_SAMPLE_PERIOD | if settings.stacks() { PERF_SAMPLE_CALLCHAIN } else { 0 };
     let probe = |found: crate::events::Resolved| {
@@ -69,9 +74,15 @@ pub fn plan_event(setup: &Setup, event: &EventSpec) -> Result<Plan, Problem> {
         }
         Probe { attr, cpus: found.home.cpus().cloned(), ..Probe::default() }
     };
-    let probes: Vec<_> = setup.resolver.resolve(event).map_err(|problem| problem.about(&event.label))?.into_iter().map(probe).collect();
+    let probes: Vec<_> =
+        setup.resolver.resolve(event).map_err(|problem| problem.about(&event.label))?.into_iter().map(probe).collect();
     let rate = if settings.period.is_some() { 10_000 } else { frequency } * if settings.stacks() { 320 } else { 64 };
-    Ok(Plan { lane: lane(&probes.first().map_or_else(Attr::default, |probe| probe.attr), &event.label, settings), probes, rate, problems })
+    Ok(Plan {
+        lane: lane(&probes.first().map_or_else(Attr::default, |probe| probe.attr), &event.label, settings),
+        probes,
+        rate,
+        problems,
+    })
 }
 
 pub fn plan_generic(setup: &Setup, name: &str) -> Result<Plan, Problem> {
@@ -84,8 +95,12 @@ pub fn plan(setup: &Setup) -> Result<Plan, Problem> {
     }
     let opens = |probe: &Probe| {
         let cpu = setup.node.host.online().within(probe.cpus.as_ref()).iter().next();
-        cpu.is_some_and(|cpu| setup.node.kernel.open(&probe.attr.with(&[Flag::Disabled]), Target::Cpu(cpu), None).is_ok())
+        cpu.is_some_and(|cpu| {
+            setup.node.kernel.open(&probe.attr.with(&[Flag::Disabled]), Target::Cpu(cpu), None).is_ok()
+        })
     };
-    let cycles = plan_generic(setup, "cycles").ok().filter(|plan| plan.probes.iter().any(opens) && crate::count::self_test(setup.node).is_ok());
+    let cycles = plan_generic(setup, "cycles")
+        .ok()
+        .filter(|plan| plan.probes.iter().any(opens) && crate::count::self_test(setup.node).is_ok());
     cycles.map_or_else(|| plan_generic(setup, "cpu-clock"), Ok)
 }

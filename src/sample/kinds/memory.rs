@@ -12,8 +12,13 @@ use crate::sample::leaves::LeafId;
 use crate::sample::space::Spot;
 use crate::sample::tally::{Slot, Tally};
 
-const FLAGS: [Family; 5] =
-    [Family::MemoryTlbWalks, Family::MemoryRemote, Family::MemoryContended, Family::MemorySaturated, Family::MemoryMispredicts];
+const FLAGS: [Family; 5] = [
+    Family::MemoryTlbWalks,
+    Family::MemoryRemote,
+    Family::MemoryContended,
+    Family::MemorySaturated,
+    Family::MemoryMispredicts,
+];
 /// The slots are the flags, the operations, and then each operation's levels.
 const OPERATIONS: Slot = 8;
 const LEVELS: Slot = 16;
@@ -31,7 +36,8 @@ pub fn count(tally: &mut Tally, leaf: LeafId, pid: Pid, stack: &[Spot], access: 
     if flags != [false; 5] {
         (0..).zip(flags).filter(|(_, set)| *set).for_each(|(slot, _)| tally.count(leaf, slot, 1));
     }
-    let [missed, walked, mispredicted, timed] = [access.llc_miss, access.tlb_walk, access.mispredicted, latency.is_some()].map(u64::from);
+    let [missed, walked, mispredicted, timed] =
+        [access.llc_miss, access.tlb_walk, access.mispredicted, latency.is_some()].map(u64::from);
     tally.add(leaf, stack, &[1, latency.unwrap_or(0), missed, walked, mispredicted, timed]);
     if let Some((lines, spot)) = tally.cachelines.as_mut().zip(stack.first()) {
         lines.add(pid, *spot, access);
@@ -50,9 +56,12 @@ struct Memory {
 impl Decoder for Memory {
     fn sample(&mut self, _role: usize, sample: &Sample, sink: &mut Sink) {
         let mut access = data_source::access(sample.data_source.unwrap_or(0), sample.weight);
-        (access.address, access.physical) = ((sample.address != 0).then_some(sample.address), (sample.physical != 0).then_some(sample.physical));
+        (access.address, access.physical) =
+            ((sample.address != 0).then_some(sample.address), (sample.physical != 0).then_some(sample.physical));
         let mode = if sample.mode == CpuMode::User { Mode::User } else { Mode::Kernel };
-        let wanted = self.operations.contains(&access.op) && [Mode::All, mode].contains(&self.mode) && sample.weight >= self.min_latency;
+        let wanted = self.operations.contains(&access.op)
+            && [Mode::All, mode].contains(&self.mode)
+            && sample.weight >= self.min_latency;
         if let Some(leaf) = wanted.then(|| sink.owner(sample)).flatten() {
             sink.stack(sample, self.stacks, &mut self.stack);
             count(sink.tally, leaf, sample.task.map_or(0, |task| task.pid), &self.stack, &access);
@@ -118,10 +127,22 @@ pub fn lane(mechanism: &'static str, event: &str, period: Option<u64>, operation
 pub(super) fn recorded(recorded: &Recorded, attr: &Attr, event: &str) -> Option<Lane> {
     let mechanism = match recorded.metadata.pmus.get(&attr.pmu).map(|name| &**name) {
         _ if recorded.metadata.spe_pmus.contains(&attr.pmu) => "spe",
-        _ if !attr.samples(PERF_SAMPLE_DATA_SRC) || !attr.samples(PERF_SAMPLE_WEIGHT | PERF_SAMPLE_WEIGHT_STRUCT) => return None,
+        _ if !attr.samples(PERF_SAMPLE_DATA_SRC) || !attr.samples(PERF_SAMPLE_WEIGHT | PERF_SAMPLE_WEIGHT_STRUCT) => {
+            return None;
+        }
         Some("ibs_op") => "ibs",
         _ => "pebs",
     };
-    let period = (!attr.has(Flag::Freq) && attr.period > 1).then_some(if mechanism == "spe" { attr.period & !0xFF } else { attr.period });
-    Some(lane(mechanism, event, period.filter(|period| *period > 0), Op::VARIANTS, &(recorded.settings)(SessionKind::Memory)))
+    let period = (!attr.has(Flag::Freq) && attr.period > 1).then_some(if mechanism == "spe" {
+        attr.period & !0xFF
+    } else {
+        attr.period
+    });
+    Some(lane(
+        mechanism,
+        event,
+        period.filter(|period| *period > 0),
+        Op::VARIANTS,
+        &(recorded.settings)(SessionKind::Memory),
+    ))
 }

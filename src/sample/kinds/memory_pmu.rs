@@ -59,14 +59,18 @@ fn spe(setup: &Setup, pmus: &[&Pmu]) -> Result<Plan, Problem> {
     let least = pmus.iter().filter_map(|pmu| pmu.capability("min_interval")).max().unwrap_or(0).clamp(256, 1 << 20);
     // The driver drops the low byte and raises a small period without a word, so it gets one that it will keep.
     let period = period(settings, OPERATION_PERIOD).clamp(least, 0xFFFF_FF00) & !0xFF;
-    let by_mispredicts = settings.rank_by.as_ref().is_some_and(|list| list.contains(&crate::config::RankBy::Mispredicts));
+    let by_mispredicts =
+        settings.rank_by.as_ref().is_some_and(|list| list.contains(&crate::config::RankBy::Mispredicts));
     let terms = [
         ("ts_enable", 1),
         ("jitter", settings.jitter.as_ref().is_none_or(|jitter| jitter.value).into()),
         ("load_filter", wants(settings, Operation::Load, true).into()),
         ("store_filter", wants(settings, Operation::Store, true).into()),
         ("branch_filter", wants(settings, Operation::Branch, by_mispredicts).into()),
-        ("event_filter", settings.event_filter.iter().flat_map(|list| list.iter()).map(event_bit).fold(0, |all, bit| all | bit)),
+        (
+            "event_filter",
+            settings.event_filter.iter().flat_map(|list| list.iter()).map(event_bit).fold(0, |all, bit| all | bit),
+        ),
         ("min_latency", min_latency(settings).unwrap_or(0)),
     ];
     let terms: Vec<_> = terms.into_iter().filter(|term| term.1 != 0).map(|(key, value)| (key, Some(value))).collect();
@@ -75,16 +79,39 @@ fn spe(setup: &Setup, pmus: &[&Pmu]) -> Result<Plan, Problem> {
         Ok(Probe { attr, cpus: pmu.cpumask.clone(), spe: Some(pmu.capability("count_size")), ..Probe::default() })
     };
     let probes = pmus.iter().map(probe).collect::<Result<_, Problem>>()?;
-    let problems = settings.stacks().then(|| Problem::degraded("SPE records have no call stacks", "remove `stacks`")).into_iter().collect();
-    Ok(Plan { lane: memory::lane("spe", "arm_spe", Some(period), &[], settings), probes, rate: OPERATIONS_A_SECOND / period * 64, problems })
+    let problems = settings
+        .stacks()
+        .then(|| Problem::degraded("SPE records have no call stacks", "remove `stacks`"))
+        .into_iter()
+        .collect();
+    Ok(Plan {
+        lane: memory::lane("spe", "arm_spe", Some(period), &[], settings),
+        probes,
+        rate: OPERATIONS_A_SECOND / period * 64,
+        problems,
+    })
 }
 
-fn x86_plan(setup: &Setup, (mechanism, event): (&'static str, &str), period: u64, mut probes: Vec<Probe>, rate: u64) -> Plan {
+fn x86_plan(
+    setup: &Setup,
+    (mechanism, event): (&'static str, &str),
+    period: u64,
+    mut probes: Vec<Probe>,
+    rate: u64,
+) -> Plan {
     let settings = setup.settings;
-    let fields = PERF_SAMPLE_IP | PERF_SAMPLE_WEIGHT | PERF_SAMPLE_DATA_SRC | if settings.stacks() { PERF_SAMPLE_CALLCHAIN } else { 0 };
+    let fields = PERF_SAMPLE_IP
+        | PERF_SAMPLE_WEIGHT
+        | PERF_SAMPLE_DATA_SRC
+        | if settings.stacks() { PERF_SAMPLE_CALLCHAIN } else { 0 };
     probes.iter_mut().for_each(|probe| probe.attr = Attr { period, ..probe.attr }.sampling(fields));
-    let only_spe = [(settings.event_filter.is_some(), "event_filter"), (wants(settings, Operation::Branch, false), "the operation `branch`")];
-    let problems = only_spe.iter().filter(|(asked, _)| *asked).map(|(_, what)| Problem::degraded(format!("{what} needs SPE, and is ignored"), "narrow the session with `when`"));
+    let only_spe = [
+        (settings.event_filter.is_some(), "event_filter"),
+        (wants(settings, Operation::Branch, false), "the operation `branch`"),
+    ];
+    let problems = only_spe.iter().filter(|(asked, _)| *asked).map(|(_, what)| {
+        Problem::degraded(format!("{what} needs SPE, and is ignored"), "narrow the session with `when`")
+    });
     let lane = memory::lane(mechanism, event, Some(period), &[Op::Load, Op::Store], settings);
     Plan { lane, probes, rate: rate * if settings.stacks() { 320 } else { 80 }, problems: problems.collect() }
 }
@@ -93,7 +120,13 @@ fn x86_plan(setup: &Setup, (mechanism, event): (&'static str, &str), period: u64
 fn ibs(setup: &Setup, pmu: &Pmu) -> Result<Plan, Problem> {
     let period = period(setup.settings, OPERATION_PERIOD).clamp(0x90, 0x7FF_FFF0) & !0xF;
     let attr = encode(setup, pmu, if pmu.has_field("cnt_ctl") { &[("cnt_ctl", Some(1))] } else { &[] })?;
-    Ok(x86_plan(setup, ("ibs", "ibs_op"), period, vec![Probe { attr, ..Probe::default() }], OPERATIONS_A_SECOND / period))
+    Ok(x86_plan(
+        setup,
+        ("ibs", "ibs_op"),
+        period,
+        vec![Probe { attr, ..Probe::default() }],
+        OPERATIONS_A_SECOND / period,
+    ))
 }
 
 fn pebs(setup: &Setup, pmus: &[&Pmu]) -> Result<Plan, Problem> {
@@ -101,12 +134,21 @@ fn pebs(setup: &Setup, pmus: &[&Pmu]) -> Result<Plan, Problem> {
     for pmu in pmus {
         let mut add = |terms: &[_], leader: Option<Attr>| {
             let attr = with_mode(encode(setup, pmu, terms)?, settings).with_precise(2);
-            probes.push(Probe { attr, cpus: pmu.cpus.clone(), leader: leader.map(|leader| with_mode(leader, settings)), ..Probe::default() });
+            probes.push(Probe {
+                attr,
+                cpus: pmu.cpus.clone(),
+                leader: leader.map(|leader| with_mode(leader, settings)),
+                ..Probe::default()
+            });
             Ok::<_, Problem>(())
         };
         if wants(settings, Operation::Load, true) {
-            let leader = pmu.alias("mem-loads-aux").map(|_| encode(setup, pmu, &[("mem-loads-aux", None)])).transpose()?;
-            add(&[("mem-loads", None), ("ldlat", Some(min_latency(settings).unwrap_or(LOAD_THRESHOLD).max(3)))], leader)?;
+            let leader =
+                pmu.alias("mem-loads-aux").map(|_| encode(setup, pmu, &[("mem-loads-aux", None)])).transpose()?;
+            add(
+                &[("mem-loads", None), ("ldlat", Some(min_latency(settings).unwrap_or(LOAD_THRESHOLD).max(3)))],
+                leader,
+            )?;
         }
         if wants(settings, Operation::Store, false) {
             add(&[("mem-stores", None)], None)?;
@@ -118,9 +160,17 @@ fn pebs(setup: &Setup, pmus: &[&Pmu]) -> Result<Plan, Problem> {
 
 fn why_none(host: &Host) -> Problem {
     let (cause, remedy) = match host.machine.chip {
-        _ if host.machine.virtualized => ("this virtual machine has no SPE, IBS or PEBS", "use a bare-metal instance; runqueue and syscall sessions work here"),
-        Chip::Arm { .. } if host.kpti() => ("KPTI is on, and the SPE driver does not load with it", "boot with kpti=off, if this CPU is safe without"),
-        Chip::Arm { .. } => ("there is no arm_spe PMU: its driver is not loaded, or the CPU or firmware lacks SPE", "run `modprobe arm_spe_pmu`, and enable SPE in the firmware"),
+        _ if host.machine.virtualized => (
+            "this virtual machine has no SPE, IBS or PEBS",
+            "use a bare-metal instance; runqueue and syscall sessions work here",
+        ),
+        Chip::Arm { .. } if host.kpti() => {
+            ("KPTI is on, and the SPE driver does not load with it", "boot with kpti=off, if this CPU is safe without")
+        }
+        Chip::Arm { .. } => (
+            "there is no arm_spe PMU: its driver is not loaded, or the CPU or firmware lacks SPE",
+            "run `modprobe arm_spe_pmu`, and enable SPE in the firmware",
+        ),
         Chip::Amd { .. } => ("there is no ibs_op PMU", "enable IBS in the firmware"),
         _ => ("the CPU's PMU has no mem-loads event", "use a CPU with PEBS load latency, IBS or SPE"),
     };
@@ -129,7 +179,9 @@ fn why_none(host: &Host) -> Problem {
 
 pub fn plan(setup: &Setup) -> Result<Plan, Problem> {
     let pmus = setup.node.host.pmus();
-    let those = |test: &dyn Fn(&Pmu) -> bool| Some(pmus.iter().filter(|pmu| test(pmu)).collect::<Vec<_>>()).filter(|found| !found.is_empty());
+    let those = |test: &dyn Fn(&Pmu) -> bool| {
+        Some(pmus.iter().filter(|pmu| test(pmu)).collect::<Vec<_>>()).filter(|found| !found.is_empty())
+    };
     if let Some(found) = those(&|pmu| pmu.name.starts_with("arm_spe_")) {
         spe(setup, &found)
     } else if let Some(found) = those(&|pmu| pmu.name == "ibs_op") {

@@ -177,9 +177,15 @@ impl Setup<'_> {
     fn tracepoints(&self, system: &str, names: &[&str]) -> Result<(Vec<Probe>, Vec<Format>), Problem> {
         let one = |name: &&str| {
             let attr = Attr { period: 1, ..self.resolver.tracepoint(system, name)? }.sampling(PERF_SAMPLE_RAW);
-            let text = self.node.host.tracepoints().and_then(|events| std::fs::read_to_string(events.join(system).join(name).join("format")).ok());
+            let text = self
+                .node
+                .host
+                .tracepoints()
+                .and_then(|events| std::fs::read_to_string(events.join(system).join(name).join("format")).ok());
             let format = text.and_then(|text| Format::parse(&text));
-            let format = format.ok_or_else(|| Problem::unsupported(format!("the format of {system}:{name} cannot be read"), "run as root"))?;
+            let format = format.ok_or_else(|| {
+                Problem::unsupported(format!("the format of {system}:{name} cannot be read"), "run as root")
+            })?;
             Ok((Probe { attr, ..Probe::default() }, format))
         };
         names.iter().map(one).collect()
@@ -187,7 +193,12 @@ impl Setup<'_> {
 }
 
 fn field(format: &Format, name: &str) -> Result<Field, Problem> {
-    format.field(name).ok_or_else(|| Problem::unsupported(format!("the tracepoint {} has no field {name}", format.name), "report this kernel's version"))
+    format.field(name).ok_or_else(|| {
+        Problem::unsupported(
+            format!("the tracepoint {} has no field {name}", format.name),
+            "report this kernel's version",
+        )
+    })
 }
 
 /// A kind's plan on this host. `None` for one that reads files instead of events.
@@ -217,15 +228,25 @@ impl Recorded<'_> {
     fn tracepoint(&self, name: &str) -> Option<(usize, Format)> {
         self.metadata.events.iter().enumerate().find_map(|(index, event)| {
             let format = self.metadata.tracepoints.get(&event.attr.config[0]).filter(|format| format.name == name)?;
-            (event.attr.pmu == PERF_TYPE_TRACEPOINT && event.attr.samples(PERF_SAMPLE_RAW)).then(|| (index, format.clone()))
+            (event.attr.pmu == PERF_TYPE_TRACEPOINT && event.attr.samples(PERF_SAMPLE_RAW))
+                .then(|| (index, format.clone()))
         })
     }
 
     fn single(&self, index: usize) -> Found {
         let event = &self.metadata.events[index];
         let attr = &event.attr;
-        let generic = || crate::syntax::generic_events().find(|known| (known.1, known.2) == (attr.pmu, attr.config[0])).map(|known| known.0);
-        let name = event.name.as_deref().map(str::to_owned).or_else(generic).unwrap_or_else(|| format!("{}/{:#x}", attr.pmu, attr.config[0]));
+        let generic = || {
+            crate::syntax::generic_events()
+                .find(|known| (known.1, known.2) == (attr.pmu, attr.config[0]))
+                .map(|known| known.0)
+        };
+        let name = event
+            .name
+            .as_deref()
+            .map(str::to_owned)
+            .or_else(generic)
+            .unwrap_or_else(|| format!("{}/{:#x}", attr.pmu, attr.config[0]));
         let lane = memory::recorded(self, attr, &name).or_else(|| branch::recorded(attr, &name));
         let lane = lane.unwrap_or_else(|| cpu::lane(attr, &name, &(self.settings)(SessionKind::Cpu)));
         (name, lane, vec![index])
@@ -233,8 +254,10 @@ impl Recorded<'_> {
 
     /// Tracepoints that make a kind together, and then every other event by itself.
     pub fn lanes(&self) -> Vec<Found> {
-        let mut found: Vec<_> = [runqueue::recorded, offcpu::recorded, syscall::recorded].iter().filter_map(|find| find(self)).collect();
-        let rest: Vec<_> = (0..self.metadata.events.len()).filter(|index| !found.iter().any(|lane| lane.2.contains(index))).collect();
+        let mut found: Vec<_> =
+            [runqueue::recorded, offcpu::recorded, syscall::recorded].iter().filter_map(|find| find(self)).collect();
+        let rest: Vec<_> =
+            (0..self.metadata.events.len()).filter(|index| !found.iter().any(|lane| lane.2.contains(index))).collect();
         found.extend(rest.into_iter().map(|index| self.single(index)));
         found
     }

@@ -8,8 +8,8 @@ use crate::config::SessionKind;
 use crate::decode::record::{CpuMode, Sample};
 use crate::decode::tracepoint::Format;
 use crate::model::{Attr, Map, Pid, Problem};
-use crate::sample::leaves::LeafId;
 use crate::sample::blocked::{LINK_REGISTER, stack_word};
+use crate::sample::leaves::LeafId;
 use crate::sample::space::Spot;
 
 /// The bytes of the user stack that are copied: enough for the frames of a wait on a condition variable.
@@ -53,7 +53,12 @@ impl Decoder for OffCpu {
             let mut stack = self.spare.pop().unwrap_or_default();
             sink.stack(sample, true, &mut stack);
             let link = sample.registers.get(0).filter(|_| self.link_register).map(|word| (LINK_REGISTER, word));
-            for (offset, word) in (0..u64::from(STACK_COPY)).step_by(8).zip(sample.stack.iter()).chain(link).filter(|(_, word)| *word > 0xFFFF) {
+            for (offset, word) in (0..u64::from(STACK_COPY))
+                .step_by(8)
+                .zip(sample.stack.iter())
+                .chain(link)
+                .filter(|(_, word)| *word > 0xFFFF)
+            {
                 // arm64 may sign a return address in its top bits.
                 let call = sink.tasks.spot(sample.task, CpuMode::User, (word & ((1 << 48) - 1)).wrapping_sub(1));
                 stack.extend((call != Spot::UNKNOWN).then(|| stack_word(offset, call)).into_iter().flatten());
@@ -88,7 +93,8 @@ fn lane(format: &Format, link_register: bool) -> Result<Lane, Problem> {
 pub fn plan(setup: &Setup) -> Result<Plan, Problem> {
     let (mut probes, formats) = setup.tracepoints("sched", &["sched_switch"])?;
     let (attr, arm) = (&mut probes[0].attr, setup.node.host.machine.arch == "aarch64");
-    *attr = Attr { stack_user: STACK_COPY, ..*attr }.sampling(PERF_SAMPLE_IP | PERF_SAMPLE_CALLCHAIN | PERF_SAMPLE_STACK_USER);
+    *attr = Attr { stack_user: STACK_COPY, ..*attr }
+        .sampling(PERF_SAMPLE_IP | PERF_SAMPLE_CALLCHAIN | PERF_SAMPLE_STACK_USER);
     if arm {
         *attr = Attr { regs_user: 1 << 30, ..*attr }.sampling(PERF_SAMPLE_REGS_USER);
     }
@@ -96,6 +102,8 @@ pub fn plan(setup: &Setup) -> Result<Plan, Problem> {
 }
 
 pub fn recorded(recorded: &Recorded) -> Option<Found> {
-    let (event, format) = recorded.tracepoint("sched_switch").filter(|(event, _)| recorded.metadata.events[*event].attr.samples(PERF_SAMPLE_CALLCHAIN))?;
+    let (event, format) = recorded
+        .tracepoint("sched_switch")
+        .filter(|(event, _)| recorded.metadata.events[*event].attr.samples(PERF_SAMPLE_CALLCHAIN))?;
     Some(("offcpu".into(), lane(&format, false).ok()?, vec![event]))
 }

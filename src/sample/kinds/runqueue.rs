@@ -78,7 +78,8 @@ impl Decoder for Runqueue {
             // Whoever waited while this CPU was idle did not wait for those before.
             None => {
                 cpu.turns.clear();
-                let first = (cpu.running.is_none() && previous != 0).then(|| sink.tasks.leaf(sample.task, sample.cgroup, sample.cpu));
+                let first = (cpu.running.is_none() && previous != 0)
+                    .then(|| sink.tasks.leaf(sample.task, sample.cgroup, sample.cpu));
                 cpu.turns.extend(first.map(|leaf| Turn { start: 0, end: sample.time, leaf }));
             }
         }
@@ -118,7 +119,15 @@ fn lane(formats: &[Format]) -> Result<Lane, Problem> {
         zeroed: &[Family::RunqueueCaused],
         ..Style::default()
     };
-    Ok(Lane { style, decoder: Box::new(Runqueue { switch: Switch::new(&formats[0])?, woken, waiting: Map::default(), cpus: Map::default() }) })
+    Ok(Lane {
+        style,
+        decoder: Box::new(Runqueue {
+            switch: Switch::new(&formats[0])?,
+            woken,
+            waiting: Map::default(),
+            cpus: Map::default(),
+        }),
+    })
 }
 
 pub fn plan(setup: &Setup) -> Result<Plan, Problem> {
@@ -128,6 +137,9 @@ pub fn plan(setup: &Setup) -> Result<Plan, Problem> {
 
 pub fn recorded(recorded: &Recorded) -> Option<Found> {
     let wakeup = recorded.tracepoint("sched_wakeup").or_else(|| recorded.tracepoint("sched_waking"))?;
-    let (events, formats): (_, Vec<_>) = [recorded.tracepoint("sched_switch")?, wakeup].into_iter().chain(recorded.tracepoint("sched_wakeup_new")).unzip();
+    let (events, formats): (_, Vec<_>) = [recorded.tracepoint("sched_switch")?, wakeup]
+        .into_iter()
+        .chain(recorded.tracepoint("sched_wakeup_new"))
+        .unzip();
     Some(("runqueue".into(), lane(&formats).ok()?, events))
 }

@@ -59,7 +59,8 @@ fn listed(settings: &Session, arch: &str) -> Option<Vec<u32>> {
 fn lane(formats: &[Format], arch: &str, own: Option<Pid>, settings: &Session) -> Result<Lane, Problem> {
     let listed = listed(settings, arch);
     let endless = ["exit", "exit_group"].map(|name| Syscall(name.into()).number(arch));
-    let timed = |number| !endless.contains(&Some(number)) && listed.as_ref().is_none_or(|listed| listed.contains(&number));
+    let timed =
+        |number| !endless.contains(&Some(number)) && listed.as_ref().is_none_or(|listed| listed.contains(&number));
     let style = Style {
         kind: SessionKind::Syscall,
         mechanism: "tracepoint",
@@ -69,7 +70,16 @@ fn lane(formats: &[Format], arch: &str, own: Option<Pid>, settings: &Session) ->
         ..Style::default()
     };
     let number = [field(&formats[0], "id")?, field(&formats[1], "id")?];
-    Ok(Lane { style, decoder: Box::new(Syscalls { number, arch: arch.into(), timed: (0..=INVALID).map(timed).collect(), own, inside: Map::default() }) })
+    Ok(Lane {
+        style,
+        decoder: Box::new(Syscalls {
+            number,
+            arch: arch.into(),
+            timed: (0..=INVALID).map(timed).collect(),
+            own,
+            inside: Map::default(),
+        }),
+    })
 }
 
 pub fn plan(setup: &Setup) -> Result<Plan, Problem> {
@@ -78,9 +88,15 @@ pub fn plan(setup: &Setup) -> Result<Plan, Problem> {
     let mut clauses = Vec::new();
     if let Some(numbers) = listed(setup.settings, host.machine.arch) {
         if numbers.is_empty() {
-            return Err(Problem::unsupported("this architecture has none of the listed system calls", "add its own names to `syscalls`"));
+            return Err(Problem::unsupported(
+                "this architecture has none of the listed system calls",
+                "add its own names to `syscalls`",
+            ));
         }
-        clauses.push(format!("({})", numbers.iter().map(|number| format!("id == {number}")).collect::<Vec<_>>().join(" || ")));
+        clauses.push(format!(
+            "({})",
+            numbers.iter().map(|number| format!("id == {number}")).collect::<Vec<_>>().join(" || ")
+        ));
     }
     // The filter knows threads by their ids in the initial namespace. The decoder leaves out those that it misses.
     if !host.privilege().pid_namespace {
@@ -88,11 +104,17 @@ pub fn plan(setup: &Setup) -> Result<Plan, Problem> {
     }
     let filter = CString::new(clauses.join(" && ")).ok().filter(|filter| !filter.is_empty());
     probes.iter_mut().for_each(|probe| probe.filter = filter.clone());
-    Ok(Plan { lane: lane(&formats, host.machine.arch, Some(own), setup.settings)?, probes, rate: 4 << 20, problems: Vec::new() })
+    Ok(Plan {
+        lane: lane(&formats, host.machine.arch, Some(own), setup.settings)?,
+        probes,
+        rate: 4 << 20,
+        problems: Vec::new(),
+    })
 }
 
 pub fn recorded(recorded: &Recorded) -> Option<Found> {
-    let (events, formats): (_, Vec<_>) = [recorded.tracepoint("sys_enter")?, recorded.tracepoint("sys_exit")?].into_iter().unzip();
+    let (events, formats): (_, Vec<_>) =
+        [recorded.tracepoint("sys_enter")?, recorded.tracepoint("sys_exit")?].into_iter().unzip();
     let arch = recorded.metadata.arch.as_deref().unwrap_or_default();
     Some(("syscall".into(), lane(&formats, arch, None, &(recorded.settings)(SessionKind::Syscall)).ok()?, events))
 }

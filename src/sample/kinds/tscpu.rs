@@ -67,14 +67,23 @@ fn count(tally: &mut Tally, device: u32, stacks: bool, record: Record) {
 impl Folder {
     pub fn new(path: &Path, settings: &Session) -> Self {
         let (firmware, stacks) = (settings.firmware.as_deref().cloned(), settings.stacks());
-        Self { path: path.into(), firmware, stacks, devices: BTreeMap::new(), tally: Tally::default(), problem: None, behind: false }
+        Self {
+            path: path.into(),
+            firmware,
+            stacks,
+            devices: BTreeMap::new(),
+            tally: Tally::default(),
+            problem: None,
+            behind: false,
+        }
     }
 
     /// Reads what is new, for at most a stint.
     fn read(&mut self) -> io::Result<()> {
         let (started, mut buffer, mut failure) = (Instant::now(), vec![0; 64 << 10], Ok(()));
         self.behind = false;
-        for ((id, number), path) in slices(&self.path)?.into_iter().filter(|((id, _), _)| (*id as usize) < MAX_DEVICES) {
+        for ((id, number), path) in slices(&self.path)?.into_iter().filter(|((id, _), _)| (*id as usize) < MAX_DEVICES)
+        {
             let device = self.devices.entry(id).or_default();
             let mut each = |record: Record| count(&mut self.tally, id, self.stacks, record);
             if device.slice > Some(number) {
@@ -148,7 +157,10 @@ impl Feed for Folder {
     fn poll(&mut self) -> Vec<(u32, Place)> {
         let state = |folder: &Self| if folder.devices.is_empty() { State::Failed } else { State::Degraded };
         let read = self.read();
-        self.problem = read.err().map(|error| Problem::new(state(self), error.to_string(), "correct `path`, or start the profiler").about(self.path.display()));
+        self.problem = read.err().map(|error| {
+            Problem::new(state(self), error.to_string(), "correct `path`, or start the profiler")
+                .about(self.path.display())
+        });
         Vec::new()
     }
 
@@ -180,7 +192,15 @@ mod tests {
 
     #[test]
     fn only_the_three_forms_of_name_are_slices() {
-        let names = ["2.slice_10", "2.0.10", "2.dev.profiler_default_tag.7.slice_10", "2.slice_10.done", "2.slice_1.complete", "2", "2.0.zip"];
+        let names = [
+            "2.slice_10",
+            "2.0.10",
+            "2.dev.profiler_default_tag.7.slice_10",
+            "2.slice_10.done",
+            "2.slice_1.complete",
+            "2",
+            "2.0.zip",
+        ];
         let found = names.map(|name| slice(&format!("tscpu.data.{name}")));
         assert_eq!(found, [Some((2, 10)), Some((2, 10)), Some((2, 10)), None, None, None, None]);
     }

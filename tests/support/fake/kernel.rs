@@ -18,7 +18,8 @@ use crate::support::records::{Fields, bytes, pair};
 pub const NANOSECONDS_A_TICK: u64 = 40;
 
 pub fn now() -> u64 {
-    std::time::Duration::try_from(rustix::time::clock_gettime(rustix::time::ClockId::Monotonic)).unwrap().as_nanos() as u64
+    std::time::Duration::try_from(rustix::time::clock_gettime(rustix::time::ClockId::Monotonic)).unwrap().as_nanos()
+        as u64
 }
 
 /// The memory behind a descriptor.
@@ -51,10 +52,16 @@ impl Memory {
 
     /// The size with which the agent mapped the ring, or 0 if it has not.
     fn mapped_size(&self, page: u64) -> u64 {
-        let (maps, inode) = (std::fs::read_to_string("/proc/self/maps").unwrap(), self.file.metadata().unwrap().ino().to_string());
-        let fields = maps.lines().filter(|line| line.contains("memfd:event")).map(|line| line.split(' ').collect::<Vec<_>>()).find(|fields| fields[4] == inode && fields[2] == "00000000");
+        let (maps, inode) =
+            (std::fs::read_to_string("/proc/self/maps").unwrap(), self.file.metadata().unwrap().ino().to_string());
+        let fields = maps
+            .lines()
+            .filter(|line| line.contains("memfd:event"))
+            .map(|line| line.split(' ').collect::<Vec<_>>())
+            .find(|fields| fields[4] == inode && fields[2] == "00000000");
         let hex = |digits| u64::from_str_radix(digits, 16).unwrap();
-        let whole = fields.and_then(|fields| fields[0].split_once('-')).map_or(page, |(start, end)| hex(end) - hex(start));
+        let whole =
+            fields.and_then(|fields| fields[0].split_once('-')).map_or(page, |(start, end)| hex(end) - hex(start));
         Some(self.get(offset_of!(Page, aux_offset))).filter(|offset| *offset > 0).unwrap_or(whole) - page
     }
 
@@ -97,7 +104,8 @@ pub struct FakeEvent {
 impl FakeEvent {
     fn memory(&self) -> &Memory {
         self.memory.get_or_init(|| {
-            let memory = Memory::new(rustix::fs::memfd_create("event", rustix::fs::MemfdFlags::CLOEXEC).unwrap().into());
+            let memory =
+                Memory::new(rustix::fs::memfd_create("event", rustix::fs::MemfdFlags::CLOEXEC).unwrap().into());
             memory.file.set_len(64 << 20).unwrap();
             memory.set(offset_of!(Page, __bindgen_anon_1), 1 << 4);
             memory.set(offset_of!(Page, pmc_width), pair(21 << 16, (NANOSECONDS_A_TICK << 21) as u32));
@@ -128,8 +136,11 @@ impl FakeEvent {
             return vec![0, enabled];
         }
         let group = || [&self.attr].into_iter().chain(&state.members);
-        let running = if group().filter(|attr| attr.is_hardware()).count() <= self.machine.counters { enabled } else { 0 };
-        let count = |attr: &Attr| if is_switch(attr) { state.switches } else { (running as f64 * (self.machine.rate)(attr)) as u64 };
+        let running =
+            if group().filter(|attr| attr.is_hardware()).count() <= self.machine.counters { enabled } else { 0 };
+        let count = |attr: &Attr| {
+            if is_switch(attr) { state.switches } else { (running as f64 * (self.machine.rate)(attr)) as u64 }
+        };
         [group().count() as u64, enabled, running].into_iter().chain(group().map(count)).collect()
     }
 
@@ -146,7 +157,10 @@ impl FakeEvent {
         let (memory, (size, flags)) = (self.memory(), std::mem::take(&mut state.traced));
         let head = memory.get(offset_of!(Page, aux_head));
         memory.set(offset_of!(Page, aux_head), head + size);
-        memory.append(&self.fields().other(&self.attr, PERF_RECORD_AUX, 0, &bytes(&[head, size, flags.into()])), |_| Vec::new());
+        memory
+            .append(&self.fields().other(&self.attr, PERF_RECORD_AUX, 0, &bytes(&[head, size, flags.into()])), |_| {
+                Vec::new()
+            });
     }
 
     /// Writes SPE data, and says whether the event was running. What has no room truncates the stream and stops the event.
@@ -155,8 +169,13 @@ impl FakeEvent {
         if state.enabled_since.is_none() {
             return false;
         }
-        let [start, size, head, tail] =
-            [offset_of!(Page, aux_offset), offset_of!(Page, aux_size), offset_of!(Page, aux_head), offset_of!(Page, aux_tail)].map(|offset| memory.get(offset));
+        let [start, size, head, tail] = [
+            offset_of!(Page, aux_offset),
+            offset_of!(Page, aux_size),
+            offset_of!(Page, aux_head),
+            offset_of!(Page, aux_tail),
+        ]
+        .map(|offset| memory.get(offset));
         let len = (data.len() as u64).min(size - (head + state.traced.0 - tail));
         flags |= if len < data.len() as u64 { PERF_AUX_FLAG_TRUNCATED } else { 0 };
         memory.write_around(start, size, head + state.traced.0, &data[..len as usize]);
@@ -174,7 +193,8 @@ impl FakeEvent {
 
     /// Whether the agent has taken all the AUX data.
     pub fn is_drained(&self) -> bool {
-        self.state.lock().traced.0 == 0 && self.memory().get(offset_of!(Page, aux_head)) == self.memory().get(offset_of!(Page, aux_tail))
+        self.state.lock().traced.0 == 0
+            && self.memory().get(offset_of!(Page, aux_head)) == self.memory().get(offset_of!(Page, aux_tail))
     }
 }
 
@@ -205,7 +225,12 @@ impl Event for Descriptor {
         match control {
             Control::Enable if !event.is_enabled() => {
                 if let Some((pid, tid)) = event.machine.running.lock().filter(|_| traces) {
-                    event.write(&Fields { pid, tid, ..event.fields() }.other(&event.attr, PERF_RECORD_ITRACE_START, 0, &bytes(&[pair(pid, tid)])));
+                    event.write(&Fields { pid, tid, ..event.fields() }.other(
+                        &event.attr,
+                        PERF_RECORD_ITRACE_START,
+                        0,
+                        &bytes(&[pair(pid, tid)]),
+                    ));
                 }
                 event.state.lock().enabled_since = Some(now());
             }
@@ -217,7 +242,9 @@ impl Event for Descriptor {
                 }
             }
             Control::Output(ring) => {
-                let owns = |other: &Arc<FakeEvent>| other.memory.get().is_some_and(|memory| format!("{:?}", memory.file.as_fd()) == format!("{ring:?}"));
+                let owns = |other: &Arc<FakeEvent>| {
+                    other.memory.get().is_some_and(|memory| format!("{:?}", memory.file.as_fd()) == format!("{ring:?}"))
+                };
                 event.state.lock().output = event.machine.events(|_| true).into_iter().find(owns);
             }
             _ => {}
@@ -257,7 +284,17 @@ impl Machine {
     pub fn new(counters: usize, rate: fn(&Attr) -> f64) -> Arc<Self> {
         let (running, panics, opened, open) = Default::default();
         let silence = rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC).unwrap();
-        Arc::new(Self { counters, rate, refuse: Mutex::new(|_| None), running, panics, opened, open, ids: AtomicU64::new(1), silence })
+        Arc::new(Self {
+            counters,
+            rate,
+            refuse: Mutex::new(|_| None),
+            running,
+            panics,
+            opened,
+            open,
+            ids: AtomicU64::new(1),
+            silence,
+        })
     }
 
     /// The open events that pass a test.
@@ -284,7 +321,15 @@ impl Kernel for FakeKernel {
         leader.iter().for_each(|leader| leader.state.lock().members.push(*attr));
         machine.opened.lock().push((*attr, cpu, leader.as_ref().map(|leader| leader.attr)));
         let state = Mutex::new(State { enabled_since: (!attr.has(Flag::Disabled)).then(now), ..State::default() });
-        let event = Arc::new(FakeEvent { attr: *attr, cpu, id: machine.ids.fetch_add(1, Ordering::Relaxed), leader, machine, memory: OnceLock::new(), state });
+        let event = Arc::new(FakeEvent {
+            attr: *attr,
+            cpu,
+            id: machine.ids.fetch_add(1, Ordering::Relaxed),
+            leader,
+            machine,
+            memory: OnceLock::new(),
+            state,
+        });
         self.0.open.lock().push(Arc::downgrade(&event));
         Ok(Box::new(Descriptor(event)))
     }
