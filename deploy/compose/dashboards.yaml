@@ -1,0 +1,6 @@
+apiVersion: 1
+providers:
+  - name: pmuscope
+    folder: pmuscope
+    options:
+      path: /dashboards
