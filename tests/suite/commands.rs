@@ -13,14 +13,20 @@ fn check(config: impl AsRef<[u8]>) -> (i32, String, String) {
 fn as_nobody(folder: &std::path::Path) -> Vec<String> {
     let copy = folder.join("pmuscope").display().to_string();
     run(&["cp", &binary(), &copy]);
-    let drop = if rustix::process::geteuid().is_root() { "setpriv --reuid=65534 --regid=65534 --clear-groups" } else { "" };
+    let drop =
+        if rustix::process::geteuid().is_root() { "setpriv --reuid=65534 --regid=65534 --clear-groups" } else { "" };
     ["sh", "-c", &format!("shift; exec {drop} {copy} \"$@\""), "sh"].map(String::from).to_vec()
 }
 
 #[test]
 fn check_passes_what_people_save() {
     let example = std::fs::read_to_string(repository("config.example.yaml")).unwrap();
-    for text in [example.clone(), format!("\u{feff}{}", example.replace('\n', "\r\n")), String::new(), "listen: \":9999\"".into()] {
+    for text in [
+        example.clone(),
+        format!("\u{feff}{}", example.replace('\n', "\r\n")),
+        String::new(),
+        "listen: \":9999\"".into(),
+    ] {
         let (status, out, log) = check(&text);
         assert!(status == 0 && out.contains("ok"), "{log}");
     }
@@ -51,12 +57,15 @@ fn without_privilege_the_agent_serves_and_says_once_what_is_missing() {
     let folder = folder();
     let prefix = as_nobody(folder.path());
     let config = "sessions: [{kind: cpu, duration: 50ms, every: 100ms}]";
-    let mut agent = Launch { config, prefix: &prefix.iter().map(String::as_str).collect::<Vec<_>>(), ..Launch::default() }.start();
-    let metrics = agent.scrape_until("several tries", |metrics| metrics.get("sessions_total", &[("result", "failed")]) > 15.0);
+    let mut agent =
+        Launch { config, prefix: &prefix.iter().map(String::as_str).collect::<Vec<_>>(), ..Launch::default() }.start();
+    let metrics =
+        agent.scrape_until("several tries", |metrics| metrics.get("sessions_total", &[("result", "failed")]) > 15.0);
     assert_eq!([metrics.state("sched"), metrics.state("cpu")], ["denied", "denied"]);
     assert!(!metrics.has("cpu_events_total", &[]) && metrics.get("process_open_fds", &[]) > 3.0);
     assert_eq!(agent.stop(), Some(0));
-    let lines: Vec<_> = agent.log().lines().filter(|line| line.contains("session \"cpu\"")).map(str::to_owned).collect();
+    let lines: Vec<_> =
+        agent.log().lines().filter(|line| line.contains("session \"cpu\"")).map(str::to_owned).collect();
     assert!(lines.len() == 1 && lines[0].contains("perf_event_paranoid") && lines[0].contains("CAP_"), "{lines:?}");
 }
 
@@ -66,11 +75,13 @@ fn without_privilege_a_process_is_counted_in_user_space() {
     let folder = folder();
     let prefix = as_nobody(folder.path());
     let config = "counters: [{name: own, events: [page-faults], per: [process], processes: [pmuscope]}]\nsessions: []";
-    let agent = Launch { config, prefix: &prefix.iter().map(String::as_str).collect::<Vec<_>>(), ..Launch::default() }.start();
+    let agent =
+        Launch { config, prefix: &prefix.iter().map(String::as_str).collect::<Vec<_>>(), ..Launch::default() }.start();
     if figure(&std::fs::read_to_string("/proc/sys/kernel/perf_event_paranoid").unwrap(), "") != 2.0 {
         return skip("perf_event_paranoid at 2");
     }
-    let metrics = agent.scrape_until("a count", |metrics| metrics.sum("process_events_total", &[("event", "page-faults:u")]) > 0.0);
+    let metrics = agent
+        .scrape_until("a count", |metrics| metrics.sum("process_events_total", &[("event", "page-faults:u")]) > 0.0);
     assert_eq!(metrics.state("own"), "degraded");
 }
 
@@ -78,15 +89,26 @@ fn without_privilege_a_process_is_counted_in_user_space() {
 fn doctor_gives_each_sources_state_cause_and_remedy() {
     need!("root", "setpriv", "unshare");
     let sources = |prefix: &[&str]| {
-        let report: serde_json::Value = serde_json::from_str(&run(&[prefix, &[&binary(), "doctor", "--json"]].concat())).unwrap();
-        move |name: &str| report["sources"].as_array().unwrap().iter().find(|source| source["name"] == name).unwrap().to_string()
+        let report: serde_json::Value =
+            serde_json::from_str(&run(&[prefix, &[&binary(), "doctor", "--json"]].concat())).unwrap();
+        move |name: &str| {
+            report["sources"].as_array().unwrap().iter().find(|source| source["name"] == name).unwrap().to_string()
+        }
     };
     let whole = sources(Launch::TRACEFS);
-    assert!(["sched", "cpu", "runqueue", "syscall", "offcpu"].iter().all(|name| whole(name).contains(r#""state":"ok""#)), "{}", whole("runqueue"));
+    assert!(
+        ["sched", "cpu", "runqueue", "syscall", "offcpu"].iter().all(|name| whole(name).contains(r#""state":"ok""#)),
+        "{}",
+        whole("runqueue")
+    );
     let hidden = sources(&["unshare", "--mount", "sh", "-ec", "mount -t tmpfs none /sys/kernel; exec \"$@\"", "sh"]);
     assert!(hidden("runqueue").contains("unsupported") && hidden("runqueue").contains("mount -t tracefs"));
     let powerless = sources(&["setpriv", "--bounding-set=-all"]);
-    assert!(powerless("sched").contains("denied") && powerless("sched").contains("perf_event_paranoid") && powerless("kernel").contains("CAP_SYSLOG"));
+    assert!(
+        powerless("sched").contains("denied")
+            && powerless("sched").contains("perf_event_paranoid")
+            && powerless("kernel").contains("CAP_SYSLOG")
+    );
     assert!(pmuscope(&["doctor"]).1.contains("perf_event_paranoid"));
 }
 
@@ -101,7 +123,11 @@ fn list_shows_events_and_presets_and_corrects_a_misspelling() {
 
 #[test]
 fn the_schema_in_the_repository_is_current_and_completions_name_the_commands() {
-    assert_eq!(pmuscope(&["schema"]).1, std::fs::read_to_string(repository("docs/config.schema.json")).unwrap(), "write `pmuscope schema` to the file");
+    assert_eq!(
+        pmuscope(&["schema"]).1,
+        std::fs::read_to_string(repository("docs/config.schema.json")).unwrap(),
+        "write `pmuscope schema` to the file"
+    );
     assert!(["bash", "zsh", "fish"].iter().all(|shell| pmuscope(&["completions", shell]).1.contains("symbolize")));
 }
 
@@ -115,7 +141,10 @@ fn logs_can_be_json() {
 /// A module imports only from those before it.
 #[test]
 fn data_flows_one_way_through_the_modules() {
-    let rows = ["model", "syntax", "config", "decode", "host", "identity", "kernel", "events", "symbols", "count", "sample", "export", "agent", "cli"];
+    let rows = [
+        "model", "syntax", "config", "decode", "host", "identity", "kernel", "events", "symbols", "count", "sample",
+        "export", "agent", "cli",
+    ];
     let root = repository("src").display().to_string();
     let uses = run(&["grep", "-rEo", r"(crate|super::super)::[{a-z_]*", &root, "--include=*.rs"]);
     for (file, path) in uses.lines().filter_map(|line| line[root.len() + 1..].split_once(':')) {

@@ -6,7 +6,9 @@ use crate::support::*;
 const ENGINES: [&str; 2] = ["shared", "kernel"];
 
 fn group(engine: &str) -> String {
-    format!("{{name: {engine}, engine: {engine}, events: [CPU-Clock, page-faults], derived: {{faults_a_second: page-faults / cpu-clock * 1e9}}}}")
+    format!(
+        "{{name: {engine}, engine: {engine}, events: [CPU-Clock, page-faults], derived: {{faults_a_second: page-faults / cpu-clock * 1e9}}}}"
+    )
 }
 
 fn both() -> String {
@@ -35,7 +37,10 @@ fn a_cgroup_reads_its_faults_and_its_cpu_time_on_both_engines() {
         assert_near("the formula", metrics.get("derived", &[("group", engine), busy.label()]), rate, 1e-6);
         assert!(metrics.sum("cpu_events_total", &[("group", engine), ("event", "page-faults")]) > 50_000.0);
         assert!(metrics.get("coverage_ratio", &[("group", engine), ("scope", "cgroup")]) > 0.99);
-        assert_eq!((metrics.get("group_info", &[("group", engine), ("engine", engine)]), metrics.state(engine)), (1.0, "ok".into()));
+        assert_eq!(
+            (metrics.get("group_info", &[("group", engine), ("engine", engine)]), metrics.state(engine)),
+            (1.0, "ok".into())
+        );
     }
     assert!(!metrics.has("cgroup_events_total", &[idle.label()]), "what never ran has no series");
 }
@@ -92,8 +97,11 @@ fn past_the_switch_rate_the_engine_goes_to_a_duty_cycle_and_says_so() {
     let agent = Agent::start(&config(&top, &group("shared"), "").replace("]}\nc", "], max_switch_rate: 2000}\nc"));
     shell(&format!("mkfifo {pipes}/a {pipes}/b"));
     let relay = |mode, from, to| format!("exec taskset -c 0 {} {mode} 1e9 0<>{pipes}/{from} 1<>{pipes}/{to}", work());
-    let _relays = [ping.start(&["sh", "-c", &relay("ping", "a", "b")]), pong.start(&["sh", "-c", &relay("pong", "b", "a")])];
-    let partial = |metrics: &Metrics| metrics.all("coverage_ratio", &[("scope", "cgroup")]).iter().any(|sample| sample.value < 0.9);
+    let _relays =
+        [ping.start(&["sh", "-c", &relay("ping", "a", "b")]), pong.start(&["sh", "-c", &relay("pong", "b", "a")])];
+    let partial = |metrics: &Metrics| {
+        metrics.all("coverage_ratio", &[("scope", "cgroup")]).iter().any(|sample| sample.value < 0.9)
+    };
     let metrics = agent.scrape_until("a duty cycle", |metrics| metrics.dropped("duty_cycle") > 0.0 && partial(metrics));
     assert!(metrics.state("shared") == "degraded" && agent.problems().contains("max_switch_rate"));
     assert!(count(&metrics, "shared", "cpu-clock", &ping) / 1e9 < 1.5 * ping.cpu_seconds());
@@ -103,7 +111,11 @@ fn past_the_switch_rate_the_engine_goes_to_a_duty_cycle_and_says_so() {
 fn an_event_that_the_host_lacks_costs_only_itself() {
     need!("root");
     let top = Cgroup::new();
-    let agent = Agent::start(&config(&top, "{name: mixed, events: [page-fualts, nopmu/event=1/, software/config=99/, 'cs:k', 'faults:u']}", ""));
+    let agent = Agent::start(&config(
+        &top,
+        "{name: mixed, events: [page-fualts, nopmu/event=1/, software/config=99/, 'cs:k', 'faults:u']}",
+        "",
+    ));
     let metrics = agent.fresh();
     assert_eq!(metrics.by("event", "cpu_events_total", &[]).into_keys().collect::<Vec<_>>(), ["cs:k", "faults:u"]);
     assert!(metrics.state("mixed") == "degraded" && agent.problems().contains("did you mean page-faults?"));
@@ -132,11 +144,20 @@ fn tracepoints_and_pmu_terms_count_and_groups_narrow_themselves() {
 fn a_process_counts_with_its_threads_and_children() {
     need!("root");
     let (top, folder) = (Cgroup::new(), folder());
-    let (name, copy) = (format!("family{}", std::process::id()), folder.path().join(format!("family{}", std::process::id())).display().to_string());
+    let (name, copy) = (
+        format!("family{}", std::process::id()),
+        folder.path().join(format!("family{}", std::process::id())).display().to_string(),
+    );
     run(&["cp", &work(), &copy]);
     let mut family = Process::start(&[&copy, "family", "10000"]);
-    let group = |label: &str, chosen: &str| format!("{{name: {label}, events: page-faults, per: process, processes: {chosen}}}");
-    let agent = Agent::start(&config(&top, &[group("by-pid", &family.pid().to_string()), group("by-name", &name)].join(", "), ""));
+    let group = |label: &str, chosen: &str| {
+        format!("{{name: {label}, events: page-faults, per: process, processes: {chosen}}}")
+    };
+    let agent = Agent::start(&config(
+        &top,
+        &[group("by-pid", &family.pid().to_string()), group("by-name", &name)].join(", "),
+        "",
+    ));
     family.tell();
     for label in ["by-pid", "by-name"] {
         let faults = |metrics: &Metrics| metrics.sum("process_events_total", &[("group", label)]);
@@ -160,20 +181,32 @@ fn over_a_limit_the_busiest_cgroups_are_kept_and_the_rest_counted() {
     ] {
         let agent = Launch { config: &config, prefix, ..Launch::default() }.start();
         _idle.iter().take(10).for_each(|cgroup| _ = cgroup.run(&["true"]));
-        let metrics = agent.scrape_until("the busy one", |metrics| metrics.has("cgroup_events_total", &[busy.label()]) && metrics.has("dropped_total", &[]));
-        assert!(metrics.by("cgroup", "cgroup_events_total", &[]).len() <= most && agent.problems().contains("busiest"), "{}", agent.problems());
+        let metrics = agent.scrape_until("the busy one", |metrics| {
+            metrics.has("cgroup_events_total", &[busy.label()]) && metrics.has("dropped_total", &[])
+        });
+        assert!(
+            metrics.by("cgroup", "cgroup_events_total", &[]).len() <= most && agent.problems().contains("busiest"),
+            "{}",
+            agent.problems()
+        );
     }
     let lines = 30 + 2 * std::thread::available_parallelism().unwrap().get();
     let agent = Agent::start(&limited("shared", &format!("limits: {{series: {lines}}}")));
     _idle.iter().take(20).for_each(|cgroup| _ = cgroup.run(&["true"]));
     let metrics = agent.fresh();
-    assert!(metrics.0.len() <= lines && metrics.dropped("series_limit") > 0.0 && metrics.has("cgroup_events_total", &[busy.label()]), "{metrics:?}");
+    assert!(
+        metrics.0.len() <= lines
+            && metrics.dropped("series_limit") > 0.0
+            && metrics.has("cgroup_events_total", &[busy.label()]),
+        "{metrics:?}"
+    );
 }
 
 #[test]
 fn the_soft_limit_on_descriptors_is_raised() {
     need!("prlimit");
-    let agent = Launch { config: crate::NOTHING, prefix: &["prlimit", "--nofile=32:1000"], ..Launch::default() }.start();
+    let agent =
+        Launch { config: crate::NOTHING, prefix: &["prlimit", "--nofile=32:1000"], ..Launch::default() }.start();
     assert_eq!(agent.scrape().get("process_max_fds", &[]), 1000.0);
 }
 
@@ -186,6 +219,8 @@ fn in_its_own_cgroup_namespace_the_agent_sees_the_hosts_paths() {
     let config = config(&top, &both(), &crate::session("cpu", "frequency: 499"));
     let agent = Launch { config: &config, prefix: &["sh", "-ec", &enter, "sh"], ..Launch::default() }.start();
     let _spinner = other.start(&[&work(), "spin", "60"]);
-    let metrics = agent.scrape_until("its function", |metrics| metrics.has("hot_function_samples", &[other.label(), ("function", "alpha")]));
+    let metrics = agent.scrape_until("its function", |metrics| {
+        metrics.has("hot_function_samples", &[other.label(), ("function", "alpha")])
+    });
     assert!(ENGINES.iter().all(|engine| count(&metrics, engine, "cpu-clock", &other) > 0.0));
 }

@@ -28,7 +28,9 @@ fn a_group_that_never_fits_is_split_and_nothing_is_pinned() {
 #[test]
 fn an_event_that_never_gets_a_counter_has_no_series_and_the_watchdog_is_named() {
     let tree = Tree::arm(1, capture::MIDR);
-    let agent = tree.file("proc/sys/kernel/nmi_watchdog", "1").agent(&Machine::new(0, healthy), &only("name: starved, events: [cycles, cs]"));
+    let agent = tree
+        .file("proc/sys/kernel/nmi_watchdog", "1")
+        .agent(&Machine::new(0, healthy), &only("name: starved, events: [cycles, cs]"));
     assert_eq!(agent.fresh().by("event", "cpu_events_total", &[]).into_keys().collect::<Vec<_>>(), ["cs"]);
     assert!(agent.problems().contains("NMI watchdog"));
 }
@@ -38,7 +40,11 @@ fn a_virtual_pmu_that_counts_almost_nothing_is_not_believed() {
     let tree = Tree::arm(1, capture::MIDR);
     let agent = tree.agent(&Machine::new(6, |_| 1e-6), "counters: [{preset: ipc}]\nsessions: [{kind: cpu}]");
     let metrics = agent.fresh();
-    assert!(metrics.state("ipc") == "unsupported" && !metrics.has("cpu_events_total", &[]) && agent.problems().contains("self-test"));
+    assert!(
+        metrics.state("ipc") == "unsupported"
+            && !metrics.has("cpu_events_total", &[])
+            && agent.problems().contains("self-test")
+    );
     assert!(metrics.has("session_info", &[("event", "cpu-clock")]));
 }
 
@@ -47,7 +53,10 @@ fn each_core_type_of_a_hybrid_counts_by_its_own_pmu_and_holes_in_the_cpu_list_ar
     let (tree, machine) = (Tree::x86("0,2-3", "GenuineIntel", 6, 0x97), Machine::new(6, healthy));
     tree.pmu("cpu_core", 4, "cpus=0-1", INTEL_CORE, "").pmu("cpu_atom", 10, "cpus=2-3", INTEL_CORE, "");
     let metrics = tree.agent(&machine, &only("preset: ipc")).fresh();
-    assert_eq!(metrics.by("cpu", "cpu_events_total", &[("event", "cycles")]).into_keys().collect::<Vec<_>>(), ["0", "2", "3"]);
+    assert_eq!(
+        metrics.by("cpu", "cpu_events_total", &[("event", "cycles")]).into_keys().collect::<Vec<_>>(),
+        ["0", "2", "3"]
+    );
     assert_near("ipc", metrics.get("derived", &[("metric", "ipc"), ("cgroup", "/")]), 2.0, 1e-3);
     for (attr, cpu, _) in machine.opened.lock().iter().filter(|(attr, cpu, _)| attr.is_hardware() && cpu.is_some()) {
         assert_eq!(attr.config[0] >> 32, if *cpu == Some(0) { 4 } else { 10 });
@@ -63,7 +72,10 @@ fn uncore_events_open_once_for_each_socket_and_are_scaled() {
     }
     let agent = tree.agent(&machine, "counters: [{name: imc, events: ['uncore_imc_*/cas,name=half/', 'imc/event=5,name=whole/'], derived: {part: half / whole}}]\nsessions: []");
     let metrics = agent.fresh();
-    assert_eq!((metrics.all("uncore_events_total", &[]).len(), machine.events(|event| event.attr.pmu >= 20).len()), (8, 8));
+    assert_eq!(
+        (metrics.all("uncore_events_total", &[]).len(), machine.events(|event| event.attr.pmu >= 20).len()),
+        (8, 8)
+    );
     ["0", "1"].iter().for_each(|socket| assert_near("scale", metrics.get("derived", &[("socket", socket)]), 0.5, 1e-3));
 }
 
@@ -75,7 +87,9 @@ fn intel_topdown_and_an_old_kernel_take_the_kernel_engine() {
     let agent = tree.agent(&machine, "counters: [{preset: topdown}, {preset: ipc}]\nsessions: []");
     let metrics = agent.fresh();
     assert_eq!(metrics.sum("group_info", &[("engine", "kernel")]), 2.0);
-    assert!(metrics.has("derived", &[("metric", "retiring"), ("unit", "a.service")]) && agent.problems().contains("slots"));
+    assert!(
+        metrics.has("derived", &[("metric", "retiring"), ("unit", "a.service")]) && agent.problems().contains("slots")
+    );
     assert!(machine.events(|event| event.attr.config[0] == 0x400).len() >= 2);
     assert!(machine.opened.lock().iter().all(|(attr, _, leader)| attr.config[0] != 0x8000 || leader.is_some_and(|leader| leader.config[0] == 0x400)));
 }
@@ -89,7 +103,10 @@ fn a_refusal_is_traced_to_its_cause() {
     ] {
         let (tree, machine) = (Tree::arm(1, capture::MIDR), Machine::new(6, healthy));
         *machine.refuse.lock() = if errno == libc::EPERM { |_| Some(libc::EPERM) } else { |_| Some(libc::EACCES) };
-        let agent = tree.file("proc/sys/kernel/perf_event_paranoid", paranoid).file("proc/self/status", status).agent(&machine, &only("preset: ipc"));
+        let agent = tree
+            .file("proc/sys/kernel/perf_event_paranoid", paranoid)
+            .file("proc/self/status", status)
+            .agent(&machine, &only("preset: ipc"));
         assert!(agent.scrape().state("ipc") == "denied" && agent.problems().contains(cause), "{}", agent.problems());
     }
 }
@@ -97,12 +114,18 @@ fn a_refusal_is_traced_to_its_cause() {
 #[test]
 fn a_panic_restarts_a_session_and_fails_the_health_of_counting() {
     let (tree, machine) = (Tree::arm(1, capture::MIDR), Machine::new(6, healthy));
-    let agent = tree.agent(&machine, "counters: [{preset: ipc, per: cpu}]\nsessions: [{kind: cpu, event: cpu-clock, duration: 100ms, every: 100ms}]");
+    let agent = tree.agent(
+        &machine,
+        "counters: [{preset: ipc, per: cpu}]\nsessions: [{kind: cpu, event: cpu-clock, duration: 100ms, every: 100ms}]",
+    );
     let before = agent.fresh();
     assert_eq!(agent.get("/healthz", &[]).status, 200);
     machine.panics.store(true, std::sync::atomic::Ordering::Relaxed);
-    let failed = agent.scrape_until("a failed run", |metrics| metrics.sum("sessions_total", &[("result", "failed")]) > 0.0);
+    let failed =
+        agent.scrape_until("a failed run", |metrics| metrics.sum("sessions_total", &[("result", "failed")]) > 0.0);
     until("ill health", || agent.scrape().has("cpu_events_total", &[]) && agent.get("/healthz", &[]).status == 503);
     machine.panics.store(false, std::sync::atomic::Ordering::Relaxed);
-    agent.scrape_until("the session's return", |metrics| metrics.runs("cpu") > failed.runs("cpu") + 1.0).assert_no_counter_fell_since(&before);
+    agent
+        .scrape_until("the session's return", |metrics| metrics.runs("cpu") > failed.runs("cpu") + 1.0)
+        .assert_no_counter_fell_since(&before);
 }

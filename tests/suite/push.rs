@@ -13,7 +13,10 @@ fn pushing(url: &str, options: &str) -> String {
 #[test]
 fn the_standard_variables_are_followed_and_no_secret_is_shown() {
     let (collector, folder) = (Collector::start(&[Reply::Refused(401, "")]), folder());
-    let (token, url) = (write(folder.path().join("token"), "from-file-1\n"), collector.url.replace("//", "//user:from-url@") + "/base");
+    let (token, url) = (
+        write(folder.path().join("token"), "from-file-1\n"),
+        collector.url.replace("//", "//user:from-url@") + "/base",
+    );
     let variables = &[
         ("OTEL_EXPORTER_OTLP_ENDPOINT", &*url),
         ("OTEL_EXPORTER_OTLP_HEADERS", "x-key=from%20variable"),
@@ -25,9 +28,18 @@ fn the_standard_variables_are_followed_and_no_secret_is_shown() {
     let config = format!("{NOTHING}otlp: {{header_files: {{x-token: {token}}}, attribute_names: semconv}}");
     let agent = Launch { config: &config, variables, ..Launch::default() }.start();
     let first = collector.wait_for(2).remove(0);
-    assert!(["post /base/v1/metrics ", "x-key: from variable\r", "x-token: from-file-1\r", "encoding: gzip"].iter().all(|part| first.head.contains(part)), "{}", first.head);
+    assert!(
+        ["post /base/v1/metrics ", "x-key: from variable\r", "x-token: from-file-1\r", "encoding: gzip"]
+            .iter()
+            .all(|part| first.head.contains(part)),
+        "{}",
+        first.head
+    );
     let resource = first.resource();
-    assert_eq!([&resource["service.name"], &resource["zone"], &resource["service.instance.id"]], ["pmuscope", "north", &agent.address().replace("127.0.0.1", "node-1")]);
+    assert_eq!(
+        [&resource["service.name"], &resource["zone"], &resource["service.instance.id"]],
+        ["pmuscope", "north", &agent.address().replace("127.0.0.1", "node-1")]
+    );
     assert!(collector.taken().has("build_info", &[("k8s.node.name", "node-1")]));
     write(&token, "from-file-2");
     until("the new token", || collector.wait_for(1).last().unwrap().head.contains("from-file-2"));
@@ -39,12 +51,25 @@ fn the_standard_variables_are_followed_and_no_secret_is_shown() {
 #[test]
 fn only_what_the_specification_allows_is_tried_again() {
     let script = [Reply::Refused(503, ""), Reply::Reset, Reply::Refused(429, "retry-after: 3\r\n"), Reply::Taken(2)];
-    let (patient, refusing) = (Collector::start(&script), Collector::start(&[Reply::Refused(400, ""), Reply::Refused(500, ""), Reply::Taken(0)]));
-    let agents = [(&patient, "1h"), (&refusing, "2s")].map(|(collector, interval)| Agent::start(&format!("{NOTHING}{}", pushing(&collector.url, &format!("interval: {interval}")))));
+    let (patient, refusing) = (
+        Collector::start(&script),
+        Collector::start(&[Reply::Refused(400, ""), Reply::Refused(500, ""), Reply::Taken(0)]),
+    );
+    let agents = [(&patient, "1h"), (&refusing, "2s")].map(|(collector, interval)| {
+        Agent::start(&format!("{NOTHING}{}", pushing(&collector.url, &format!("interval: {interval}"))))
+    });
     let tries = patient.wait_for(4);
-    assert!(tries.iter().all(|one| one.request == tries[0].request) && tries[3].time - tries[2].time >= Duration::from_secs(3));
+    assert!(
+        tries.iter().all(|one| one.request == tries[0].request)
+            && tries[3].time - tries[2].time >= Duration::from_secs(3)
+    );
     agents[0].scrape_until("the rejected points", |metrics| metrics.dropped("rejected_points") == 2.0);
-    let times: BTreeSet<_> = refusing.wait_for(3).iter().take(3).map(|one| one.points().iter().map(|(_, point)| point.time_unix_nano).max()).collect();
+    let times: BTreeSet<_> = refusing
+        .wait_for(3)
+        .iter()
+        .take(3)
+        .map(|one| one.points().iter().map(|(_, point)| point.time_unix_nano).max())
+        .collect();
     assert_eq!((times.len(), patient.wait_for(4).len(), agents[1].fresh().dropped("failed_pushes")), (3, 4, 2.0));
 }
 
@@ -71,12 +96,18 @@ fn each_series_has_its_own_start_and_its_end_is_marked_and_the_last_counts_are_p
     top.child("brief").run(&[&work(), "faults", "1000"]);
     let points = |cgroup: Option<&String>| -> Vec<_> {
         let received = collector.wait_for(1);
-        let all = received.iter().flat_map(|one| one.points()).filter(|(sample, _)| sample.name.ends_with("events_total") && sample.labels.get("cgroup") == cgroup);
+        let all = received
+            .iter()
+            .flat_map(|one| one.points())
+            .filter(|(sample, _)| sample.name.ends_with("events_total") && sample.labels.get("cgroup") == cgroup);
         all.map(|(_, point)| (point.start_time_unix_nano, point.flags)).collect()
     };
     until("the stale marker", || points(Some(&path)).last().is_some_and(|point| point.1 == 1));
     let (own, of_cpus) = (points(Some(&path)), points(None));
-    assert!(own.iter().all(|point| point.0 == own[0].0 && point.0 > of_cpus[0].0) && own.iter().filter(|point| point.1 == 1).count() == 1);
+    assert!(
+        own.iter().all(|point| point.0 == own[0].0 && point.0 > of_cpus[0].0)
+            && own.iter().filter(|point| point.1 == 1).count() == 1
+    );
     agent.reload(&(counting + &pushing(&collector.url, "interval: 1h")));
     pause(1500);
     let last = top.child("last");
@@ -90,7 +121,12 @@ fn a_collector_that_is_down_for_a_minute_loses_no_counts() {
     need!("root");
     let (top, ports) = (Cgroup::new(), [free_port(), free_port()]);
     let counting = config(&top, "{name: sched, events: faults}", "").replace("]}\nc", "], linger: 5s}\nc");
-    let start = |port, temporality| Agent::start(&(counting.clone() + &pushing(&format!("http://127.0.0.1:{port}"), &format!("interval: 1s, temporality: {temporality}"))));
+    let start = |port, temporality| {
+        Agent::start(
+            &(counting.clone()
+                + &pushing(&format!("http://127.0.0.1:{port}"), &format!("interval: 1s, temporality: {temporality}"))),
+        )
+    };
     let (agents, steady) = ([start(ports[0], "cumulative"), start(ports[1], "delta")], top.child("steady"));
     // This one is long gone from /metrics when the collector returns.
     top.child("gone").run(&[&work(), "faults", "20000"]);
@@ -103,7 +139,12 @@ fn a_collector_that_is_down_for_a_minute_loses_no_counts() {
     assert!(agents[0].scrape().dropped("failed_pushes") > 30.0);
     for (name, faults) in [("gone", 20_000.0), ("steady", 30_000.0)] {
         let (path, [cumulative, delta]) = (format!("{}/{name}", top.path), collectors.each_ref().map(Collector::taken));
-        assert_near(name, cumulative.all("cgroup_events_total", &[("cgroup", &path)]).last().unwrap().value, faults, 0.04);
+        assert_near(
+            name,
+            cumulative.all("cgroup_events_total", &[("cgroup", &path)]).last().unwrap().value,
+            faults,
+            0.04,
+        );
         assert_near(name, delta.sum("cgroup_events_total", &[("cgroup", &path)]), faults, 0.04);
     }
 }
@@ -111,17 +152,36 @@ fn a_collector_that_is_down_for_a_minute_loses_no_counts() {
 /// The names and labels of series, without those that a store adds or spells in its own way.
 fn identities(metrics: &Metrics) -> BTreeSet<String> {
     let own = |key: &&String| !["service_", "telemetry_", "scope_"].iter().any(|added| key.starts_with(added));
-    let spell = |key: &String, value: &String| if key == "le" { value.parse::<f64>().unwrap().to_string() } else { value.clone() };
-    let identity = |sample: &Sample| format!("{} {:?}", sample.name, sample.labels.iter().filter(|pair| own(&pair.0)).map(|(key, value)| (key, spell(key, value))).collect::<Vec<_>>());
+    let spell = |key: &String, value: &String| {
+        if key == "le" { value.parse::<f64>().unwrap().to_string() } else { value.clone() }
+    };
+    let identity = |sample: &Sample| {
+        format!(
+            "{} {:?}",
+            sample.name,
+            sample
+                .labels
+                .iter()
+                .filter(|pair| own(&pair.0))
+                .map(|(key, value)| (key, spell(key, value)))
+                .collect::<Vec<_>>()
+        )
+    };
     metrics.0.iter().map(identity).collect()
 }
 
 #[test]
 fn a_real_collector_takes_both_protocols_and_the_store_gets_what_a_scrape_does() {
     need!("root", "unshare", "otelcol", "victoria-metrics", "openssl");
-    let (top, folder, store, [grpc, http]) = (Cgroup::new(), folder(), Prometheus::victoria(), [free_port(), free_port()]);
+    let (top, folder, store, [grpc, http]) =
+        (Cgroup::new(), folder(), Prometheus::victoria(), [free_port(), free_port()]);
     let file = crate::serving::certificates(folder.path());
-    let tls = format!("tls: {{cert_file: {}, key_file: {}, client_ca_file: {}}}", file("server.crt"), file("server.key"), file("ca.crt"));
+    let tls = format!(
+        "tls: {{cert_file: {}, key_file: {}, client_ca_file: {}}}",
+        file("server.crt"),
+        file("server.key"),
+        file("ca.crt")
+    );
     let pipeline = format!(
         "receivers: {{otlp: {{protocols: {{grpc: {{endpoint: '127.0.0.1:{grpc}', {tls}}}, http: {{endpoint: '127.0.0.1:{http}', {tls}}}}}}}}}\n\
          exporters: {{otlp_http: {{endpoint: '{}/opentelemetry'}}}}\n\
@@ -131,17 +191,33 @@ fn a_real_collector_takes_both_protocols_and_the_store_gets_what_a_scrape_does()
     let _collector = Process::quiet(&["otelcol", "--config", &write(file("collector.yaml"), pipeline)]);
     let job = top.child("q\"uo\\te-é");
     for (node, protocol, port) in [("by-grpc", "grpc", grpc), ("by-http", "http/protobuf", http)] {
-        let tls = format!("tls: {{ca_file: {}, cert_file: {}, key_file: {}}}", file("ca.crt"), file("client.crt"), file("client.key"));
+        let tls = format!(
+            "tls: {{ca_file: {}, cert_file: {}, key_file: {}}}",
+            file("ca.crt"),
+            file("client.crt"),
+            file("client.key")
+        );
         let sessions = format!("{{kind: cpu, duration: 1h, every: 1h}}, {}", session("runqueue", ""));
-        let push = pushing(&format!("https://127.0.0.1:{port}"), &format!("protocol: {protocol}, interval: 500ms, compression: gzip, {tls}"));
-        let agent = Agent::traced(&format!("{}{push}node: {node}", config(&top, "{name: sched, events: [cs, faults]}", &sessions)));
+        let push = pushing(
+            &format!("https://127.0.0.1:{port}"),
+            &format!("protocol: {protocol}, interval: 500ms, compression: gzip, {tls}"),
+        );
+        let agent = Agent::traced(&format!(
+            "{}{push}node: {node}",
+            config(&top, "{name: sched, events: [cs, faults]}", &sessions)
+        ));
         job.run(&[&work(), "spin", "0.5"]);
         agent.process.signal(rustix::process::Signal::USR1);
-        agent.scrape_until("the run", |metrics| metrics.has("hot_function_samples", &[job.label()]) && metrics.has("otlp_pushes_total", &[("result", "ok")]));
+        agent.scrape_until("the run", |metrics| {
+            metrics.has("hot_function_samples", &[job.label()]) && metrics.has("otlp_pushes_total", &[("result", "ok")])
+        });
         eventually("the same series", || {
             store.endpoint.text("/internal/force_flush");
-            let (scraped, stored) = (identities(&agent.scrape()), identities(&store.query(&format!("{{node='{node}'}}"))));
-            (scraped == stored).then_some(()).ok_or_else(|| format!("{:#?}", scraped.symmetric_difference(&stored).take(20).collect::<Vec<_>>()))
+            let (scraped, stored) =
+                (identities(&agent.scrape()), identities(&store.query(&format!("{{node='{node}'}}"))));
+            (scraped == stored)
+                .then_some(())
+                .ok_or_else(|| format!("{:#?}", scraped.symmetric_difference(&stored).take(20).collect::<Vec<_>>()))
         });
     }
 }

@@ -14,21 +14,31 @@ struct Rig {
 impl Rig {
     fn new() -> Self {
         let (top, folder) = (Cgroup::new(), folder());
-        let config = config(&top, "", &session("cpu", "event: cpu-clock, frequency: 499, top: 30")) + &format!("debug_dirs: [{}/debug]", folder.path().display());
+        let config = config(&top, "", &session("cpu", "event: cpu-clock, frequency: 499, top: 30"))
+            + &format!("debug_dirs: [{}/debug]", folder.path().display());
         Self { agent: Agent::start(&config), top, folder }
     }
 
     /// Runs a script in a cgroup of its own and in the folder, with the workload as `$work`.
     fn start(&self, name: &str, script: &str) -> (Process, Cgroup) {
         let cgroup = self.top.child(name);
-        (cgroup.start(&["sh", "-ec", &format!("cd {}; work={}; {script}", self.folder.path().display(), work())]), cgroup)
+        (
+            cgroup.start(&["sh", "-ec", &format!("cd {}; work={}; {script}", self.folder.path().display(), work())]),
+            cgroup,
+        )
     }
 
     /// Waits for a function whose name and module hold these parts.
     #[track_caller]
     fn expect(&self, cgroup: &Cgroup, function: &str, module: &str) {
-        let matches = |sample: &&Sample| sample.labels["function"].contains(function) && sample.labels["module"].contains(module) && sample.value > 0.0;
-        self.agent.scrape_until(&format!("{function} in {}", cgroup.path), |metrics| metrics.all("hot_function_samples", &[cgroup.label()]).iter().any(matches));
+        let matches = |sample: &&Sample| {
+            sample.labels["function"].contains(function)
+                && sample.labels["module"].contains(module)
+                && sample.value > 0.0
+        };
+        self.agent.scrape_until(&format!("{function} in {}", cgroup.path), |metrics| {
+            metrics.all("hot_function_samples", &[cgroup.label()]).iter().any(matches)
+        });
     }
 
     #[track_caller]
@@ -72,7 +82,11 @@ fn a_bpf_program_is_named() {
 fn a_container_is_named_from_its_own_files_even_after_it_exits() {
     need!("root", "unshare");
     let rig = Rig::new();
-    let enter = |seconds| format!("mkdir -p box; exec unshare --mount --pid --kill-child sh -ec \"mount -t tmpfs none box; cp $work box/app; exec box/app spin {seconds}\"");
+    let enter = |seconds| {
+        format!(
+            "mkdir -p box; exec unshare --mount --pid --kill-child sh -ec \"mount -t tmpfs none box; cp $work box/app; exec box/app spin {seconds}\""
+        )
+    };
     rig.check("running", &enter(60.0), "alpha", "app");
     rig.check("brief", &enter(0.4), "alpha", "app");
 }
@@ -84,7 +98,10 @@ fn a_deleted_or_replaced_binary_keeps_its_own_names() {
     rig.agent.process.signal(rustix::process::Signal::USR1);
     let jobs = ["deleted", "replaced"].map(|name| rig.start(name, &format!("cp $work {name}; exec ./{name} spin 60")));
     until("both to run", || jobs.iter().all(|(process, _)| !process.proc("comm").starts_with("sh")));
-    shell(&format!("cd {}; rm deleted; objcopy --redefine-sym alpha=impostor replaced new; mv new replaced", rig.folder.path().display()));
+    shell(&format!(
+        "cd {}; rm deleted; objcopy --redefine-sym alpha=impostor replaced new; mv new replaced",
+        rig.folder.path().display()
+    ));
     rig.agent.process.signal(rustix::process::Signal::USR2);
     rig.expect(&jobs[0].1, "alpha", "deleted");
     rig.expect(&jobs[1].1, "alpha", "replaced");
@@ -94,11 +111,39 @@ fn a_deleted_or_replaced_binary_keeps_its_own_names() {
 fn a_stripped_file_is_named_by_each_kind_of_debug_file_and_else_not_at_all() {
     need!("root", "objcopy", "xz");
     let rig = Rig::new();
-    let strip = |name: &str, id: &str| format!("cc -O1 -Wl,--build-id={id} -o {name} {}; objcopy --only-keep-debug {name} {name}.dbg; strip {name}", repository("tests/fixtures/work.c").display());
-    rig.check("id", &format!("{}; mkdir -p debug/.build-id/ab; mv a.dbg debug/.build-id/ab/cdef01.debug; exec ./a spin 60", strip("a", "0xabcdef01")), "alpha", "a");
-    rig.check("link", &format!("{}; objcopy --add-gnu-debuglink=b.dbg b; exec ./b spin 60", strip("b", "none")), "alpha", "b");
-    rig.check("mini", &format!("{}; xz c.dbg; objcopy --add-section .gnu_debugdata=c.dbg.xz c; exec ./c spin 60", strip("c", "0x02")), "alpha", "c");
-    rig.check("stale", &format!("{}; objcopy --add-gnu-debuglink=d.dbg d; cp b.dbg d.dbg; exec ./d spin 60", strip("d", "0x0303")), "[unknown]", "d");
+    let strip = |name: &str, id: &str| {
+        format!(
+            "cc -O1 -Wl,--build-id={id} -o {name} {}; objcopy --only-keep-debug {name} {name}.dbg; strip {name}",
+            repository("tests/fixtures/work.c").display()
+        )
+    };
+    rig.check(
+        "id",
+        &format!(
+            "{}; mkdir -p debug/.build-id/ab; mv a.dbg debug/.build-id/ab/cdef01.debug; exec ./a spin 60",
+            strip("a", "0xabcdef01")
+        ),
+        "alpha",
+        "a",
+    );
+    rig.check(
+        "link",
+        &format!("{}; objcopy --add-gnu-debuglink=b.dbg b; exec ./b spin 60", strip("b", "none")),
+        "alpha",
+        "b",
+    );
+    rig.check(
+        "mini",
+        &format!("{}; xz c.dbg; objcopy --add-section .gnu_debugdata=c.dbg.xz c; exec ./c spin 60", strip("c", "0x02")),
+        "alpha",
+        "c",
+    );
+    rig.check(
+        "stale",
+        &format!("{}; objcopy --add-gnu-debuglink=d.dbg d; cp b.dbg d.dbg; exec ./d spin 60", strip("d", "0x0303")),
+        "[unknown]",
+        "d",
+    );
 }
 
 #[test]
@@ -106,7 +151,13 @@ fn stripped_go_is_named_with_and_without_c() {
     need!("root", "go");
     let rig = Rig::new();
     for (name, mode) in [("pure", "internal"), ("mixed", "external")] {
-        let program = build(name, "spin.go", &format!(r#"CGO_ENABLED=1 CC=cc GOCACHE="$out.cache" go build -buildmode=pie -ldflags '-s -w -linkmode {mode}' -o "$out" "$in""#));
+        let program = build(
+            name,
+            "spin.go",
+            &format!(
+                r#"CGO_ENABLED=1 CC=cc GOCACHE="$out.cache" go build -buildmode=pie -ldflags '-s -w -linkmode {mode}' -o "$out" "$in""#
+            ),
+        );
         rig.check(name, &format!("exec {program}"), "main.grind", name);
     }
 }
@@ -115,7 +166,9 @@ fn stripped_go_is_named_with_and_without_c() {
 fn node_is_named_from_a_perf_map_that_grows_in_its_own_namespaces() {
     need!("root", "node", "unshare");
     let (rig, script) = (Rig::new(), repository("tests/fixtures/spin.js").display().to_string());
-    let start = format!("exec unshare --mount --pid --kill-child sh -ec 'mount -t tmpfs none /tmp; cd /tmp; exec node --perf-basic-prof {script}'");
+    let start = format!(
+        "exec unshare --mount --pid --kill-child sh -ec 'mount -t tmpfs none /tmp; cd /tmp; exec node --perf-basic-prof {script}'"
+    );
     let (mut process, cgroup) = rig.start("node", &start);
     rig.expect(&cgroup, "grindEarly", "[jit]");
     process.tell();
@@ -126,10 +179,19 @@ fn node_is_named_from_a_perf_map_that_grows_in_its_own_namespaces() {
 fn java_is_named_from_its_perf_map() {
     need!("root", "java", "jcmd");
     let rig = Rig::new();
-    let (process, cgroup) = rig.start("java", &format!("exec java -XX:CompileCommand=dontinline,Spin::grind {}", repository("tests/fixtures/Spin.java").display()));
+    let (process, cgroup) = rig.start(
+        "java",
+        &format!(
+            "exec java -XX:CompileCommand=dontinline,Spin::grind {}",
+            repository("tests/fixtures/Spin.java").display()
+        ),
+    );
     rig.expect(&cgroup, "[unknown]", "[jit]");
     let map = format!("/tmp/perf-{}.map", process.pid());
-    until("the map", || output(&["jcmd", &process.pid().to_string(), "Compiler.perfmap"]).status.success() && std::fs::read_to_string(&map).unwrap().contains("Spin.grind"));
+    until("the map", || {
+        output(&["jcmd", &process.pid().to_string(), "Compiler.perfmap"]).status.success()
+            && std::fs::read_to_string(&map).unwrap().contains("Spin.grind")
+    });
     rig.expect(&cgroup, "Spin.grind", "[jit]");
     std::fs::remove_file(map).unwrap();
 }
@@ -141,7 +203,10 @@ fn a_link_or_a_fifo_in_a_container_leads_nowhere() {
     // The container hides this folder, so its link names a file that only the host has.
     let host_file = write(rig.folder.path().join("secret"), "0 ffffffffffff leaked\n");
     for (name, plant) in [("link", format!("ln -s {host_file}")), ("fifo", "mkfifo".into())] {
-        let start = format!("exec unshare --mount --pid --kill-child sh -ec 'cd /; mount -t tmpfs none {}; mount -t tmpfs none /tmp; {plant} /tmp/perf-1.map; exec node {script}'", rig.folder.path().display());
+        let start = format!(
+            "exec unshare --mount --pid --kill-child sh -ec 'cd /; mount -t tmpfs none {}; mount -t tmpfs none /tmp; {plant} /tmp/perf-1.map; exec node {script}'",
+            rig.folder.path().display()
+        );
         let (_process, cgroup) = rig.start(name, &start);
         rig.expect(&cgroup, "[unknown]", "[jit]");
         assert!(!rig.agent.after_run("cpu").has("hot_function_samples", &[("function", "leaked")]));
@@ -153,14 +218,20 @@ fn a_mapped_file_that_is_truncated_or_garbled_harms_nothing() {
     need!("root");
     let rig = Rig::new();
     let shared = build("libwork.so", "work.c", r#"cc -O1 -shared -fPIC -o "$out" "$in" && cc -o "$out.run" "$out""#);
-    let storm = format!("cp {shared} lib.so; cc -o app ./lib.so; for i in $(seq 20); do cp {shared} lib.so; ./app spin 0.1 & sleep 0.05; : >lib.so; wait $! || :; done 2>/dev/null");
+    let storm = format!(
+        "cp {shared} lib.so; cc -o app ./lib.so; for i in $(seq 20); do cp {shared} lib.so; ./app spin 0.1 & sleep 0.05; : >lib.so; wait $! || :; done 2>/dev/null"
+    );
     rig.start("storm", &storm).0.finish();
     rig.check("after", "exec $work spin 60", "alpha", "work");
-    let (whole, mut rng, address) = (std::fs::read(work()).unwrap(), fastrand::Rng::with_seed(2), format!("{:x}", symbol(&work(), "alpha").0));
+    let (whole, mut rng, address) =
+        (std::fs::read(work()).unwrap(), fastrand::Rng::with_seed(2), format!("{:x}", symbol(&work(), "alpha").0));
     for _ in 0..40 {
         let mut bytes = whole.clone();
-        (0..60).for_each(|_| bytes[if rng.bool() { rng.usize(..1000) } else { whole.len() - 1 - rng.usize(..12_000) }] = rng.u8(..));
-        let (status, _, log) = pmuscope(&["symbolize", "--asm", "--elf", &write(rig.folder.path().join("garbled"), bytes), &address]);
+        (0..60).for_each(|_| {
+            bytes[if rng.bool() { rng.usize(..1000) } else { whole.len() - 1 - rng.usize(..12_000) }] = rng.u8(..)
+        });
+        let (status, _, log) =
+            pmuscope(&["symbolize", "--asm", "--elf", &write(rig.folder.path().join("garbled"), bytes), &address]);
         assert!(status == 0 || status == 2, "{log}");
     }
     assert_eq!(rig.agent.scrape().sum("sessions_total", &[("result", "failed")]), 0.0);
@@ -170,10 +241,17 @@ fn a_mapped_file_that_is_truncated_or_garbled_harms_nothing() {
 fn hidden_kernel_addresses_give_unknown_and_a_reason() {
     need!("root", "unshare");
     let (folder, config) = (folder(), format!("counters: []\nsessions: [{}]", session("cpu", "")));
-    let hide = format!("mount --bind {} /proc/kallsyms; exec \"$@\"", write(folder.path().join("kallsyms"), "0000000000000000 T _stext\n"));
-    let agent = Launch { config: &config, prefix: &["unshare", "--mount", "sh", "-ec", &hide, "sh"], ..Launch::default() }.start();
+    let hide = format!(
+        "mount --bind {} /proc/kallsyms; exec \"$@\"",
+        write(folder.path().join("kallsyms"), "0000000000000000 T _stext\n")
+    );
+    let agent =
+        Launch { config: &config, prefix: &["unshare", "--mount", "sh", "-ec", &hide, "sh"], ..Launch::default() }
+            .start();
     let _calls = Process::start(&[&work(), "calls", "60"]);
-    let metrics = agent.scrape_until("kernel samples", |metrics| metrics.has("hot_function_samples", &[("module", "[kernel]"), ("function", "[unknown]")]));
+    let metrics = agent.scrape_until("kernel samples", |metrics| {
+        metrics.has("hot_function_samples", &[("module", "[kernel]"), ("function", "[unknown]")])
+    });
     assert!(metrics.get("session_named_ratio", &[]) < 1.0 && agent.problems().contains("CAP_SYSLOG"));
 }
 
@@ -181,8 +259,10 @@ fn hidden_kernel_addresses_give_unknown_and_a_reason() {
 fn symbolize_gives_the_whole_symbol_of_a_process() {
     let (program, process) = (work(), Process::start(&[&work(), "naps", "100000"]));
     until("its start", || process.proc("maps").contains("libc"));
-    let (base, (start, size)) = (u64::from_str_radix(process.proc("maps").split('-').next().unwrap(), 16).unwrap(), symbol(&program, "alpha"));
-    let found = symbolize(&["--asm", "--pid", &process.pid().to_string(), &format!("{:#x}", base + start + size / 2), "1"]);
+    let (base, (start, size)) =
+        (u64::from_str_radix(process.proc("maps").split('-').next().unwrap(), 16).unwrap(), symbol(&program, "alpha"));
+    let found =
+        symbolize(&["--asm", "--pid", &process.pid().to_string(), &format!("{:#x}", base + start + size / 2), "1"]);
     let (one, source) = (&found[0], std::fs::read_to_string(repository("tests/fixtures/work.c")).unwrap());
     let line_of = |text| source.lines().position(|line| line.contains(text)).unwrap() + 1;
     let expected = serde_json::json!({
@@ -190,26 +270,36 @@ fn symbolize_gives_the_whole_symbol_of_a_process() {
         "file_address": format!("{:#x}", start + size / 2), "first_line": line_of("void alpha"), "line": line_of("sink += round"),
     });
     expected.as_object().unwrap().iter().for_each(|(key, value)| assert_eq!(&one[key], value, "{key}"));
-    assert!(one["frames"][0]["function"] == "churn" && one["frames"][1]["line"] == line_of("void alpha") && one["root"].is_string(), "{one}");
+    assert!(
+        one["frames"][0]["function"] == "churn"
+            && one["frames"][1]["line"] == line_of("void alpha")
+            && one["root"].is_string(),
+        "{one}"
+    );
     let code = one["instructions"].as_array().unwrap();
     assert_eq!(code.iter().map(|one| one["bytes"].as_str().unwrap().len() as u64 / 2).sum::<u64>(), size);
     assert!(code.iter().any(|one| one["text"] == "ret" && one["line"].is_u64()) && found[1]["function"].is_null());
     assert!(pmuscope(&["symbolize", "--elf", &program, &format!("{start:x}")]).1.contains("alpha+0x0"));
-    assert_eq!([pmuscope(&["symbolize", "--elf", "/dev/null", "1"]).0, pmuscope(&["symbolize", "--kernel", "xyz"]).0], [2, 2]);
+    assert_eq!(
+        [pmuscope(&["symbolize", "--elf", "/dev/null", "1"]).0, pmuscope(&["symbolize", "--kernel", "xyz"]).0],
+        [2, 2]
+    );
 }
 
 #[test]
 fn arm64_code_is_named_and_disassembled_on_any_machine() {
     need!("aarch64-linux-gnu-gcc");
     let program = build("work-arm64", "work.c", r#"aarch64-linux-gnu-gcc -O1 -g -o "$out" "$in""#);
-    let listing = pmuscope(&["symbolize", "--asm", "--elf", &program, &format!("{:x}", symbol(&program, "instructions").0)]).1;
+    let listing =
+        pmuscope(&["symbolize", "--asm", "--elf", &program, &format!("{:x}", symbol(&program, "instructions").0)]).1;
     assert!(["instructions+0x0", "subs x", "b.ne", "work.c:"].iter().all(|part| listing.contains(part)), "{listing}");
 }
 
 #[test]
 fn the_running_kernel_is_named_as_kallsyms_has_it() {
     need!("root");
-    let address = u64::from_str_radix(shell("awk '$3 == \"schedule_timeout\" {print $1}' /proc/kallsyms").trim(), 16).unwrap();
+    let address =
+        u64::from_str_radix(shell("awk '$3 == \"schedule_timeout\" {print $1}' /proc/kallsyms").trim(), 16).unwrap();
     let found = &symbolize(&["--kernel", &format!("{:x}", address + 4)])[0];
     assert!(found["function"] == "schedule_timeout" && found["offset"] == 4, "{found}");
 }
@@ -220,27 +310,51 @@ fn names_files_and_lines_agree_with_llvm_on_ten_thousand_addresses() {
     for program in [binary(), cpp()] {
         let table = shell(&format!("nm -S --defined-only {program} | awk 'NF == 4 && $3 ~ /[tTwW]/'"));
         let hex = |digits| u64::from_str_radix(digits, 16).unwrap();
-        let functions: Vec<_> = table.lines().map(|line| line.split(' ').collect::<Vec<_>>()).map(|row| (hex(row[0]), hex(row[1]), row[3])).collect();
+        let functions: Vec<_> = table
+            .lines()
+            .map(|line| line.split(' ').collect::<Vec<_>>())
+            .map(|row| (hex(row[0]), hex(row[1]), row[3]))
+            .collect();
         let mut rng = fastrand::Rng::with_seed(3);
-        let addresses: Vec<_> = (0..10_000).map(|_| {
-            let (start, size, _) = functions[rng.usize(..functions.len())];
-            format!("{:#x}", start + rng.u64(..size))
-        }).collect();
+        let addresses: Vec<_> = (0..10_000)
+            .map(|_| {
+                let (start, size, _) = functions[rng.usize(..functions.len())];
+                format!("{:#x}", start + rng.u64(..size))
+            })
+            .collect();
         let addresses: Vec<_> = addresses.iter().map(String::as_str).collect();
-        let theirs: Vec<Value> = serde_json::from_str(&run(&[&["llvm-symbolizer", "--output-style=JSON", "--no-demangle", "--obj", &program], &addresses[..]].concat())).unwrap();
-        let starts: std::collections::BTreeSet<_> = functions.iter().map(|(start, _, name)| (format!("{start:#x}"), *name)).collect();
+        let theirs: Vec<Value> = serde_json::from_str(&run(&[
+            &["llvm-symbolizer", "--output-style=JSON", "--no-demangle", "--obj", &program],
+            &addresses[..],
+        ]
+        .concat()))
+        .unwrap();
+        let starts: std::collections::BTreeSet<_> =
+            functions.iter().map(|(start, _, name)| (format!("{start:#x}"), *name)).collect();
         let agrees = |(ours, theirs): &(&Value, &Value)| {
             let frames = theirs["Symbol"].as_array().unwrap();
             // One function can have several names.
-            let named = [&ours["mangled"], &frames[frames.len() - 1]["FunctionName"]].iter().all(|name| starts.contains(&(ours["start"].as_str().unwrap_or_default().into(), name.as_str().unwrap_or_default())));
-            let place = |file: &Value, line: &Value| line.as_u64().filter(|line| *line > 0).map(|line| (file.as_str().unwrap().rsplit('/').next().unwrap().to_owned(), line));
-            let own = ours["frames"].as_array().unwrap().iter().filter_map(|frame| place(&frame["file"], &frame["line"]));
+            let named = [&ours["mangled"], &frames[frames.len() - 1]["FunctionName"]].iter().all(|name| {
+                starts.contains(&(ours["start"].as_str().unwrap_or_default().into(), name.as_str().unwrap_or_default()))
+            });
+            let place = |file: &Value, line: &Value| {
+                line.as_u64()
+                    .filter(|line| *line > 0)
+                    .map(|line| (file.as_str().unwrap().rsplit('/').next().unwrap().to_owned(), line))
+            };
+            let own =
+                ours["frames"].as_array().unwrap().iter().filter_map(|frame| place(&frame["file"], &frame["line"]));
             named && own.eq(frames.iter().filter_map(|frame| place(&frame["FileName"], &frame["Line"])))
         };
         let ours = symbolize(&[&["--elf", &program], &addresses[..]].concat());
         let differing: Vec<_> = ours.iter().zip(&theirs).filter(|pair| !agrees(pair)).collect();
         println!("{program}: {} of 10000 differ", differing.len());
-        assert!(ours.len() == 10_000 && differing.len() <= 10, "{} differ in {program}, such as {:#?}", differing.len(), &differing[..3]);
+        assert!(
+            ours.len() == 10_000 && differing.len() <= 10,
+            "{} differ in {program}, such as {:#?}",
+            differing.len(),
+            &differing[..3]
+        );
         assert!(ours.iter().filter(|one| one["line"].is_u64()).count() > 3000);
     }
 }
