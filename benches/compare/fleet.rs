@@ -139,7 +139,7 @@ pub fn large_node() {
                         pc: one.ip,
                         context: Some(one.tid),
                         ticks: now() / NANOSECONDS_A_TICK,
-                        store: one.time % 4 == 0,
+                        store: one.time.is_multiple_of(4),
                         source: Some([0, 0, 0, 8, 8, 9, 0xB, 0xD, 0xE][one.time as usize % 9]),
                         latency: (one.time % 400) as u16,
                         ..Spe::default()

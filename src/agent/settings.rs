@@ -37,9 +37,12 @@ impl Files {
     }
 }
 
+/// A file's inode, its size, and the seconds and nanoseconds of its last change.
+type Stamp = (u64, u64, i64, i64);
+
 /// What tells whether files have changed. Links are followed, so a ConfigMap's swap shows.
 #[derive(Clone, Default, PartialEq)]
-pub(super) struct Stamps(Vec<(PathBuf, Option<(u64, u64, i64, i64)>)>);
+pub(super) struct Stamps(Vec<(PathBuf, Option<Stamp>)>);
 
 impl Stamps {
     fn of(paths: impl Iterator<Item = PathBuf>) -> Self {

@@ -5,6 +5,9 @@ use std::time::SystemTime;
 
 use super::{Block, Family, Labels, Map, Owner, Profile, Series, Source, Tier};
 
+/// A series, with its cgroup if it has one.
+type Owned<'a> = (Option<&'a Arc<Owner>>, &'a Series);
+
 /// What one group or session has to show.
 #[derive(Clone, Debug)]
 pub struct Report {
@@ -62,12 +65,12 @@ impl Snapshot {
         shed
     }
 
-    pub fn series(&self) -> impl Iterator<Item = (Option<&Arc<Owner>>, &Series)> {
+    pub fn series(&self) -> impl Iterator<Item = Owned<'_>> {
         self.blocks.iter().flat_map(|block| block.series.iter().map(|series| (block.owner.as_ref(), series)))
     }
 
     /// The families that have series, in the catalog's order.
-    pub fn families(&self) -> Vec<(Family, Vec<(Option<&Arc<Owner>>, &Series)>)> {
+    pub fn families(&self) -> Vec<(Family, Vec<Owned<'_>>)> {
         let mut families: Vec<_> = Family::ALL.iter().map(|family| (*family, Vec::new())).collect();
         for (owner, series) in self.series() {
             families[series.family as usize].1.push((owner, series));

@@ -155,7 +155,10 @@ impl Recording {
         let walked = walk(&self.file, self.data.clone(), |kind, record, payload| {
             let sound = match kind {
                 ..kind::FIRST => Some(()),
-                kind::COMPRESSED | kind::COMPRESSED2 => Some(compressed = true),
+                kind::COMPRESSED | kind::COMPRESSED2 => {
+                    compressed = true;
+                    Some(())
+                }
                 kind::AUXTRACE => AuxTrace::parse(record)
                     .filter(|_| self.chunks.len() < MAX_CHUNKS)
                     .map(|aux| self.chunks.push((aux, payload.clone()))),

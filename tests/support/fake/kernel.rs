@@ -263,6 +263,9 @@ impl FakeEvent {
     }
 }
 
+/// An attr that opened, with its CPU and its leader's attr.
+pub type Opening = (Attr, Option<u32>, Option<Attr>);
+
 pub struct Machine {
     /// The hardware events that one group can hold. A larger one opens, and never runs.
     pub counters: usize,
@@ -273,8 +276,7 @@ pub struct Machine {
     /// The task that every CPU runs when tracing starts.
     pub running: Mutex<Option<(u32, u32)>>,
     pub panics: std::sync::atomic::AtomicBool,
-    /// Every attr that opened, with its CPU and its leader's.
-    pub opened: Mutex<Vec<(Attr, Option<u32>, Option<Attr>)>>,
+    pub opened: Mutex<Vec<Opening>>,
     open: Mutex<Vec<Weak<FakeEvent>>>,
     ids: AtomicU64,
     silence: OwnedFd,
