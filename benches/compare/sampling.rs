@@ -26,7 +26,7 @@ pub fn spe_replay() {
     };
     capture(4_000_000);
     assert_eq!(replay(&[&path]).get("session_samples_total", &[]), 4e6);
-    let report = format!("perf report -f -i {path} --itrace=M --sort sym --stdio >/dev/null");
+    let report = format!("perf report -f -i {path} --itrace=M --sort sym --stdio >/dev/null 2>&1");
     let [ours, perf] = in_turns(5, [&|| cost(&format!("{} replay {path} >/dev/null", binary())), &|| cost(&report)]);
     show("4 million SPE records: replay", ours, "s of CPU");
     show("perf report --itrace=M --sort sym", perf, "s of CPU");

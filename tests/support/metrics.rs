@@ -59,7 +59,7 @@ impl Metrics {
     }
 
     pub fn sum(&self, name: &str, labels: Labels) -> f64 {
-        self.all(name, labels).iter().map(|sample| sample.value).sum()
+        self.all(name, labels).iter().fold(0.0, |sum, sample| sum + sample.value)
     }
 
     #[track_caller]
