@@ -13,7 +13,7 @@ use super::fit::{Part, starved, within_trial};
 use super::ledger::{Ledger, Party};
 use super::perf_group::{PerfGroup, READ_FORMAT};
 use super::scaler::Scaler;
-use super::switches::{Earnings, OWN_EVENTS, Switches};
+use super::switches::{Earnings, FLUSH, OWN_EVENTS, Switches};
 use super::{Context, Meter};
 use crate::decode::record::{self, Record};
 use crate::host::{Chip, Tree};
@@ -21,8 +21,6 @@ use crate::identity::{Directory, Selection};
 use crate::kernel::{Control, Node, Ring, Target};
 use crate::model::{Attr, CgroupId, CpuId, Flag, Map, Problem, Text};
 
-/// A CPU that stays in one cgroup is sampled this often.
-const FLUSH: Duration = Duration::from_millis(100);
 /// The shortest time over which the switch rate is judged.
 const RATE_WINDOW: Duration = Duration::from_millis(50);
 const MAX_REST: Duration = Duration::from_secs(5);
@@ -46,6 +44,7 @@ struct Tap {
     layouts: [Attr; 2],
     /// The id of the group's timer.
     timer: u64,
+    flush: Duration,
     switches: Switches,
     scaler: Scaler,
     /// [`Switches::progress`] when the rate was last judged.
@@ -84,6 +83,7 @@ impl Tap {
             ring,
             layouts: [sampled[0], tracking[0]],
             timer,
+            flush,
             switches,
             scaler,
             judged,
@@ -123,6 +123,13 @@ impl Tap {
             }
         });
         lost
+    }
+
+    fn retime(&mut self) {
+        let flush = self.switches.next_flush(self.flush);
+        if flush != self.flush && self.group.events[1].control(Control::Period(flush.as_nanos() as u64)).is_ok() {
+            self.flush = flush;
+        }
     }
 
     /// Stops sampling switches for long enough to bring their mean rate down to the limit. Says whether it stopped.
@@ -200,6 +207,7 @@ impl SharedEngine {
     fn drain(&mut self, ledger: &mut Ledger) {
         for tap in self.taps.values_mut() {
             ledger.dropped("lost_records", tap.drain(&self.directory.tree, &mut self.earnings));
+            tap.retime();
             if tap.pace(self.max_rate) {
                 self.rested = tap.resting_until.max(self.rested);
                 ledger.dropped("duty_cycle", 1);

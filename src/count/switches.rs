@@ -4,6 +4,8 @@
 //! switches, so a sample proves by itself that none was missed, as long as the group never left the PMU.
 //! While it is off the PMU it sees no switches. A second, software-only leader then says who ran and for how long.
 
+use std::time::Duration;
+
 use super::perf_group::HEADER_WORDS;
 use super::scaler::Delta;
 use crate::decode::Words;
@@ -11,6 +13,10 @@ use crate::model::{CgroupId, Map};
 
 /// The leader and the timer come before the counted events.
 pub const OWN_EVENTS: usize = 2;
+/// A CPU that stays in one cgroup is sampled this often.
+pub const FLUSH: Duration = Duration::from_millis(100);
+/// Short enough for two samples to fall within one cgroup's turn on a PMU that is shared.
+const QUICK_FLUSH: Duration = Duration::from_millis(1);
 
 /// What the cgroups earned since it was last taken.
 #[derive(Debug, Default)]
@@ -31,12 +37,28 @@ pub struct Switches {
     time: Option<u64>,
     /// The tracker reports each switch too, just before or just after the group does.
     echo: Option<CgroupId>,
+    /// Nanoseconds on the PMU since the timer's period was last chosen, and those whose counts had several owners.
+    ran: u64,
+    mixed: u64,
 }
 
 impl Switches {
     /// The switches so far, and the nanoseconds in which they were counted.
     pub fn progress(&self) -> (u64, u64) {
         self.last.get(HEADER_WORDS).map_or((0, 0), |switches| (*switches, self.last[2]))
+    }
+
+    /// The timer's period from now on. Cgroups that switch in step with the PMU's rotation may never do so in view of
+    /// this group, and then only the timer gives counts with one owner.
+    pub fn next_flush(&mut self, period: Duration) -> Duration {
+        let (ran, mixed) = (std::mem::take(&mut self.ran), std::mem::take(&mut self.mixed));
+        if mixed > ran / 2 {
+            QUICK_FLUSH
+        } else if mixed < ran / 8 {
+            FLUSH.min(2 * period)
+        } else {
+            period
+        }
     }
 
     /// Some of the tracker's samples are missing.
@@ -83,12 +105,14 @@ impl Switches {
             earnings.by_cgroup.entry(cgroup).or_default().add(counts, ran, missed);
         } else if all_seen && self.tracked {
             // The counts could be anyone's, so they are nobody's. Each cgroup's own rate stands in for its turn.
+            self.mixed += ran;
             self.turns
                 .iter()
                 .for_each(|(cgroup, length)| earnings.by_cgroup.entry(*cgroup).or_default().missed += length);
         } else {
             earnings.unowned += enabled;
         }
+        self.ran += ran;
         self.last.iter_mut().zip(words.iter()).for_each(|(last, word)| *last = word);
         self.turns.clear();
         self.tracked = time.is_some();
@@ -127,6 +151,19 @@ mod tests {
         cpu.reading(B, true, [50, 50, 4, 900]);
         cpu.reading(A, false, [60, 60, 5, 990]);
         assert_eq!((cpu.earned(A), cpu.earned(B), cpu.1.unowned), ((100, 10, 0), (30, 10, 0), 40));
+    }
+
+    #[test]
+    fn the_timer_quickens_while_most_counts_have_no_one_owner() {
+        let mut cpu = Cpu::default();
+        cpu.reading(A, false, [10, 10, 0, 100]);
+        assert_eq!(cpu.0.next_flush(FLUSH), FLUSH);
+        cpu.0.turn(B, 20);
+        cpu.reading(A, false, [40, 20, 0, 200]);
+        assert_eq!(cpu.0.next_flush(FLUSH), QUICK_FLUSH);
+        assert_eq!(cpu.0.next_flush(QUICK_FLUSH), QUICK_FLUSH);
+        cpu.reading(A, false, [70, 30, 0, 300]);
+        assert_eq!(cpu.0.next_flush(QUICK_FLUSH), 2 * QUICK_FLUSH);
     }
 
     #[test]
