@@ -249,6 +249,7 @@ impl Meter for SharedEngine {
             self.leaves.retain(|id, (_, owners)| owners.take().is_some() || self.directory.tree.path(*id).is_some());
         }
         ledger.cover("cgroup", 0, std::mem::take(&mut self.earnings.unowned));
+        ledger.dropped("unsampled_switches", std::mem::take(&mut self.earnings.unsampled));
         for (id, delta) in self.earnings.by_cgroup.drain() {
             let (scaler, owners) = self.leaves.entry(id).or_default();
             if owners.is_none() {

@@ -24,6 +24,8 @@ pub struct Earnings {
     pub by_cgroup: Map<CgroupId, Delta>,
     /// Nanoseconds whose owner is unknown.
     pub unowned: u64,
+    /// Switches that the kernel counted and wrote no sample for, though the ring had room.
+    pub unsampled: u64,
 }
 
 #[derive(Debug, Default)]
@@ -34,6 +36,8 @@ pub struct Switches {
     turns: Vec<(CgroupId, u64)>,
     /// Whether `turns` is whole.
     tracked: bool,
+    /// Whether samples are known to be missing since the last reading.
+    gap: bool,
     time: Option<u64>,
     /// The tracker reports each switch too, just before or just after the group does.
     echo: Option<CgroupId>,
@@ -61,9 +65,9 @@ impl Switches {
         }
     }
 
-    /// Some of the tracker's samples are missing.
+    /// Some samples are missing.
     pub fn lose_track(&mut self) {
-        self.tracked = false;
+        (self.tracked, self.gap) = (false, true);
     }
 
     /// A sample of the tracker: `cgroup` ran until `time`.
@@ -100,6 +104,9 @@ impl Switches {
         let (enabled, ran) = (growth(1), growth(2));
         let missed = enabled.saturating_sub(ran);
         let all_seen = growth(HEADER_WORDS) == u64::from(switch);
+        if !std::mem::take(&mut self.gap) {
+            earnings.unsampled += growth(HEADER_WORDS).saturating_sub(switch.into());
+        }
         if all_seen && (missed == 0 || (self.tracked && self.turns.len() == 1)) {
             let counts = (HEADER_WORDS + OWN_EVENTS..words.0.len()).map(growth);
             earnings.by_cgroup.entry(cgroup).or_default().add(counts, ran, missed);
@@ -151,6 +158,9 @@ mod tests {
         cpu.reading(B, true, [50, 50, 4, 900]);
         cpu.reading(A, false, [60, 60, 5, 990]);
         assert_eq!((cpu.earned(A), cpu.earned(B), cpu.1.unowned), ((100, 10, 0), (30, 10, 0), 40));
+        cpu.0.lose_track();
+        cpu.reading(A, true, [70, 70, 50, 999]);
+        assert_eq!(cpu.1.unsampled, 3, "a known gap is reported by its own cause");
     }
 
     #[test]

@@ -21,28 +21,31 @@ fn count(metrics: &Metrics, engine: &str, event: &str, cgroup: &Cgroup) -> f64 {
 
 #[test]
 fn a_cgroup_reads_its_faults_and_its_cpu_time_on_both_engines() {
-    need!("root");
-    let (_alone, top) = (alone(), Cgroup::new());
-    let (busy, neighbour, idle) = (top.child("busy"), top.child("neighbour"), top.child("idle"));
-    let agent = Agent::start(&config(&top, &both(), ""));
-    let _noise = neighbour.start(&[&work(), "spin", "60"]);
-    busy.child("below").run(&[&work(), "faults", "50000"]);
-    let faulted = agent.fresh();
-    busy.run(&[&work(), "spin", "1.5"]);
-    let metrics = agent.fresh();
-    for engine in ENGINES {
-        assert_near(engine, count(&faulted, engine, "page-faults", &busy), 50_000.0, 0.01);
-        assert_near(engine, count(&metrics, engine, "cpu-clock", &busy) / 1e9, busy.cpu_seconds(), 0.03);
-        let rate = count(&metrics, engine, "page-faults", &busy) / count(&metrics, engine, "cpu-clock", &busy) * 1e9;
-        assert_near("the formula", metrics.get("derived", &[("group", engine), busy.label()]), rate, 1e-6);
-        assert!(metrics.sum("cpu_events_total", &[("group", engine), ("event", "page-faults")]) > 50_000.0);
-        assert!(metrics.get("coverage_ratio", &[("group", engine), ("scope", "cgroup")]) > 0.99);
-        assert_eq!(
-            (metrics.get("group_info", &[("group", engine), ("engine", engine)]), metrics.state(engine)),
-            (1.0, "ok".into())
-        );
-    }
-    assert!(!metrics.has("cgroup_events_total", &[idle.label()]), "what never ran has no series");
+    need!("root", "taskset");
+    with_every_switch(|| {
+        let (_alone, top) = (alone(), Cgroup::new());
+        let (busy, neighbour, idle) = (top.child("busy"), top.child("neighbour"), top.child("idle"));
+        let agent = Agent::start(&config(&top, &both(), ""));
+        let _noise = neighbour.start(&["taskset", "-c", "0", &work(), "spin", "60"]);
+        busy.child("below").run(&[&work(), "faults", "50000"]);
+        let faulted = agent.fresh();
+        busy.run(&["taskset", "-c", "0", &work(), "spin", "1.5"]);
+        let metrics = agent.fresh();
+        for engine in ENGINES {
+            assert_near(engine, count(&faulted, engine, "page-faults", &busy), 50_000.0, 0.01);
+            assert_near(engine, count(&metrics, engine, "cpu-clock", &busy) / 1e9, busy.cpu_seconds(), 0.03);
+            let rate =
+                count(&metrics, engine, "page-faults", &busy) / count(&metrics, engine, "cpu-clock", &busy) * 1e9;
+            assert_near("the formula", metrics.get("derived", &[("group", engine), busy.label()]), rate, 1e-6);
+            assert!(metrics.sum("cpu_events_total", &[("group", engine), ("event", "page-faults")]) > 50_000.0);
+            assert_near(engine, metrics.get("coverage_ratio", &[("group", engine), ("scope", "cgroup")]), 1.0, 0.01);
+            assert_eq!(
+                (metrics.get("group_info", &[("group", engine), ("engine", engine)]), metrics.state(engine)),
+                (1.0, "ok".into())
+            );
+        }
+        assert!(!metrics.has("cgroup_events_total", &[idle.label()]), "what never ran has no series");
+    });
 }
 
 #[test]
@@ -66,27 +69,31 @@ fn cgroups_come_linger_and_go_and_their_descriptors_with_them() {
 #[test]
 fn the_shared_engine_needs_no_descriptor_for_a_cgroup_and_misses_no_short_one() {
     need!("root");
-    let top = Cgroup::new();
-    let parent = top.child("parent");
-    let agent = Agent::start(&config(&top, &group("shared"), ""));
-    let before = agent.process.perf_descriptors();
-    let _many: Vec<_> = (0..50).map(|index| top.child(&format!("idle-{index}"))).collect();
-    (0..10).for_each(|index| _ = parent.child(&format!("brief-{index}")).run(&[&work(), "faults", "5000"]));
-    assert_near("faults", count(&agent.fresh(), "shared", "page-faults", &parent), 50_000.0, 0.04);
-    assert_eq!(agent.process.perf_descriptors(), before);
+    with_every_switch(|| {
+        let top = Cgroup::new();
+        let parent = top.child("parent");
+        let agent = Agent::start(&config(&top, &group("shared"), ""));
+        let before = agent.process.perf_descriptors();
+        let _many: Vec<_> = (0..50).map(|index| top.child(&format!("idle-{index}"))).collect();
+        (0..10).for_each(|index| _ = parent.child(&format!("brief-{index}")).run(&[&work(), "faults", "5000"]));
+        assert_near("faults", count(&agent.fresh(), "shared", "page-faults", &parent), 50_000.0, 0.04);
+        assert_eq!(agent.process.perf_descriptors(), before);
+    });
 }
 
 #[test]
 fn a_cgroup_that_never_switches_is_credited_while_it_runs() {
     need!("root", "taskset");
-    let (_alone, top) = (alone(), Cgroup::new());
-    let hog = top.child("hog");
-    let agent = Agent::start(&config(&top, &group("shared"), ""));
-    let _hog = hog.start(&["taskset", "-c", "0", &work(), "spin", "60"]);
-    pause(1500);
-    let before = hog.cpu_seconds();
-    let counted = count(&agent.scrape(), "shared", "cpu-clock", &hog) / 1e9;
-    assert!(counted > 0.97 * before - 0.11 && counted < 1.03 * hog.cpu_seconds(), "{counted} of {before}");
+    with_every_switch(|| {
+        let (_alone, top) = (alone(), Cgroup::new());
+        let hog = top.child("hog");
+        let agent = Agent::start(&config(&top, &group("shared"), ""));
+        let _hog = hog.start(&["taskset", "-c", "0", &work(), "spin", "60"]);
+        pause(1500);
+        let before = hog.cpu_seconds();
+        let counted = count(&agent.scrape(), "shared", "cpu-clock", &hog) / 1e9;
+        assert!(counted > 0.97 * before - 0.11 && counted < 1.03 * hog.cpu_seconds(), "{counted} of {before}");
+    });
 }
 
 #[test]
@@ -124,20 +131,22 @@ fn an_event_that_the_host_lacks_costs_only_itself() {
 #[test]
 fn tracepoints_and_pmu_terms_count_and_groups_narrow_themselves() {
     need!("root", "unshare");
-    let top = Cgroup::new();
-    let (inside, outside) = (top.child("inside"), top.child("outside"));
-    let groups = format!(
-        "{{name: execs, events: ['sched:sched_process_exec', 'software/config=2,name=faults/'], cgroups: '{}'}},
+    with_every_switch(|| {
+        let top = Cgroup::new();
+        let (inside, outside) = (top.child("inside"), top.child("outside"));
+        let groups = format!(
+            "{{name: execs, events: ['sched:sched_process_exec', 'software/config=2,name=faults/'], cgroups: '{}'}},
          {{name: first, events: cs, cpus: 0, per: cpu}}, {{name: elsewhere, events: cs, when: {{arch: s390x}}}}",
-        inside.path
-    );
-    let agent = Agent::traced(&config(&top, &groups, ""));
-    [&inside, &inside, &outside].iter().for_each(|cgroup| _ = cgroup.run(&["true"]));
-    let metrics = agent.fresh();
-    assert_eq!(metrics.get("cgroup_events_total", &[("event", "sched:sched_process_exec")]), 2.0);
-    assert!(metrics.get("cgroup_events_total", &[("event", "faults"), inside.label()]) > 10.0);
-    assert_eq!(metrics.by("cpu", "cpu_events_total", &[("group", "first")]).into_keys().collect::<Vec<_>>(), ["0"]);
-    assert_eq!(metrics.state("elsewhere"), "");
+            inside.path
+        );
+        let agent = Agent::traced(&config(&top, &groups, ""));
+        [&inside, &inside, &outside].iter().for_each(|cgroup| _ = cgroup.run(&["true"]));
+        let metrics = agent.fresh();
+        assert_eq!(metrics.get("cgroup_events_total", &[("event", "sched:sched_process_exec")]), 2.0);
+        assert!(metrics.get("cgroup_events_total", &[("event", "faults"), inside.label()]) > 10.0);
+        assert_eq!(metrics.by("cpu", "cpu_events_total", &[("group", "first")]).into_keys().collect::<Vec<_>>(), ["0"]);
+        assert_eq!(metrics.state("elsewhere"), "");
+    });
 }
 
 #[test]
@@ -182,7 +191,8 @@ fn over_a_limit_the_busiest_cgroups_are_kept_and_the_rest_counted() {
         let agent = Launch { config: &config, prefix, ..Launch::default() }.start();
         _idle.iter().take(10).for_each(|cgroup| _ = cgroup.run(&["true"]));
         let metrics = agent.scrape_until("the busy one", |metrics| {
-            metrics.has("cgroup_events_total", &[busy.label()]) && metrics.has("dropped_total", &[])
+            metrics.has("cgroup_events_total", &[busy.label()])
+                && metrics.dropped("cgroup_limit") + metrics.dropped("descriptor_limit") > 0.0
         });
         assert!(
             metrics.by("cgroup", "cgroup_events_total", &[]).len() <= most && agent.problems().contains("busiest"),

@@ -88,65 +88,73 @@ fn a_collector_that_hangs_resets_or_answers_junk_holds_nothing_up() {
 #[test]
 fn each_series_has_its_own_start_and_its_end_is_marked_and_the_last_counts_are_pushed() {
     need!("root");
-    let (top, collector) = (Cgroup::new(), Collector::start(&[]));
-    let counting = config(&top, "{name: sched, events: faults}", "").replace("]}\nc", "], linger: 1s}\nc");
-    let mut agent = Agent::start(&(counting.clone() + &pushing(&collector.url, "interval: 300ms")));
-    collector.wait_for(2);
-    let path = top.child("brief").path.clone();
-    top.child("brief").run(&[&work(), "faults", "1000"]);
-    let points = |cgroup: Option<&String>| -> Vec<_> {
-        let received = collector.wait_for(1);
-        let all = received
-            .iter()
-            .flat_map(|one| one.points())
-            .filter(|(sample, _)| sample.name.ends_with("events_total") && sample.labels.get("cgroup") == cgroup);
-        all.map(|(_, point)| (point.start_time_unix_nano, point.flags)).collect()
-    };
-    until("the stale marker", || points(Some(&path)).last().is_some_and(|point| point.1 == 1));
-    let (own, of_cpus) = (points(Some(&path)), points(None));
-    assert!(
-        own.iter().all(|point| point.0 == own[0].0 && point.0 > of_cpus[0].0)
-            && own.iter().filter(|point| point.1 == 1).count() == 1
-    );
-    agent.reload(&(counting + &pushing(&collector.url, "interval: 1h")));
-    pause(1500);
-    let last = top.child("last");
-    last.run(&[&work(), "faults", "20000"]);
-    assert_eq!(agent.stop(), Some(0));
-    assert_near("the last push", collector.taken().get("cgroup_events_total", &[last.label()]), 20_000.0, 0.02);
+    with_every_switch(|| {
+        let (top, collector) = (Cgroup::new(), Collector::start(&[]));
+        let counting = config(&top, "{name: sched, events: faults}", "").replace("]}\nc", "], linger: 1s}\nc");
+        let mut agent = Agent::start(&(counting.clone() + &pushing(&collector.url, "interval: 300ms")));
+        collector.wait_for(2);
+        let path = top.child("brief").path.clone();
+        top.child("brief").run(&[&work(), "faults", "1000"]);
+        let points = |cgroup: Option<&String>| -> Vec<_> {
+            let received = collector.wait_for(1);
+            let all = received
+                .iter()
+                .flat_map(|one| one.points())
+                .filter(|(sample, _)| sample.name.ends_with("events_total") && sample.labels.get("cgroup") == cgroup);
+            all.map(|(_, point)| (point.start_time_unix_nano, point.flags)).collect()
+        };
+        until("the stale marker", || points(Some(&path)).last().is_some_and(|point| point.1 == 1));
+        let (own, of_cpus) = (points(Some(&path)), points(None));
+        assert!(
+            own.iter().all(|point| point.0 == own[0].0 && point.0 > of_cpus[0].0)
+                && own.iter().filter(|point| point.1 == 1).count() == 1
+        );
+        agent.reload(&(counting + &pushing(&collector.url, "interval: 1h")));
+        pause(1500);
+        let last = top.child("last");
+        last.run(&[&work(), "faults", "20000"]);
+        assert_eq!(agent.stop(), Some(0));
+        assert_near("the last push", collector.taken().get("cgroup_events_total", &[last.label()]), 20_000.0, 0.02);
+    });
 }
 
 #[test]
 fn a_collector_that_is_down_for_a_minute_loses_no_counts() {
     need!("root");
-    let (top, ports) = (Cgroup::new(), [free_port(), free_port()]);
-    let counting = config(&top, "{name: sched, events: faults}", "").replace("]}\nc", "], linger: 5s}\nc");
-    let start = |port, temporality| {
-        Agent::start(
-            &(counting.clone()
-                + &pushing(&format!("http://127.0.0.1:{port}"), &format!("interval: 1s, temporality: {temporality}"))),
-        )
-    };
-    let (agents, steady) = ([start(ports[0], "cumulative"), start(ports[1], "delta")], top.child("steady"));
-    // This one is long gone from /metrics when the collector returns.
-    top.child("gone").run(&[&work(), "faults", "20000"]);
-    for _ in 0..6 {
-        steady.run(&[&work(), "faults", "5000"]);
-        pause(10_000);
-    }
-    let collectors = ports.map(|port| Collector::on(port, &[]));
-    collectors.iter().for_each(|collector| _ = collector.wait_for(3));
-    assert!(agents[0].scrape().dropped("failed_pushes") > 30.0);
-    for (name, faults) in [("gone", 20_000.0), ("steady", 30_000.0)] {
-        let (path, [cumulative, delta]) = (format!("{}/{name}", top.path), collectors.each_ref().map(Collector::taken));
-        assert_near(
-            name,
-            cumulative.all("cgroup_events_total", &[("cgroup", &path)]).last().unwrap().value,
-            faults,
-            0.04,
-        );
-        assert_near(name, delta.sum("cgroup_events_total", &[("cgroup", &path)]), faults, 0.04);
-    }
+    with_every_switch(|| {
+        let (top, ports) = (Cgroup::new(), [free_port(), free_port()]);
+        let counting = config(&top, "{name: sched, events: faults}", "").replace("]}\nc", "], linger: 5s}\nc");
+        let start = |port, temporality| {
+            Agent::start(
+                &(counting.clone()
+                    + &pushing(
+                        &format!("http://127.0.0.1:{port}"),
+                        &format!("interval: 1s, temporality: {temporality}"),
+                    )),
+            )
+        };
+        let (agents, steady) = ([start(ports[0], "cumulative"), start(ports[1], "delta")], top.child("steady"));
+        // This one is long gone from /metrics when the collector returns.
+        top.child("gone").run(&[&work(), "faults", "20000"]);
+        for _ in 0..6 {
+            steady.run(&[&work(), "faults", "5000"]);
+            pause(10_000);
+        }
+        let collectors = ports.map(|port| Collector::on(port, &[]));
+        collectors.iter().for_each(|collector| _ = collector.wait_for(3));
+        assert!(agents[0].scrape().dropped("failed_pushes") > 30.0);
+        for (name, faults) in [("gone", 20_000.0), ("steady", 30_000.0)] {
+            let (path, [cumulative, delta]) =
+                (format!("{}/{name}", top.path), collectors.each_ref().map(Collector::taken));
+            assert_near(
+                name,
+                cumulative.all("cgroup_events_total", &[("cgroup", &path)]).last().unwrap().value,
+                faults,
+                0.04,
+            );
+            assert_near(name, delta.sum("cgroup_events_total", &[("cgroup", &path)]), faults, 0.04);
+        }
+    });
 }
 
 /// The names and labels of series, without those that a store adds or spells in its own way.

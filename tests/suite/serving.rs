@@ -177,18 +177,20 @@ fn a_reload_keeps_what_is_unchanged_and_a_bad_file_changes_nothing() {
 #[test]
 fn a_pause_closes_every_event_and_keeps_the_totals() {
     need!("root");
-    let top = Cgroup::new();
-    let (job, agent) =
-        (top.child("job"), Agent::start(&config(&top, "{name: sched, events: faults}", &session("cpu", ""))));
-    let faults = || {
-        job.run(&[&work(), "faults", "10000"]);
-        agent.fresh().get("cgroup_events_total", &[job.label()])
-    };
-    let first = faults();
-    agent.process.signal(Signal::USR1);
-    until("all to close", || agent.process.perf_descriptors() == 0);
-    assert_eq!((faults(), agent.scrape().get("paused", &[])), (first, 1.0));
-    agent.process.signal(Signal::USR2);
-    agent.scrape_until("the return", |metrics| metrics.state("sched") == "ok" && metrics.state("cpu") == "ok");
-    assert_near("faults", faults(), 2.0 * first, 0.02);
+    with_every_switch(|| {
+        let top = Cgroup::new();
+        let (job, agent) =
+            (top.child("job"), Agent::start(&config(&top, "{name: sched, events: faults}", &session("cpu", ""))));
+        let faults = || {
+            job.run(&[&work(), "faults", "10000"]);
+            agent.fresh().get("cgroup_events_total", &[job.label()])
+        };
+        let first = faults();
+        agent.process.signal(Signal::USR1);
+        until("all to close", || agent.process.perf_descriptors() == 0);
+        assert_eq!((faults(), agent.scrape().get("paused", &[])), (first, 1.0));
+        agent.process.signal(Signal::USR2);
+        agent.scrape_until("the return", |metrics| metrics.state("sched") == "ok" && metrics.state("cpu") == "ok");
+        assert_near("faults", faults(), 2.0 * first, 0.02);
+    });
 }

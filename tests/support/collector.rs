@@ -152,6 +152,6 @@ impl Collector {
     pub fn taken(&self) -> Metrics {
         let received = self.state.lock().received.clone();
         let points = received.iter().filter(|one| matches!(one.reply, Reply::Taken(_))).flat_map(Received::points);
-        Metrics(points.filter(|(_, point)| point.flags == 0).map(|(sample, _)| sample).collect())
+        Metrics::new(points.filter(|(_, point)| point.flags == 0).map(|(sample, _)| sample).collect())
     }
 }

@@ -1,6 +1,8 @@
 //! The text exposition, parsed by other code than wrote it.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 pub type Labels<'a> = &'a [(&'a str, &'a str)];
 
@@ -13,6 +15,25 @@ pub struct Sample {
 
 #[derive(Clone, Debug, Default)]
 pub struct Metrics(pub Vec<Sample>);
+
+thread_local! {
+    /// Whether an agent has told this test of switches without a sample.
+    static UNSAMPLED: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs a test that needs the shared engine's counts whole. A sandbox's kernel may write no samples for the tasks that
+/// manage it, and the engine rightly disowns the counts around those. A failure is tried again only after that.
+pub fn with_every_switch(test: impl Fn()) {
+    for _ in 0..20 {
+        UNSAMPLED.set(false);
+        match catch_unwind(AssertUnwindSafe(&test)) {
+            Ok(()) => return,
+            Err(failure) if !UNSAMPLED.get() => resume_unwind(failure),
+            Err(_) => eprintln!("again, as the kernel left switches unsampled"),
+        }
+    }
+    test();
+}
 
 fn sample(line: &str) -> Option<Sample> {
     let (name, mut rest) = line.split_at(line.find(['{', ' '])?);
@@ -33,8 +54,14 @@ fn sample(line: &str) -> Option<Sample> {
 }
 
 impl Metrics {
+    pub fn new(samples: Vec<Sample>) -> Self {
+        let metrics = Self(samples);
+        UNSAMPLED.set(UNSAMPLED.get() || metrics.dropped("unsampled_switches") > 0.0);
+        metrics
+    }
+
     pub fn parse(text: &str) -> Self {
-        let metrics = Self(
+        let metrics = Self::new(
             text.lines()
                 .filter(|line| !line.starts_with('#'))
                 .map(|line| sample(line).unwrap_or_else(|| panic!("{line}")))

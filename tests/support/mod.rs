@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 
 pub use agent::{Agent, Endpoint, Launch};
 pub use collector::{Collector, Reply};
-pub use metrics::{Metrics, Sample};
+pub use metrics::{Metrics, Sample, with_every_switch};
 pub use process::{Cgroup, Process};
 pub use prometheus::Prometheus;
 
