@@ -34,7 +34,12 @@ impl Failure {
 
 /// The innermost cause, which names no URL.
 pub fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
-    std::iter::successors(Some(error), |error| error.source()).last().map(ToString::to_string).unwrap_or_default()
+    let cause = std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string();
+    // What `openssl req -x509` makes by default. The TLS library has no public type for this refusal.
+    if cause.contains("CaUsedAsEndEntity") {
+        return "the server's certificate is that of an authority: issue it one with basicConstraints=CA:FALSE".into();
+    }
+    cause
 }
 
 /// The PEM text of an authority, and of a certificate and its key.

@@ -179,6 +179,22 @@ fn identities(metrics: &Metrics) -> BTreeSet<String> {
 }
 
 #[test]
+fn a_server_that_shows_an_authoritys_certificate_is_refused_with_the_remedy() {
+    need!("openssl");
+    let folder = folder();
+    let file = crate::serving::certificates(folder.path());
+    let web = write(file("web.yaml"), "tls_server_config: {cert_file: ca.crt, key_file: ca.key}");
+    let server =
+        Launch { config: crate::NOTHING, arguments: &["--web.config.file", &web], ..Launch::default() }.start();
+    let url = format!("https://{}", server.address());
+    for protocol in ["grpc", "http/protobuf"] {
+        let settings = format!("protocol: {protocol}, interval: 300ms, tls: {{ca_file: {}}}", file("ca.crt"));
+        let agent = Agent::start(&format!("{}\n{}", crate::NOTHING, pushing(&url, &settings)));
+        until("the remedy", || agent.problems().contains("CA:FALSE"));
+    }
+}
+
+#[test]
 fn a_real_collector_takes_both_protocols_and_the_store_gets_what_a_scrape_does() {
     need!("root", "unshare", "otelcol", "victoria-metrics", "openssl");
     let (top, folder, store, [grpc, http]) =
