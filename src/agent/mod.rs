@@ -142,8 +142,13 @@ impl Agent {
         if self.pods.take_if(|(running, _)| *running != wanted).is_some() {
             self.board.notes.lock().services.remove("kubernetes");
         }
-        if let Some(collectors) = self.board.collectors().filter(|_| self.pods.is_none() && config.kubernetes.api) {
-            let (mut task, directory) = (JoinSet::new(), collectors.node.directory.clone());
+        let Some(directory) = self.board.collectors().map(|collectors| collectors.node.directory.clone()) else {
+            return;
+        };
+        if !config.kubernetes.api {
+            directory.set_pods(&Default::default());
+        } else if self.pods.is_none() {
+            let mut task = JoinSet::new();
             task.spawn(
                 Pods { settings: wanted.0.clone(), node: node.into(), directory, board: self.board.clone() }.run(),
             );

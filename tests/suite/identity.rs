@@ -142,4 +142,9 @@ fn a_name_that_arrives_late_starts_its_series_from_zero() {
         metrics.has("cgroup_events_total", &[("revision", "7d9f"), ("label_team", "a\"b"), ("container", "main")])
             && metrics.state("[kubernetes]") == "ok"
     );
+    agent.reload(&config(&top, &settings.replace("api: true", "api: false"), ""));
+    agent.scrape_until("the API server's labels to go", |metrics| {
+        container.run(&["true"]);
+        metrics.has("cgroup_events_total", &[("workload", ""), ("container", "main")])
+    });
 }
