@@ -146,7 +146,7 @@ impl Agent {
             return;
         };
         if !config.kubernetes.api {
-            directory.set_pods(&Default::default());
+            directory.forget_pods();
         } else if self.pods.is_none() {
             let mut task = JoinSet::new();
             task.spawn(

@@ -83,9 +83,11 @@ impl<T: Default> Accounts<T> {
         let renames = self.directory.renames();
         if std::mem::replace(&mut self.renames, renames) != renames {
             for (path, account) in self.open.iter_mut().filter(|(_, account)| !account.is_gone()) {
-                // New labels make new series. They start from zero, or the old total would look like a burst.
                 let owner = self.directory.owner(path);
-                if owner != *account.owner && owner.labels.pairs().len() >= account.owner.labels.pairs().len() {
+                // A cgroup can outlive its log link, and then keeps its names.
+                let lost = |key| account.owner.labels.get(key).is_some() && owner.labels.get(key).is_none();
+                if owner != *account.owner && !lost("pod") && !lost("container") {
+                    // New labels make new series. They start from zero, or the old total would look like a burst.
                     (account.owner, account.data) = (Arc::new(owner), T::default());
                 }
             }

@@ -57,6 +57,12 @@ impl Directory {
         self.replace(&self.pods, pods);
     }
 
+    /// Unlike a pod that ends, this keeps no names for a while.
+    pub fn forget_pods(&self) {
+        *self.pods.write() = Table::default();
+        self.renames.fetch_add(1, Ordering::Release);
+    }
+
     pub fn owner(&self, path: &Text) -> Owner {
         let (shape, links, pods) = (Shape::of(path), self.links.read(), self.pods.read());
         let (uid, id) = (shape.pod_uid.as_deref(), shape.container_id.map(|id| &id[..SHORT_ID]));
