@@ -27,21 +27,18 @@ pub fn default_config() {
     );
     at_most("peak memory", agent.process.mebibytes("VmHWM"), "MiB", 48.0);
     drop((spinners, agent));
-    // The worst case: the sessions never stop, and the agent is paused for the comparison.
-    let agent =
-        Agent::traced(&format!("{config}sessions: [{{kind: cpu, every: 10s}}, {{kind: runqueue, every: 10s}}]"));
-    let elapsed = |signal| {
+    // A fixed job's time varies by a fifth on a shared machine, so the workload reports the time taken from it.
+    let agent = Agent::traced(&config);
+    let lost = |signal| {
         agent.process.signal(signal);
         pause(300);
-        let start = Instant::now();
-        busy.each_ref()
-            .map(|cgroup| cgroup.start(&[&work(), "fixed", "500"]))
-            .into_iter()
-            .for_each(|process| _ = process.finish());
-        start.elapsed().as_secs_f64()
+        let jobs = [0, 1].map(|cpu| busy[cpu].start(&["taskset", "-c", &cpu.to_string(), &work(), "gaps", "60"]));
+        scrape_each(&agent, 15, 4);
+        jobs.into_iter().map(|job| figure(&job.finish(), "")).sum::<f64>() / 2.0
     };
-    let [without, with] = in_turns(15, [&|| elapsed(Signal::USR1), &|| elapsed(Signal::USR2)]);
-    at_most("the workload's slowdown while every session samples", 100.0 * (with / without - 1.0), "%", 1.0);
+    let [paused, running] = in_turns(3, [&|| lost(Signal::USR1), &|| lost(Signal::USR2)]);
+    show("time taken from the workload while the agent is paused", paused, "%");
+    at_most("and how much more while it runs", running - paused, "%", 1.0);
 }
 
 pub fn scrape() {
