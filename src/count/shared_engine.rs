@@ -231,6 +231,7 @@ impl Meter for SharedEngine {
         let ring_size = (RING_MEMORY / context.cpus.generation().1.max(1)).clamp(RING_BOUNDS.0, RING_BOUNDS.1);
         for spell in context.cpus.iter().filter(|spell| self.part.runs_on(spell.cpu)) {
             let Entry::Vacant(slot) = self.taps.entry(spell) else { continue };
+            let ring_size = context.node.host.buffer_limit().min(ring_size as u64) as usize;
             match Tap::open(context.node, &self.part, spell.cpu, FLUSH, ring_size) {
                 Ok(tap) => _ = slot.insert(tap),
                 Err(problem) => self.problem = Some(problem.about(format_args!("CPU {}", spell.cpu))),

@@ -134,6 +134,17 @@ impl Host {
         }
     }
 
+    /// The most that one buffer may take. The kernel limits the locked memory of all together, so a large buffer on the
+    /// first CPU would leave the other CPUs and sources none.
+    pub fn buffer_limit(&self) -> u64 {
+        const BUFFERS_A_CPU: u64 = 8;
+        let privilege = self.privilege();
+        let own = rustix::process::getrlimit(rustix::process::Resource::Memlock).current;
+        let Some(own) = own.filter(|_| !privilege.ipc_lock && privilege.paranoid >= 0) else { return u64::MAX };
+        let free = self.sysctl("perf_event_mlock_kb").unwrap_or(516).clamp(0, 1 << 30) as u64 * 1024;
+        1 << ((free + own / self.online().0.len().max(1) as u64) / BUFFERS_A_CPU).max(32 << 10).ilog2()
+    }
+
     /// Whether the kernel unmaps itself while user code runs, which keeps the SPE driver from loading.
     pub fn kpti(&self) -> bool {
         read(self.sys.join("devices/system/cpu/vulnerabilities/meltdown")).is_some_and(|state| state.contains("PTI"))

@@ -110,6 +110,7 @@ impl Live {
         let narrowed = settings.scope().cpus.filter(|_| live.style.mechanism != "tracepoint");
         let cpus = live.online.within(narrowed.as_ref());
         let share = (BUFFER_MEMORY / cpus.0.len().max(1) as u64).clamp(BUFFER_BOUNDS.0, BUFFER_BOUNDS.1);
+        let share = share.min(node.host.buffer_limit());
         let size = |wanted: u64| 1 << wanted.clamp(BUFFER_BOUNDS.0, share).ilog2();
         let sizes = if monotonic {
             (size(SIDE_BAND + plan.rate / 2), 0)

@@ -14,10 +14,12 @@ impl Write for Capped {
     }
 }
 
-/// A name that does not demangle stays as it is.
+/// A name that does not demangle loses only its version.
 pub fn demangle(name: &Text) -> Text {
-    // `@plt` and symbol versions follow the mangled part.
     let (bare, suffix) = name.split_at(name.find('@').unwrap_or(name.len()));
+    // Only a debug file spells out versions such as `@@GLIBC_2.17`, and a name must not depend on having one.
+    let is_version = suffix.trim_start_matches('@').starts_with(|first: char| first.is_ascii_uppercase());
+    let suffix = if is_version { "" } else { suffix };
     let mut out = Capped(String::new());
     // A C++ name with no parameters reads as Rust too, so old-style Rust must show its hash.
     let rust = rustc_demangle::try_demangle(bare).ok().filter(|_| bare.starts_with("_R") || bare.contains("17h"));
@@ -28,7 +30,7 @@ pub fn demangle(name: &Text) -> Text {
         }),
         None => false,
     };
-    if done { (out.0 + suffix).into() } else { name.clone() }
+    [if done { &out.0 } else { bare }, suffix].concat().into()
 }
 
 #[cfg(test)]
@@ -43,6 +45,9 @@ mod tests {
             ("_ZN2ns3addEii@plt", "ns::add(int, int)@plt"),
             ("main.(*T).f", "main.(*T).f"),
             ("f", "f"),
+            ("clock_gettime@GLIBC_2.2.5", "clock_gettime"),
+            ("_ZN2ns3addEii@@LIBNS_1", "ns::add(int, int)"),
+            ("gopkg.in/yaml@v2.f", "gopkg.in/yaml@v2.f"),
             ("_Zbroken", "_Zbroken"),
         ] {
             assert_eq!(&*demangle(&mangled.into()), plain);

@@ -88,13 +88,20 @@ fn rings_shrink_to_the_locked_memory_that_is_left() {
             })
             .max()
     };
-    assert!(rings().is_some_and(|largest| largest < 1 << 20), "{:?}", rings());
     let metrics = agent.after_run("large");
-    assert!(
-        ["shared", "cpu", "large"]
-            .iter()
-            .all(|source| metrics.state(source) != "failed" || agent.problems().contains("CAP_IPC_LOCK"))
-    );
+    assert!(rings().is_some_and(|largest| largest < 256 << 10), "{:?}", rings());
+    assert_eq!(["shared", "cpu", "large"].map(|source| metrics.state(source)), ["ok"; 3], "{}", agent.problems());
+}
+
+#[test]
+fn running_out_of_locked_memory_names_the_remedy() {
+    need!("root", "prlimit", "setpriv");
+    let (_alone, top) = (alone(), Cgroup::new());
+    let sessions: Vec<_> = (0..12).map(|index| session("cpu", &format!("name: s{index}"))).collect();
+    let prefix = &["prlimit", "--memlock=0:0", "setpriv", "--bounding-set=-ipc_lock"];
+    let agent = Launch { config: &config(&top, "", &sessions.join(", ")), prefix, ..Launch::default() }.start();
+    until("a refusal", || agent.problems().contains("CAP_IPC_LOCK"));
+    agent.scrape_until("a run", |metrics| metrics.sum("sessions_total", &[("result", "ok")]) > 0.0);
 }
 
 #[test]

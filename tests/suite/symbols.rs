@@ -66,9 +66,14 @@ fn programs_libraries_the_vdso_and_the_kernel_are_named() {
     rig.check("cpp", &format!("exec {}", cpp()), "words::Counter<long>::spin", "words");
     rig.check("rust", &format!("while :; do {} schema >/dev/null; done", binary()), "core::", "pmuscope");
     rig.check("kernel", "exec $work calls 60", "syscall", "[kernel]");
-    let (_process, clock) = rig.start("clock", "exec $work clock 60");
-    rig.expect(&clock, "clock_gettime", "[vdso]");
-    rig.expect(&clock, "clock_gettime@plt", "work");
+    rig.check("clock", "exec $work clock 60", "clock_gettime", "[vdso]");
+}
+
+/// Some processors never take an interrupt in a stub, so this asks by address.
+#[test]
+fn a_plt_stub_is_named() {
+    let stub = shell(&format!("objdump -d {} | awk '/<clock_gettime@plt>:/ {{ print $1 }}'", work()));
+    assert_eq!(symbolize(&["--elf", &work(), &format!("0x{}", stub.trim())])[0]["function"], "clock_gettime@plt");
 }
 
 #[test]
