@@ -167,12 +167,12 @@ impl Layout {
     }
 
     #[inline]
-    fn read(&self, window: &Window) -> Record {
+    fn read(&self, window: &Window, record: &mut Record) {
         let word = |at: usize| u64::from_le_bytes(*window[at % SPAN..].first_chunk().unwrap_or(&[0; 8]));
-        Record {
-            values: std::array::from_fn(|field| word(self.offsets[field].into()) & self.widths[field]),
-            present: self.present,
+        for field in 0..FIELDS {
+            record.values[field] = word(self.offsets[field].into()) & self.widths[field];
         }
+        record.present = self.present;
     }
 }
 
@@ -201,22 +201,41 @@ impl Decoder {
         self.position = position;
     }
 
-    /// Takes the next record off the front of a chunk. `None` when the chunk is used up.
-    #[inline]
-    pub fn next(&mut self, bytes: &mut &[u8]) -> Option<Record> {
-        if !self.begun && self.carried == 0 && self.skip == 0 {
-            let padding = bytes.iter().take_while(|byte| **byte == 0).count();
-            self.advance(bytes, padding);
-            if let Some(window) = bytes.first_chunk() {
-                let known = self.layouts.iter().take(self.learnt).position(|layout| layout.fits(window));
-                if let Some(index) = known.or_else(|| self.learn(window)) {
-                    let record = self.layouts[index].read(window);
-                    self.advance(bytes, self.layouts[index].len);
-                    return Some(record);
-                }
+    /// Fills `records` from the front of a chunk, and returns how many. They are fewer if the chunk is used up.
+    pub fn fill(&mut self, bytes: &mut &[u8], records: &mut [Record]) -> usize {
+        let mut filled = 0;
+        loop {
+            if !self.begun && self.carried == 0 && self.skip == 0 {
+                filled += self.fill_by_layouts(bytes, &mut records[filled..]);
+            }
+            let Some(slot) = records.get_mut(filled) else { return filled };
+            let Some(record) = self.next_by_packets(bytes) else { return filled };
+            (*slot, filled) = (record, filled + 1);
+        }
+    }
+
+    fn fill_by_layouts(&mut self, bytes: &mut &[u8], records: &mut [Record]) -> usize {
+        let (mut rest, mut filled) = (*bytes, 0);
+        while filled < records.len() {
+            rest = &rest[rest.iter().take_while(|byte| **byte == 0).count()..];
+            let Some(window) = rest.first_chunk() else { break };
+            let known = self.layouts.iter().take(self.learnt).position(|layout| layout.fits(window));
+            let Some(layout) = known.or_else(|| self.learn(window)).map(|index| self.layouts[index]) else { break };
+            while let Some(record) = records.get_mut(filled)
+                && let Some(window) = rest.first_chunk().filter(|window| layout.fits(window))
+            {
+                layout.read(window, record);
+                (rest, filled) = (&rest[layout.len..], filled + 1);
             }
         }
-        self.next_by_packets(bytes)
+        self.advance(bytes, bytes.len() - rest.len());
+        filled
+    }
+
+    /// Takes the next record off the front of a chunk. `None` when the chunk is used up.
+    pub fn next(&mut self, bytes: &mut &[u8]) -> Option<Record> {
+        let mut one = [Record::default()];
+        (self.fill(bytes, &mut one) == 1).then_some(one[0])
     }
 
     #[cold]
@@ -290,8 +309,11 @@ mod tests {
 
     fn decode(stream: &[u8], mut chunk_len: impl FnMut() -> usize) -> (Vec<Record>, u64) {
         let (mut decoder, mut records, mut rest) = (Decoder::default(), Vec::new(), stream);
+        let mut batch = [Record::default(); 7];
         while let Some(mut chunk) = rest.split_off(..chunk_len().min(rest.len())).filter(|chunk| !chunk.is_empty()) {
-            records.extend(std::iter::from_fn(|| decoder.next(&mut chunk)));
+            while let filled @ 1.. = decoder.fill(&mut chunk, &mut batch) {
+                records.extend(&batch[..filled]);
+            }
         }
         (records, decoder.damaged)
     }

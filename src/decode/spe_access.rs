@@ -108,6 +108,18 @@ impl Dialect {
         Self { sources, counter_bits }
     }
 
+    /// Records of one sort give the same [`Access`], but for the latency's value and the addresses.
+    #[inline]
+    pub fn sort(record: &Record) -> u32 {
+        let part = |field| record.get(field).unwrap_or(0) as u32;
+        let (events, operation) = (part(Field::Events), part(Field::Operation));
+        let source = record.get(Field::DataSource).map_or(32, |source| (source as u32 & 0xFFFF).min(32));
+        let latency =
+            record.get(Field::Total).map_or(0, |total| 1 + u32::from(total == 0xFFF) + 2 * u32::from(total == 0xFFFF));
+        // The other parts lie in the gaps between the events that matter.
+        events & 0xF8_07FF | (operation & 0x103) << 16 | source << 25 | latency << 11
+    }
+
     #[inline]
     pub fn access(&self, record: &Record) -> Access {
         let events = record.get(Field::Events).unwrap_or(0);
@@ -149,6 +161,28 @@ mod tests {
         let mut bytes = [&[0xB0][..], &[0; 8], &[0x49, store, 0x98, 0xFF, 0x0F, 0x72], &events.to_le_bytes()].concat();
         bytes.extend(source.into_iter().flat_map(|source| [0x43, source]).chain([1]));
         Dialect::new(Some(midr), Some(12)).access(&crate::decode::spe::Decoder::default().next(&mut &*bytes).unwrap())
+    }
+
+    #[test]
+    fn records_of_one_sort_give_one_access() {
+        let (mut rng, dialect) = (fastrand::Rng::with_seed(2), Dialect::new(Some(0x480F_D060), None));
+        let mut seen = crate::model::Map::default();
+        for _ in 0..50_000 {
+            let packets = [
+                (rng.u8(0x48..=0x4B), rng.u64(..)),
+                (0x72, 1 << rng.u32(..32) | 1 << rng.u32(..32)),
+                (0x98, [0, 9, 0xFFF, 0x1000, 0xFFFF][rng.usize(..5)]),
+                (0x63, rng.u64(..40) | rng.u64(..2) << rng.u32(8..20)),
+            ];
+            let mut bytes = Vec::new();
+            for (header, value) in packets.into_iter().filter(|_| rng.u8(..4) > 0).chain([(0xB0, 0), (0x71, 0)]) {
+                bytes.extend([&[header], &value.to_le_bytes()[..1 << (header >> 4 & 3)]].concat());
+            }
+            let record = crate::decode::spe::Decoder::default().next(&mut &*bytes).unwrap();
+            let access = dialect.access(&record);
+            let access = Access { latency: access.latency.map(|_| 0), ..access };
+            assert_eq!(*seen.entry(Dialect::sort(&record)).or_insert(access), access, "{record:?}");
+        }
     }
 
     #[test]

@@ -15,6 +15,25 @@ const OCTAVE: [u64; 8] = [
     0xD_5818_DCFB_A487,
 ];
 
+/// The index of a positive value's exponential bucket.
+const fn exponential(value: f64) -> i32 {
+    let (bits, mut step) = (value.to_bits(), 0);
+    while step < OCTAVE.len() && OCTAVE[step] < bits & ((1 << 52) - 1) {
+        step += 1;
+    }
+    ((bits >> 52) as i32 - 1023) * 8 + step as i32
+}
+
+/// The same for the latencies that most hardware can count.
+static FEW_CYCLES: [u8; 4096] = {
+    let (mut table, mut cycles) = ([0; 4096], 1);
+    while cycles < table.len() {
+        table[cycles] = exponential(cycles as f64) as u8;
+        cycles += 1;
+    }
+    table
+};
+
 /// What the recorded integers are, and so where the classic bounds lie.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scale {
@@ -73,7 +92,7 @@ impl Histogram {
         Self { scale, sum: 0, classic: [0; 12], zeros: 0, first: 0, native: Vec::new() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn record(&mut self, value: u64, times: u64) {
         self.sum = self.sum.saturating_add(value.saturating_mul(times));
         self.classic[self.scale.bucket(value)] += times;
@@ -81,14 +100,20 @@ impl Histogram {
             self.zeros += times;
             return;
         }
-        let bits = self.scale.publish(value).to_bits();
-        let fraction = bits & ((1 << 52) - 1);
-        let step = OCTAVE.iter().filter(|end| **end < fraction).count();
-        *self.slot(((bits >> 52) as i32 - 1023) * 8 + step as i32) += times;
+        let known = FEW_CYCLES.get(value as usize).filter(|_| self.scale == Scale::Cycles);
+        *self.slot(known.map_or_else(|| exponential(self.scale.publish(value)), |index| (*index).into())) += times;
     }
 
     #[inline]
     fn slot(&mut self, index: i32) -> &mut u64 {
+        if (index - self.first) as usize >= self.native.len() {
+            self.widen(index);
+        }
+        &mut self.native[(index - self.first) as usize]
+    }
+
+    #[cold]
+    fn widen(&mut self, index: i32) {
         if self.native.is_empty() {
             self.first = index;
         }
@@ -96,11 +121,7 @@ impl Histogram {
             self.native.splice(0..0, std::iter::repeat_n(0, (self.first - index) as usize));
             self.first = index;
         }
-        let at = (index - self.first) as usize;
-        if at >= self.native.len() {
-            self.native.resize(at + 1, 0);
-        }
-        &mut self.native[at]
+        self.native.resize(self.native.len().max((index - self.first) as usize + 1), 0);
     }
 
     pub fn merge(&mut self, other: &Self) {

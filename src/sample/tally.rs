@@ -1,5 +1,9 @@
 //! What one run has counted: samples by owner, address and stack, and histograms and counters by owner.
 
+use std::hash::{Hash, Hasher};
+
+use indexmap::IndexMap;
+
 use super::cachelines::CacheLines;
 use super::leaves::LeafId;
 use super::space::Spot;
@@ -26,7 +30,7 @@ pub fn add_weights(total: &mut Weights, more: &Weights) {
     total.iter_mut().zip(more).for_each(|(total, more)| *total = total.saturating_add(*more));
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Key {
     pub leaf: LeafId,
     /// A value of [`Tally::callers`], or 0 for none.
@@ -34,10 +38,19 @@ pub struct Key {
     pub spot: Spot,
 }
 
+/// Two words take one multiplication.
+impl Hash for Key {
+    #[inline]
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        state.write_u64(self.spot.offset);
+        state.write_u64(u64::from(self.leaf) << 44 ^ u64::from(self.spot.place) << 24 ^ u64::from(self.callers));
+    }
+}
+
 #[derive(Default)]
 pub struct Tally {
     pub samples: u64,
-    pub cells: Map<Key, Weights>,
+    pub cells: IndexMap<Key, Weights, foldhash::fast::RandomState>,
     pub callers: Map<Box<[Spot]>, u32>,
     stack_words: usize,
     pub histograms: Map<(LeafId, Slot), Histogram>,
@@ -60,12 +73,17 @@ impl Tally {
         *self.callers.entry(callers.into()).or_insert(id)
     }
 
-    /// The stack is the innermost frame first.
-    #[inline]
-    pub fn add(&mut self, leaf: LeafId, stack: &[Spot], weights: &Weights) {
+    /// The index of a stack's cell. The stack is the innermost frame first.
+    #[inline(always)]
+    pub fn cell(&mut self, leaf: LeafId, stack: &[Spot]) -> usize {
         let callers = if stack.len() > 1 { self.intern(&stack[1..]) } else { 0 };
-        let mut key = Key { leaf, callers, spot: stack.first().copied().unwrap_or(Spot::UNKNOWN) };
-        if self.cells.len() >= MAX_CELLS && !self.cells.contains_key(&key) {
+        let key = Key { leaf, callers, spot: stack.first().copied().unwrap_or(Spot::UNKNOWN) };
+        self.cells.get_index_of(&key).unwrap_or_else(|| self.new_cell(key))
+    }
+
+    #[cold]
+    fn new_cell(&mut self, mut key: Key) -> usize {
+        if self.cells.len() >= MAX_CELLS {
             key.callers = 0;
             // There is as much room again for addresses without their callers.
             if self.cells.len() >= 2 * MAX_CELLS && !self.cells.contains_key(&key) {
@@ -73,12 +91,21 @@ impl Tally {
                 self.drop("address_limit", 1);
             }
         }
-        add_weights(self.cells.entry(key).or_default(), weights);
+        let entry = self.cells.entry(key);
+        let index = entry.index();
+        entry.or_default();
+        index
     }
 
     #[inline]
-    pub fn observe(&mut self, leaf: LeafId, slot: Slot, scale: Scale, value: u64) {
-        self.histograms.entry((leaf, slot)).or_insert_with(|| Histogram::new(scale)).record(value, 1);
+    pub fn add(&mut self, leaf: LeafId, stack: &[Spot], weights: &Weights) {
+        let cell = self.cell(leaf, stack);
+        add_weights(&mut self.cells[cell], weights);
+    }
+
+    #[inline]
+    pub fn histogram(&mut self, leaf: LeafId, slot: Slot, scale: Scale) -> &mut Histogram {
+        self.histograms.entry((leaf, slot)).or_insert_with(|| Histogram::new(scale))
     }
 
     #[inline]

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::fs::File;
+use std::num::NonZero;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
@@ -15,6 +16,8 @@ use crate::model::{CpuId, Pid};
 
 /// How much of a recording's stream is in memory at once.
 const WINDOW: u64 = 64 << 10;
+/// Records are decoded this many at once, so that a word has a bit for each.
+const BATCH: usize = u64::BITS as usize;
 
 pub enum Chunk {
     Bytes(Vec<u8>),
@@ -76,6 +79,37 @@ impl Backlog {
     }
 }
 
+/// Counts a batch of one thread. Its records are of few sorts, and each sort is interpreted once.
+fn count(records: &[Record], dialect: &Dialect, task: Option<Task>, leaf: LeafId, sink: &mut Sink) {
+    let (mut sorts, mut cells) = ([0; BATCH], [0; BATCH]);
+    for ((record, sort), cell) in records.iter().zip(&mut sorts).zip(&mut cells) {
+        let spot = sink.tasks.spot(task, if record.in_kernel() { CpuMode::Kernel } else { CpuMode::User }, record.pc());
+        (*sort, *cell) = (Dialect::sort(record), sink.tally.cell(leaf, &[spot]));
+        if let Some(lines) = &mut sink.tally.cachelines {
+            lines.add(task.map_or(0, |task| task.pid), spot, &dialect.access(record));
+        }
+    }
+    let mut left = u64::MAX >> (BATCH - records.len());
+    while let Some(first) = ones(left).next() {
+        // The product gathers the lowest bits of eight bytes in its highest byte.
+        let same = sorts.map(|sort| u8::from(sort == sorts[first]));
+        let gather = |eight: &[u8; 8]| u64::from_le_bytes(*eight).wrapping_mul(0x0102_0408_1020_4080) >> 56;
+        let alike = left & same.as_chunks().0.iter().rev().fold(0, |alike, eight| alike << 8 | gather(eight));
+        left &= !alike;
+        let each = ones(alike).map(|index| (cells[index], records[index].get(Field::Total).unwrap_or(0)));
+        memory::count(sink.tally, leaf, &dialect.access(&records[first]), each);
+    }
+}
+
+/// The places of the bits that are set.
+fn ones(mut bits: u64) -> impl Iterator<Item = usize> + Clone {
+    std::iter::from_fn(move || {
+        let place = NonZero::new(bits)?.trailing_zeros();
+        bits &= bits - 1;
+        Some(place as usize)
+    })
+}
+
 pub struct Trace {
     pub cpu: Option<CpuId>,
     /// The index of the lane that it feeds.
@@ -90,14 +124,16 @@ pub struct Trace {
     time: Option<TimeConversion>,
     decoder: Decoder,
     backlog: Backlog,
-    /// A record that is not yet due, with its time.
-    held: Option<(u64, Record)>,
+    /// The last batch, and the part of it that is not yet counted.
+    records: Vec<Record>,
+    waiting: std::ops::Range<usize>,
 }
 
 impl Trace {
     pub fn new(cpu: Option<CpuId>, lane: usize, dialect: Dialect, time: Option<TimeConversion>) -> Self {
-        let (decoder, backlog) = Default::default();
-        Self { cpu, lane, running: None, thread: None, has_context: false, dialect, time, decoder, backlog, held: None }
+        let (running, thread, has_context, decoder, backlog, waiting) = Default::default();
+        let records = vec![Record::default(); BATCH];
+        Self { cpu, lane, running, thread, has_context, dialect, time, decoder, backlog, records, waiting }
     }
 
     pub fn push(&mut self, position: u64, chunk: Chunk) {
@@ -111,54 +147,40 @@ impl Trace {
 
     /// Counts the records before a time. Those that have none wait until `timeless` is set.
     pub fn advance(&mut self, until: u64, timeless: bool, sink: &mut Sink) {
-        let due = |time| if time == u64::MAX { timeless } else { time < until };
-        if self.held.as_ref().is_some_and(|held| !due(held.0)) {
-            return;
-        }
-        let mut owner: Option<(Option<Pid>, Option<Task>, Option<LeafId>)> = None;
-        let (dialect, running, thread, cpu, has_context) =
-            (&self.dialect, self.running, self.thread, self.cpu, &mut self.has_context);
-        let mut count = |time: u64, record: &Record| {
-            let context = record.get(Field::Context).map(|tid| tid as Pid).or(thread);
-            // Without a time, a record cannot be placed between two switches.
-            let running = running.filter(|_| time != u64::MAX);
-            let tid = context.or(running.map(|task| task.tid));
-            owner.take_if(|owner| owner.0 != tid);
-            let (_, task, leaf) = *owner.get_or_insert_with(|| {
-                *has_context |= context.is_some();
-                let task = context.map(|tid| sink.tasks.task(tid)).or(running);
-                (tid, task, sink.tasks.leaf(task, None, cpu).filter(|_| !(sink.skip_idle && tid == Some(0))))
-            });
-            if let Some(leaf) = leaf {
-                let spot = sink.tasks.spot(
-                    task,
-                    if record.in_kernel() { CpuMode::Kernel } else { CpuMode::User },
-                    record.pc(),
-                );
-                memory::count(sink.tally, leaf, task.map_or(0, |task| task.pid), &[spot], &dialect.access(record));
-            }
-        };
-        if let Some((time, record)) = self.held.take() {
-            count(time, &record);
-        }
-        loop {
-            let mut bytes = &self.backlog.buffer[self.backlog.range.clone()];
-            while let Some(record) = self.decoder.next(&mut bytes) {
-                let time = self
-                    .time
-                    .as_ref()
-                    .zip(record.get(Field::Time))
-                    .map_or(u64::MAX, |(time, ticks)| time.nanoseconds(ticks));
-                if !due(time) {
-                    self.held = Some((time, record));
-                    break;
-                }
-                count(time, &record);
-            }
-            self.backlog.range.start = self.backlog.range.end - bytes.len();
-            if self.held.is_some() || self.backlog.advance(&mut self.decoder).is_none() {
+        let conversion = self.time;
+        let time = |record: &Record| Some(conversion?.nanoseconds(record.get(Field::Time)?).min(u64::MAX - 1));
+        while !self.waiting.is_empty() || self.decode().is_some() {
+            let waiting = &self.records[self.waiting.clone()];
+            let (context, timed) = (waiting[0].get(Field::Context), time(&waiting[0]).is_some());
+            let alike = |record: &&Record| {
+                record.get(Field::Context) == context
+                    && time(record).map_or(timeless && !timed, |at| timed && at < until)
+            };
+            let due = &waiting[..waiting.iter().take_while(alike).count()];
+            if due.is_empty() {
                 return;
             }
+            self.waiting.start += due.len();
+            let context = context.map(|tid| tid as Pid).or(self.thread);
+            self.has_context |= context.is_some();
+            // Without a time, a record cannot be placed between two switches.
+            let task = context.map(|tid| sink.tasks.task(tid)).or(self.running.filter(|_| timed));
+            let idle = sink.skip_idle && task.is_some_and(|task| task.tid == 0);
+            let Some(leaf) = sink.tasks.leaf(task, None, self.cpu).filter(|_| !idle) else { continue };
+            count(due, &self.dialect, task, leaf, sink);
+        }
+    }
+
+    /// Decodes the next batch. `None` if no whole record has come.
+    fn decode(&mut self) -> Option<()> {
+        loop {
+            let mut bytes = &self.backlog.buffer[self.backlog.range.clone()];
+            self.waiting = 0..self.decoder.fill(&mut bytes, &mut self.records);
+            self.backlog.range.start = self.backlog.range.end - bytes.len();
+            if !self.waiting.is_empty() {
+                return Some(());
+            }
+            self.backlog.advance(&mut self.decoder)?;
         }
     }
 

@@ -7,7 +7,7 @@ use super::{Decoder, Lane, Ranking, Recorded, Sink, Style};
 use crate::config::{Mode, Operation, RankBy, Session, SessionKind};
 use crate::decode::data_source;
 use crate::decode::record::{CpuMode, Sample};
-use crate::model::{Access, Attr, Family, Flag, Labels, Level, Op, Pid, Scale};
+use crate::model::{Access, Attr, Family, Flag, Labels, Level, Op, Scale};
 use crate::sample::leaves::LeafId;
 use crate::sample::space::Spot;
 use crate::sample::tally::{Slot, Tally};
@@ -23,24 +23,25 @@ const FLAGS: [Family; 5] = [
 const OPERATIONS: Slot = 8;
 const LEVELS: Slot = 16;
 
-/// Counts one operation.
+/// Counts operations that are like `access`, each with a cell and a latency of its own.
 #[inline]
-pub fn count(tally: &mut Tally, leaf: LeafId, pid: Pid, stack: &[Spot], access: &Access) {
-    tally.samples += 1;
-    tally.count(leaf, OPERATIONS + access.op as Slot, 1);
-    let latency = access.latency.filter(|_| matches!(access.op, Op::Load | Op::Store)).map(u64::from);
-    if let Some(latency) = latency {
-        tally.observe(leaf, LEVELS * (1 + access.op as Slot) + access.level as Slot, Scale::Cycles, latency);
+pub fn count(tally: &mut Tally, leaf: LeafId, access: &Access, each: impl Iterator<Item = (usize, u64)> + Clone) {
+    let timed = access.latency.is_some() && matches!(access.op, Op::Load | Op::Store);
+    let [missed, walked, mispredicted] = [access.llc_miss, access.tlb_walk, access.mispredicted].map(u64::from);
+    let mut count = 0;
+    for (cell, latency) in each.clone() {
+        let weights = [1, if timed { latency } else { 0 }, missed, walked, mispredicted, timed.into()];
+        // No weight is over 32 bits, so one run's sums need no check for overflow.
+        tally.cells[cell].iter_mut().zip(weights).for_each(|(total, more)| *total = total.wrapping_add(more));
+        count += 1;
     }
+    tally.samples += count;
+    tally.count(leaf, OPERATIONS + access.op as Slot, count);
     let flags = [access.tlb_walk, access.remote, access.contended, access.saturated, access.mispredicted];
-    if flags != [false; 5] {
-        (0..).zip(flags).filter(|(_, set)| *set).for_each(|(slot, _)| tally.count(leaf, slot, 1));
-    }
-    let [missed, walked, mispredicted, timed] =
-        [access.llc_miss, access.tlb_walk, access.mispredicted, latency.is_some()].map(u64::from);
-    tally.add(leaf, stack, &[1, latency.unwrap_or(0), missed, walked, mispredicted, timed]);
-    if let Some((lines, spot)) = tally.cachelines.as_mut().zip(stack.first()) {
-        lines.add(pid, *spot, access);
+    (0..).zip(flags).filter(|(_, set)| *set).for_each(|(slot, _)| tally.count(leaf, slot, count));
+    if timed {
+        let histogram = tally.histogram(leaf, LEVELS * (1 + access.op as Slot) + access.level as Slot, Scale::Cycles);
+        each.for_each(|(_, latency)| histogram.record(latency, 1));
     }
 }
 
@@ -64,7 +65,11 @@ impl Decoder for Memory {
             && sample.weight >= self.min_latency;
         if let Some(leaf) = wanted.then(|| sink.owner(sample)).flatten() {
             sink.stack(sample, self.stacks, &mut self.stack);
-            count(sink.tally, leaf, sample.task.map_or(0, |task| task.pid), &self.stack, &access);
+            let cell = sink.tally.cell(leaf, &self.stack);
+            count(sink.tally, leaf, &access, std::iter::once((cell, access.latency.unwrap_or(0).into())));
+            if let Some((lines, spot)) = sink.tally.cachelines.as_mut().zip(self.stack.first()) {
+                lines.add(sample.task.map_or(0, |task| task.pid), *spot, &access);
+            }
         }
     }
 

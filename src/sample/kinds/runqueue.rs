@@ -42,7 +42,7 @@ impl Cpu {
         let Some((since, (_, until))) = self.waited.take().zip(self.running) else { return };
         if let Some(leaf) = waiter {
             sink.tally.samples += 1;
-            sink.tally.observe(leaf, LATENCY, Scale::Nanoseconds, until.saturating_sub(since));
+            sink.tally.histogram(leaf, LATENCY, Scale::Nanoseconds).record(until.saturating_sub(since), 1);
         }
         for turn in self.turns.iter().rev().take_while(|turn| turn.end > since).filter(|turn| turn.leaf != waiter) {
             turn.leaf.inspect(|leaf| sink.tally.count(*leaf, CAUSED, turn.end.saturating_sub(turn.start.max(since))));

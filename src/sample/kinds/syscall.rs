@@ -38,7 +38,7 @@ impl Decoder for Syscalls {
             && let Some(leaf) = sink.owner(sample)
         {
             sink.tally.samples += 1;
-            sink.tally.observe(leaf, number, Scale::Nanoseconds, sample.time.saturating_sub(since));
+            sink.tally.histogram(leaf, number, Scale::Nanoseconds).record(sample.time.saturating_sub(since), 1);
         }
     }
 
