@@ -57,6 +57,8 @@ fn an_error_has_the_key_its_line_and_what_is_allowed() {
         ("sessions:\n- name: a\n  every: 5s\n  duration: 6s", ["sessions[0].duration", "line 4", "at most `every`"]),
         ("sessions:\n- name: a\n  evry: 5s", ["evry", "line 3", "every"]),
         ("sessions:\n- name: a\n  frequency: 0", ["sessions[0].frequency", "line 3", "nonzero"]),
+        ("sessions:\n- name: a\n  frequency: '99'", ["sessions[0].frequency", "line 3", "without quotes"]),
+        ("\ninterval:\u{a0}5s", ["YAML", "line 2", "no-break space"]),
         ("sessions:\n- name: a\n  jitter: true", ["sessions[0].jitter", "line 3", "memory"]),
         (
             "counters:\n- {name: a, events: [cs]}\nsessions:\n- kind: cpu\n  name: a",

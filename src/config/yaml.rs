@@ -29,7 +29,13 @@ pub fn parse_yaml<T: DeserializeOwned + Default>(text: &str) -> Result<T, String
         <Option<T> as serde::Deserialize>::deserialize(serde_path_to_error::Deserializer::new(yaml, &mut track))
     });
     parsed.map(Option::unwrap_or_default).map_err(|error| {
-        let reason = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
+        let mut reason = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
+        for number in ["invalid u16", "invalid u32", "invalid u64", "invalid usize"] {
+            reason = reason.replace(number, "expected a whole number in range, without quotes,");
+        }
+        if let Some(line) = text.lines().position(|line| line.contains('\u{a0}')) {
+            reason += &format!(" (line {} has a no-break space, which YAML does not take for a space)", line + 1);
+        }
         // `value` is the field through which a setting learns its line.
         match track.path().to_string().replace(".value", "").as_str() {
             "." => reason,

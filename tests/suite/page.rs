@@ -1,6 +1,5 @@
-//! The status page, in headless Chromium. `PMUSCOPE_SCREENSHOT` names a PNG file to save it to.
+//! The status page, in headless Chromium.
 
-use base64::Engine;
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -103,10 +102,6 @@ fn the_page_leads_from_a_cgroup_to_a_line_and_a_name_stays_text() {
     browser.wait_for("#function h3", "beta");
     ["work.c:", "mov"].iter().for_each(|text| _ = browser.wait_for("#function td", text));
     browser.wait_for("#histograms figure", "runqueue latency");
-    if let Ok(path) = std::env::var("PMUSCOPE_SCREENSHOT") {
-        let picture: Value = serde_json::from_str(&Endpoint::new(browser.url.clone()).text("/screenshot")).unwrap();
-        write(path, base64::prelude::BASE64_STANDARD.decode(picture["value"].as_str().unwrap()).unwrap());
-    }
     let width = || browser.evaluate(&format!("{}.style.width", browser.wait_for("#flame button", "beta")));
     assert_ne!(width(), "100%");
     browser.click("#flame button", "beta");
