@@ -93,7 +93,7 @@ fn every_target_gets_its_seeds() {
         );
     }
     seed("perf_file", piped());
-    assert_eq!(replay(&[&write(folder.path().join("piped"), piped())]).all("session_info", &[]).len(), 4);
+    assert_eq!(replay(&[&write(folder.path().join("piped"), piped())]).all("session_info", &[]).len(), 5);
     [tracing_data(), FORMATS[1].into()].iter().for_each(|content| seed("tracepoint", content));
     seed("perf_map", "1000 20 first\n0x1008 0x8 JS:*second a.js:1\n");
     ["cycles:u", "r11", "cpu/event=0x3c,name='x',edge/kp", "sched:sched_switch", "0-3,8", "/a/**/{b,c}*"]
