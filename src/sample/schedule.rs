@@ -10,17 +10,15 @@ use parking_lot::Mutex;
 use super::kinds::tscpu::Folder;
 use super::kinds::{self, Setup};
 use super::live::{Live, Refusal};
-use super::namer::Namer;
+use super::namer::{Namer, Opened};
 use super::naming::Named;
 use super::publish::{Clocks, Publisher};
 use super::run::{Feed, Run};
-use super::space::PlaceId;
 use crate::config::{Config, Session, SessionKind, SymbolDepth};
 use crate::events::Resolver;
 use crate::identity::Selection;
 use crate::kernel::{Bell, Node, release_freed_memory, wait};
 use crate::model::{Map, Problem, State, Text};
-use crate::symbols::Module;
 
 /// What a run may always spend, however short it is.
 const LEAST_BUDGET: Duration = Duration::from_millis(20);
@@ -113,7 +111,7 @@ impl Schedule {
         self.settings.symbols.unwrap_or(self.config.symbols)
     }
 
-    fn publish(&self, mut run: Run, clocks: Clocks, opened: Arc<Mutex<Map<PlaceId, Module>>>, token: Arc<()>) {
+    fn publish(&self, mut run: Run, clocks: Clocks, opened: Opened, token: Arc<()>) {
         if run.tally.cells.is_empty() && Arc::strong_count(&token) <= 2 {
             return self.publisher.lock().add(&run, Named::default(), &clocks);
         }
@@ -133,15 +131,13 @@ impl Schedule {
     }
 
     /// Drains the feed until the end. Returns whether it got there within the CPU budget.
-    fn drain(&self, feed: &mut dyn Feed, end: Instant, opened: &Arc<Mutex<Map<PlaceId, Module>>>) -> bool {
+    fn drain(&self, feed: &mut dyn Feed, end: Instant, opened: &Opened) -> bool {
         let allowed = thread_time() + self.settings.duration().mul_f64(self.settings.cpu_budget()).max(LEAST_BUDGET);
         while let Some(left) = end.checked_duration_since(Instant::now()).filter(|_| !self.is_interrupted()) {
             self.sleep(Some(feed), left.min(feed.tick()));
-            let (places, opened, depth) = (feed.poll(), opened.clone(), self.depth());
+            let places = feed.poll();
             if !places.is_empty() {
-                self.namer.ask(move |symbolizer| {
-                    opened.lock().extend(places.iter().map(|(id, place)| (*id, symbolizer.open(place, depth))))
-                });
+                self.namer.open(places, self.depth(), opened.clone());
             }
             if thread_time() > allowed {
                 return false;

@@ -7,9 +7,11 @@ mod disassembly;
 mod dwarf;
 mod elf;
 mod go;
+mod holder;
 mod image;
 mod kallsyms;
 mod locate;
+mod module;
 mod perf_map;
 mod plt;
 mod root;
@@ -19,8 +21,10 @@ mod table;
 mod unwind;
 
 pub use disassembly::Instruction;
+pub use holder::Holder;
+pub use module::{Module, Place};
 pub use root::open_regular;
-pub use symbolizer::{Module, Place, RecordedKernel, Settings, Symbolizer};
+pub use symbolizer::{RecordedKernel, Settings, Symbolizer};
 pub use unwind::Return;
 
 use crate::model::{Line, Text};

@@ -4,23 +4,23 @@ use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::cache::Cache;
 use super::disassembly::{Instruction, disassemble};
 use super::elf::{self, address_of, offset_of};
+use super::holder::Holder;
 use super::image::{Image, Key};
 use super::kallsyms::{self, Kallsyms};
+use super::module::{Content, Module, Place};
 use super::root::{Root, open_regular};
 use super::symtab::Functions;
-use super::{Return, Symbol, dwarf, locate, perf_map, unwind};
+use super::{Symbol, dwarf, locate, perf_map};
 use crate::config::{Config, SymbolDepth};
 use crate::host::Host;
-use crate::model::{Map, Mapping, Pid, Problem, Text, text};
+use crate::model::{Mapping, Pid, Problem, Text, text};
 
-/// Files held open until their run ends. Past this, a file is read at once and closed.
-const MAX_HELD: usize = 128;
 /// How long kallsyms is trusted for BPF programs, when no change was reported.
 const LOOSE_CODE_AGE: Duration = Duration::from_secs(10);
 const MAX_FUNCTION: u64 = 1 << 20;
@@ -48,60 +48,6 @@ pub struct RecordedKernel {
     pub anchor: Option<(u64, bool)>,
 }
 
-/// Code that was sampled. Offsets in a file are file offsets; in the others they are addresses.
-#[derive(Clone, Debug)]
-pub enum Place {
-    Kernel,
-    /// The process comes first in `lineage`, and then its ancestors.
-    File {
-        mapping: Arc<Mapping>,
-        lineage: Vec<Pid>,
-    },
-    /// Memory of a process that no file backs.
-    Jit(Pid),
-    /// A device's code, with its ELF file if the operator named one.
-    Firmware(Option<PathBuf>),
-    /// Code that cannot be named, with its module.
-    Opaque(Text),
-}
-
-/// A place, opened.
-#[derive(Clone, Debug)]
-pub struct Module {
-    /// The file's path, or a name in brackets.
-    pub name: Text,
-    content: Content,
-}
-
-#[derive(Clone, Debug)]
-enum Content {
-    Nothing,
-    Kernel,
-    Elf(Key, Option<Arc<Image>>),
-    PerfMap(Arc<File>),
-    /// The perf map was not there yet, or there was no room to hold it.
-    LatePerfMap(Pid),
-}
-
-impl Module {
-    /// Modules with equal identities can be looked up together.
-    pub fn identity(&self) -> Option<impl Ord + Clone + use<>> {
-        if let Content::Elf(key, _) = self.content { Some((key, self.name.clone())) } else { None }
-    }
-
-    pub fn is_kernel(&self) -> bool {
-        matches!(self.content, Content::Kernel)
-    }
-
-    /// For a C library, where the code at each file address keeps its return address.
-    pub fn c_library_returns(&self, addresses: &[u64]) -> Option<Vec<Option<Return>>> {
-        let Content::Elf(_, Some(image)) = &self.content else { return None };
-        let is_c_library =
-            ["/libc.so", "/libc-", "/libpthread", "/ld-musl-"].iter().any(|name| self.name.contains(name));
-        is_c_library.then(|| unwind::returns(image, addresses)).flatten()
-    }
-}
-
 pub struct Symbolizer {
     host: Arc<Host>,
     pub settings: Settings,
@@ -110,25 +56,14 @@ pub struct Symbolizer {
     cache: Cache,
     kallsyms: Option<Arc<Kallsyms>>,
     kernel_changed: bool,
-    held: Map<Key, Weak<Image>>,
-    held_maps: Vec<Weak<File>>,
+    holder: Holder,
     problems: Vec<Problem>,
 }
 
 impl Symbolizer {
     pub fn new(host: Arc<Host>, settings: Settings) -> Self {
-        let (cache, held, held_maps, problems) = Default::default();
-        Self {
-            host,
-            settings,
-            recorded_kernel: None,
-            cache,
-            kallsyms: None,
-            kernel_changed: false,
-            held,
-            held_maps,
-            problems,
-        }
+        let (cache, holder, problems) = Default::default();
+        Self { host, settings, recorded_kernel: None, cache, kallsyms: None, kernel_changed: false, holder, problems }
     }
 
     pub fn memory(&self) -> usize {
@@ -151,27 +86,18 @@ impl Symbolizer {
         self.kernel_changed = true;
     }
 
-    fn has_room(&mut self) -> bool {
-        let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile)
-            .current
-            .map_or(usize::MAX, |limit| limit as usize / 16);
-        self.held.retain(|_, image| image.strong_count() > 0);
-        self.held_maps.retain(|file| file.strong_count() > 0);
-        self.held.len() + self.held_maps.len() < MAX_HELD.min(limit)
+    /// Shares the allowance of open files with a holder on another thread.
+    pub fn holding(self, holder: Holder) -> Self {
+        Self { holder, ..self }
     }
 
     fn hold(&mut self, image: Image) -> Content {
-        let key = image.key;
-        if let Some(shared) = self.held.get(&key).and_then(Weak::upgrade) {
-            return Content::Elf(key, Some(shared));
-        }
-        if !self.has_room() {
-            self.functions(key, Some(&image));
-            return Content::Elf(key, None);
-        }
         let image = Arc::new(image);
-        self.held.insert(key, Arc::downgrade(&image));
-        Content::Elf(key, Some(image))
+        let held = self.holder.image(&image);
+        if held.is_none() {
+            self.functions(image.key, Some(&image));
+        }
+        Content::Elf(image.key, held)
     }
 
     fn locate(&mut self, mapping: &Mapping, lineage: &[Pid]) -> Option<Image> {
@@ -218,15 +144,11 @@ impl Symbolizer {
             }
             Place::File { mapping, lineage } => {
                 let image = wanted.then(|| self.locate(mapping, lineage)).flatten();
-                (
-                    text(locate::plain_path(mapping).as_os_str().as_bytes()),
-                    image.map_or(Content::Nothing, |image| self.hold(image)),
-                )
+                return Module::of_file(mapping, image.map_or(Content::Nothing, |image| self.hold(image)));
             }
             Place::Jit(pid) => {
-                let file = (wanted && self.has_room()).then(|| self.perf_map(*pid)).flatten().map(Arc::new);
-                self.held_maps.extend(file.as_ref().map(Arc::downgrade));
-                ("[jit]".into(), file.map_or(Content::LatePerfMap(*pid), Content::PerfMap))
+                let file = wanted.then(|| self.holder.perf_map(|| self.perf_map(*pid))).flatten();
+                return Module::of_jit(file.map_or(Content::LatePerfMap(*pid), Content::PerfMap));
             }
         };
         Module { name, content }
