@@ -48,6 +48,8 @@ fn first_line(context: &Context<Slice>, address: u64, mut die: gimli::UnitOffset
 }
 
 fn describe(context: &Context<Slice>, symbol: &mut Symbol) -> Option<()> {
+    // addr2line adds one to the address.
+    symbol.file_address.checked_add(1)?;
     let mut frames = context.find_frames(symbol.file_address).skip_all_loads().ok()?;
     let mut outermost = None;
     for frame in std::iter::from_fn(|| frames.next().ok()?).take(MAX_INLINED) {

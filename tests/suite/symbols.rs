@@ -77,6 +77,12 @@ fn a_plt_stub_is_named() {
 }
 
 #[test]
+fn the_last_address_of_all_has_no_name_and_no_lines() {
+    let symbol = &symbolize(&["--elf", &work(), "0xffffffffffffffff"])[0];
+    assert_eq!((&symbol["function"], &symbol["frames"]), (&Value::Null, &serde_json::json!([])));
+}
+
+#[test]
 fn a_bpf_program_is_named() {
     need!("root");
     let (rig, filter) = (Rig::new(), build("filter", "filter.c", r#"cc -o "$out" "$in""#));
