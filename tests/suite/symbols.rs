@@ -173,14 +173,19 @@ fn stripped_go_is_named_with_and_without_c() {
     }
 }
 
+/// Runs Node.js with namespaces and a `/tmp` of its own. The script is opened first, since that may hide it.
+fn contained_node(before: &str, options: &str) -> String {
+    format!(
+        "exec unshare --mount --pid --kill-child sh -ec 'mount -t tmpfs none /tmp; cd /tmp; cat <&3 >spin.js; {before}; exec node {options} spin.js' 3<{}",
+        repository("tests/fixtures/spin.js").display()
+    )
+}
+
 #[test]
 fn node_is_named_from_a_perf_map_that_grows_in_its_own_namespaces() {
     need!("root", "node", "unshare");
-    let (rig, script) = (Rig::new(), repository("tests/fixtures/spin.js").display().to_string());
-    let start = format!(
-        "exec unshare --mount --pid --kill-child sh -ec 'mount -t tmpfs none /tmp; cd /tmp; exec node --perf-basic-prof {script}'"
-    );
-    let (mut process, cgroup) = rig.start("node", &start);
+    let rig = Rig::new();
+    let (mut process, cgroup) = rig.start("node", &contained_node(":", "--perf-basic-prof"));
     rig.expect(&cgroup, "grindEarly", "[jit]");
     process.tell();
     rig.expect(&cgroup, "grindLate", "[jit]");
@@ -210,15 +215,13 @@ fn java_is_named_from_its_perf_map() {
 #[test]
 fn a_link_or_a_fifo_in_a_container_leads_nowhere() {
     need!("root", "node", "unshare");
-    let (rig, script) = (Rig::new(), repository("tests/fixtures/spin.js").display().to_string());
+    let rig = Rig::new();
     // The container hides this folder, so its link names a file that only the host has.
     let host_file = write(rig.folder.path().join("secret"), "0 ffffffffffff leaked\n");
     for (name, plant) in [("link", format!("ln -s {host_file}")), ("fifo", "mkfifo".into())] {
-        let start = format!(
-            "exec unshare --mount --pid --kill-child sh -ec 'cd /; mount -t tmpfs none {}; mount -t tmpfs none /tmp; {plant} /tmp/perf-1.map; exec node {script}'",
-            rig.folder.path().display()
-        );
-        let (_process, cgroup) = rig.start(name, &start);
+        let before =
+            format!("mount -t tmpfs -o X-mount.mkdir none {}; {plant} perf-1.map", rig.folder.path().display());
+        let (_process, cgroup) = rig.start(name, &contained_node(&before, ""));
         rig.expect(&cgroup, "[unknown]", "[jit]");
         assert!(!rig.agent.after_run("cpu").has("hot_function_samples", &[("function", "leaked")]));
     }
