@@ -33,7 +33,7 @@ fn a_cgroup_reads_its_faults_and_its_cpu_time_on_both_engines() {
         let metrics = agent.fresh();
         for engine in ENGINES {
             assert_near(engine, count(&faulted, engine, "page-faults", &busy), 50_000.0, 0.01);
-            assert_near(engine, count(&metrics, engine, "cpu-clock", &busy) / 1e9, busy.cpu_seconds(), 0.03);
+            busy.assert_clock_near(engine, count(&metrics, engine, "cpu-clock", &busy) / 1e9, 0.03);
             let rate =
                 count(&metrics, engine, "page-faults", &busy) / count(&metrics, engine, "cpu-clock", &busy) * 1e9;
             assert_near("the formula", metrics.get("derived", &[("group", engine), busy.label()]), rate, 1e-6);
@@ -92,7 +92,7 @@ fn a_cgroup_that_never_switches_is_credited_while_it_runs() {
         pause(1500);
         let before = hog.cpu_seconds();
         let counted = count(&agent.scrape(), "shared", "cpu-clock", &hog) / 1e9;
-        assert!(counted > 0.97 * before - 0.11 && counted < 1.03 * hog.cpu_seconds(), "{counted} of {before}");
+        assert!(counted > 0.97 * before - 0.11 && counted < 1.03 * hog.most_clock_seconds(), "{counted} of {before}");
     });
 }
 
@@ -111,7 +111,7 @@ fn past_the_switch_rate_the_engine_goes_to_a_duty_cycle_and_says_so() {
     };
     let metrics = agent.scrape_until("a duty cycle", |metrics| metrics.dropped("duty_cycle") > 0.0 && partial(metrics));
     assert!(metrics.state("shared") == "degraded" && agent.problems().contains("max_switch_rate"));
-    assert!(count(&metrics, "shared", "cpu-clock", &ping) / 1e9 < 1.5 * ping.cpu_seconds());
+    assert!(count(&metrics, "shared", "cpu-clock", &ping) / 1e9 < 1.5 * ping.most_clock_seconds());
 }
 
 #[test]

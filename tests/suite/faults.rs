@@ -117,7 +117,7 @@ fn the_agent_is_stopped_for_ten_seconds_and_its_rings_overflow() {
     agent.scrape_until("the loss", |metrics| metrics.dropped("lost_records") > 1000.0);
     drop(spinner);
     let counted = assert_whole(&agent, &top).get("cgroup_events_total", &[job.label(), ("event", "cpu-clock")]) / 1e9;
-    assert!(counted < 1.03 * job.cpu_seconds(), "{counted} of {}", job.cpu_seconds());
+    assert!(counted < 1.03 * job.most_clock_seconds(), "{counted} of {}", job.cpu_seconds());
 }
 
 #[test]

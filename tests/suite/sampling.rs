@@ -154,7 +154,7 @@ fn increase_on_prometheus_gives_a_functions_cpu_time_from_a_fifth_of_the_time() 
             .value(&format!("sum(increase(pmuscope_function_cpu_seconds_total{{cgroup='{}'{filter}}}[10m]))", job.path))
     };
     assert_near("alpha", increase(",function='alpha'"), figure(&own, "alpha"), 0.1);
-    assert_near("all", increase(""), job.cpu_seconds(), 0.05);
+    job.assert_clock_near("all", increase(""), 0.05);
     assert_eq!(
         prometheus.value(&format!(
             "min_over_time(pmuscope_function_cpu_seconds_total{{cgroup='{}',function='alpha'}}[10m])",

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use pmuscope::host::{Hierarchy, Host};
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::{figure, pause};
+use super::{assert_near, figure, pause};
 
 pub struct Process(pub Child);
 
@@ -79,14 +79,25 @@ pub struct Cgroup {
     /// From the hierarchy's root.
     pub path: String,
     pub folder: PathBuf,
+    stolen_before: f64,
+}
+
+/// The seconds for which a hypervisor has kept this machine's CPUs waiting.
+fn stolen() -> f64 {
+    let ticks: f64 = std::fs::read_to_string("/proc/stat").unwrap().split_whitespace().nth(8).unwrap().parse().unwrap();
+    ticks / rustix::param::clock_ticks_per_second() as f64
 }
 
 impl Cgroup {
+    fn at(path: String, folder: PathBuf) -> Self {
+        Self { path, folder, stolen_before: stolen() }
+    }
+
     pub fn try_new() -> Option<Self> {
         static MADE: AtomicU32 = AtomicU32::new(0);
         let name = format!("pmuscope-test-{}-{}", std::process::id(), MADE.fetch_add(1, Ordering::Relaxed));
         let folder = Hierarchy::find(&Host::under("/".as_ref())).ok()?.mount.join(&name);
-        std::fs::create_dir(&folder).ok().map(|()| Self { path: format!("/{name}"), folder })
+        std::fs::create_dir(&folder).ok().map(|()| Self::at(format!("/{name}"), folder))
     }
 
     pub fn new() -> Self {
@@ -95,7 +106,7 @@ impl Cgroup {
 
     pub fn child(&self, name: &str) -> Self {
         std::fs::create_dir_all(self.folder.join(name)).unwrap();
-        Self { path: format!("{}/{name}", self.path), folder: self.folder.join(name) }
+        Self::at(format!("{}/{name}", self.path), self.folder.join(name))
     }
 
     pub fn adopt(&self, process: &Process) {
@@ -122,12 +133,22 @@ impl Cgroup {
         figure(&std::fs::read_to_string(self.folder.join("cpu.stat")).unwrap(), "usage_usec") / 1e6
     }
 
+    /// The most that `cpu-clock` can truly read: unlike `cpu.stat`, it runs on while the hypervisor holds the CPU.
+    pub fn most_clock_seconds(&self) -> f64 {
+        self.cpu_seconds() + stolen() - self.stolen_before
+    }
+
+    #[track_caller]
+    pub fn assert_clock_near(&self, what: &str, seconds: f64, share: f64) {
+        assert_near(what, seconds, seconds.clamp(self.cpu_seconds(), self.most_clock_seconds() + 1e-9), share);
+    }
+
     /// Holds this child of `top` to a fifth of a CPU. Returns the cgroup with the quota, which a process must join:
     /// one at the same path in the v1 controller's hierarchy, if that is where the controller is.
     pub fn limit(&self, top: &Self) -> Option<Self> {
         let v1 = std::path::Path::new("/sys/fs/cgroup/cpu");
         if v1.join("cpu.cfs_quota_us").exists() {
-            let twin = Self { path: self.path.clone(), folder: v1.join(&self.path[1..]) };
+            let twin = Self::at(self.path.clone(), v1.join(&self.path[1..]));
             return std::fs::create_dir_all(&twin.folder)
                 .and_then(|()| std::fs::write(twin.folder.join("cpu.cfs_quota_us"), "20000"))
                 .ok()
@@ -135,7 +156,7 @@ impl Cgroup {
         }
         let set = std::fs::write(top.folder.join("cgroup.subtree_control"), "+cpu")
             .and_then(|()| std::fs::write(self.folder.join("cpu.max"), "20000"));
-        set.ok().map(|()| Self { path: self.path.clone(), folder: self.folder.clone() })
+        set.ok().map(|()| Self::at(self.path.clone(), self.folder.clone()))
     }
 
     /// The label that selects its series.
