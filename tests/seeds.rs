@@ -13,15 +13,31 @@ const FORMATS: [&str; 4] = [
 ];
 
 fn seed(target: &str, content: impl AsRef<[u8]>) {
-    write(repository(&format!("fuzz/.crate/corpus/{target}/{:08x}", crc32fast::hash(content.as_ref()))), content);
+    write(
+        repository(&format!(
+            "fuzz/.crate/corpus/{target}/{:08x}",
+            crc32fast::hash(content.as_ref())
+        )),
+        content,
+    );
 }
 
 fn tracing_data() -> Vec<u8> {
-    let head =
-        [&b"\x17\x08\x44tracing0.6\0\0\x08\0\x10\0\0"[..], &[0; 22], &[1, 0, 0, 0], b"s\0", &[4, 0, 0, 0]].concat();
+    let head = [
+        &b"\x17\x08\x44tracing0.6\0\0\x08\0\x10\0\0"[..],
+        &[0; 22],
+        &[1, 0, 0, 0],
+        b"s\0",
+        &[4, 0, 0, 0],
+    ]
+    .concat();
     let mut data: Vec<_> = head
         .into_iter()
-        .chain(FORMATS.iter().flat_map(|text| [bytes(&[text.len() as u64]), text.as_bytes().into()].concat()))
+        .chain(
+            FORMATS
+                .iter()
+                .flat_map(|text| [bytes(&[text.len() as u64]), text.as_bytes().into()].concat()),
+        )
         .collect();
     data.resize(data.len().next_multiple_of(8), 0);
     data
@@ -47,7 +63,16 @@ fn piped() -> Vec<u8> {
         };
         let (encoded, task) = (
             capture::attr_bytes(&attr),
-            Fields { id, pid: 5, tid: 5, ip: 0x1010, weight: 40, data_source: 0x142, cgroup: 9, ..Fields::default() },
+            Fields {
+                id,
+                pid: 5,
+                tid: 5,
+                ip: 0x1010,
+                weight: 40,
+                data_source: 0x142,
+                cgroup: 9,
+                ..Fields::default()
+            },
         );
         let sample = |time: u64| {
             Fields {
@@ -59,19 +84,38 @@ fn piped() -> Vec<u8> {
             }
             .sample(&attr)
         };
-        let mapping =
-            task.other(&attr, 10, 2, &[bytes(&[pair(5, 5), 0x1000, 0x1000, 0, 0, 0, 0, 0]), padded("/a")].concat());
+        let mapping = task.other(
+            &attr,
+            10,
+            2,
+            &[
+                bytes(&[pair(5, 5), 0x1000, 0x1000, 0, 0, 0, 0, 0]),
+                padded("/a"),
+            ]
+            .concat(),
+        );
         let others = [
             (19, [bytes(&[9]), padded("/g")].concat()),
             (7, bytes(&[pair(6, 5), pair(6, 5), 0])),
             (2, bytes(&[id, 1])),
         ];
         out.extend(
-            [record(64, 0, &[&encoded[..], &bytes(&[id])].concat()), mapping.clone(), sample(id), sample(id + 11)]
-                .concat(),
+            [
+                record(64, 0, &[&encoded[..], &bytes(&[id])].concat()),
+                mapping.clone(),
+                sample(id),
+                sample(id + 11),
+            ]
+            .concat(),
         );
-        out.extend(others.iter().flat_map(|(kind, body)| task.other(&attr, *kind, 0, body)));
-        [sample(1), mapping].iter().for_each(|record| seed("perf_record", [&encoded[..], record].concat()));
+        out.extend(
+            others
+                .iter()
+                .flat_map(|(kind, body)| task.other(&attr, *kind, 0, body)),
+        );
+        [sample(1), mapping]
+            .iter()
+            .for_each(|record| seed("perf_record", [&encoded[..], record].concat()));
     }
     out
 }
@@ -81,32 +125,77 @@ fn every_target_gets_its_seeds() {
     let folder = folder();
     let place = folder.path().display();
     for flag in [true, false] {
-        capture::Capture { records: 1000, program: work(), context_packets: flag, new_info: flag, false_sharing: true }
-            .write(&folder.path().join("spe"));
-        seed("perf_file", &std::fs::read(folder.path().join("spe")).unwrap()[..4000]);
-        seed("spe", Spe { source: flag.then_some(8), context: flag.then_some(7), ..Spe::default() }.times(4));
+        capture::Capture {
+            records: 1000,
+            program: work(),
+            context_packets: flag,
+            new_info: flag,
+            false_sharing: true,
+        }
+        .write(&folder.path().join("spe"));
+        seed(
+            "perf_file",
+            &std::fs::read(folder.path().join("spe")).unwrap()[..4000],
+        );
+        seed(
+            "spe",
+            Spe {
+                source: flag.then_some(8),
+                context: flag.then_some(7),
+                ..Spe::default()
+            }
+            .times(4),
+        );
         seed(
             "tscpu",
-            bytes(&std::array::from_fn::<_, 38, _>(|word| if word == 0 { 0xABAB_ABAB } else { 0x11 }))
-                [..if flag { 304 } else { 184 }]
+            bytes(&std::array::from_fn::<_, 38, _>(|word| {
+                if word == 0 { 0xABAB_ABAB } else { 0x11 }
+            }))[..if flag { 304 } else { 184 }]
                 .repeat(3),
         );
     }
     seed("perf_file", piped());
-    assert_eq!(replay(&[&write(folder.path().join("piped"), piped())]).all("session_info", &[]).len(), 5);
-    [tracing_data(), FORMATS[1].into()].iter().for_each(|content| seed("tracepoint", content));
-    seed("perf_map", "1000 20 first\n0x1008 0x8 JS:*second a.js:1\n");
-    ["cycles:u", "r11", "cpu/event=0x3c,name='x',edge/kp", "sched:sched_switch", "0-3,8", "/a/**/{b,c}*"]
+    assert_eq!(
+        replay(&[&write(folder.path().join("piped"), piped())])
+            .all("session_info", &[])
+            .len(),
+        5
+    );
+    [tracing_data(), FORMATS[1].into()]
         .iter()
-        .for_each(|text| seed("event", text));
+        .for_each(|content| seed("tracepoint", content));
+    seed("perf_map", "1000 20 first\n0x1008 0x8 JS:*second a.js:1\n");
+    [
+        "cycles:u",
+        "r11",
+        "cpu/event=0x3c,name='x',edge/kp",
+        "sched:sched_switch",
+        "0-3,8",
+        "/a/**/{b,c}*",
+    ]
+    .iter()
+    .for_each(|text| seed("event", text));
     seed("formula", "max(0, a - page-faults) / (b + 1e6) * -2");
-    seed("config", std::fs::read(repository("config.example.yaml")).unwrap());
+    seed(
+        "config",
+        std::fs::read(repository("config.example.yaml")).unwrap(),
+    );
     seed("config", "a: &a {b: '${PATH:-x}'}\nsessions: [{<<: *a}]");
     // The header, the names, the table of two functions and their entries, as Go lays them out.
     write(
         folder.path().join("go"),
         [
-            bytes(&[pair(0xFFFF_FFF1, 0x0801_0000), 2, 0, 0x200, 72, 88, 88, 88, 88]),
+            bytes(&[
+                pair(0xFFFF_FFF1, 0x0801_0000),
+                2,
+                0,
+                0x200,
+                72,
+                88,
+                88,
+                88,
+                88,
+            ]),
             padded("main.a\0main.b"),
             bytes(&[pair(0, 24), pair(0x80, 32), 0x200, 0, pair(0x80, 7)]),
         ]

@@ -21,10 +21,22 @@ fn steady(top: &Cgroup) -> [f64; 3] {
     visit_all(top);
     let meter = meter(&agent.process);
     pause(1500);
-    let figures = [load(&meter, || pause(6000)), agent.process.mebibytes("VmHWM"), agent.process.descriptors() as f64];
+    let figures = [
+        load(&meter, || pause(6000)),
+        agent.process.mebibytes("VmHWM"),
+        agent.process.descriptors() as f64,
+    ];
     assert_eq!(
-        agent.scrape().by("cgroup", "cgroup_events_total", &[]).len(),
-        top.folder.read_dir().unwrap().flatten().filter(|entry| entry.path().is_dir()).count()
+        agent
+            .scrape()
+            .by("cgroup", "cgroup_events_total", &[])
+            .len(),
+        top.folder
+            .read_dir()
+            .unwrap()
+            .flatten()
+            .filter(|entry| entry.path().is_dir())
+            .count()
     );
     figures
 }
@@ -38,8 +50,12 @@ pub fn thousand_cgroups() {
         load
     };
     let perf = || {
-        let (list, meter): (Vec<_>, _) =
-            ((0..1000).map(|index| format!("{}/c{index}", &top.path[1..])).collect(), Cgroup::new());
+        let (list, meter): (Vec<_>, _) = (
+            (0..1000)
+                .map(|index| format!("{}/c{index}", &top.path[1..]))
+                .collect(),
+            Cgroup::new(),
+        );
         let command = format!(
             "ulimit -n $(ulimit -Hn); exec perf stat -a -I 1000 -x, -o /dev/null -e '{{{EVENTS}}}' --for-each-cgroup {}",
             list.join(",")
@@ -52,7 +68,11 @@ pub fn thousand_cgroups() {
         load(&meter, || pause(6000))
     };
     let [ours, perf] = in_turns(3, [&ours, &perf]);
-    show("1,000 cgroups, 4 events, read each second: agent", ours, "% of a core");
+    show(
+        "1,000 cgroups, 4 events, read each second: agent",
+        ours,
+        "% of a core",
+    );
     show("perf stat --for-each-cgroup", perf, "% of a core");
     at_most("agent / perf", ours / perf, "", 0.05);
     at_most("descriptors", descriptors.get(), "", 99.0);
@@ -66,7 +86,10 @@ pub fn ten_thousand_cgroups() {
         show(
             &format!("{count} cgroups"),
             figures[0],
-            &format!("% of a core, {:.1} MiB, {} descriptors", figures[1], figures[2]),
+            &format!(
+                "% of a core, {:.1} MiB, {} descriptors",
+                figures[1], figures[2]
+            ),
         );
         figures
     });
@@ -79,7 +102,11 @@ pub fn ten_thousand_cgroups() {
 pub fn switch_cost() {
     let (top, folder) = (Cgroup::new(), folder());
     populate(&top, 1000);
-    let (ping, pong, pipes) = (top.child("ping"), top.child("pong"), folder.path().display().to_string());
+    let (ping, pong, pipes) = (
+        top.child("ping"),
+        top.child("pong"),
+        folder.path().display().to_string(),
+    );
     shell(&format!("mkfifo {pipes}/a {pipes}/b"));
     let switch = |engine: Option<&str>| {
         // The agent keeps to the other CPUs, and its own work is shown apart.
@@ -87,21 +114,35 @@ pub fn switch_cost() {
             .map(|engine| counting(&top, engine))
             .inspect(|agent| _ = run(&["taskset", "-apc", "1", &agent.process.pid().to_string()]));
         let relay = |mode, from, to| {
-            format!("exec 2>&1; exec taskset -c 0 {} {mode} 150000 0<>{pipes}/{from} 1<>{pipes}/{to}", work())
+            format!(
+                "exec 2>&1; exec taskset -c 0 {} {mode} 150000 0<>{pipes}/{from} 1<>{pipes}/{to}",
+                work()
+            )
         };
-        let (first, second) =
-            (ping.start(&["sh", "-c", &relay("ping", "a", "b")]), pong.start(&["sh", "-c", &relay("pong", "b", "a")]));
+        let (first, second) = (
+            ping.start(&["sh", "-c", &relay("ping", "a", "b")]),
+            pong.start(&["sh", "-c", &relay("pong", "b", "a")]),
+        );
         let microseconds = figure(&second.finish(), "round") * 1e6 / 2.0;
         first.finish();
         assert!(agent.is_none_or(|agent| agent.scrape().dropped("duty_cycle") == 0.0));
         microseconds
     };
-    let [bare, shared, kernel] =
-        in_turns(9, [&|| switch(None), &|| switch(Some("shared")), &|| switch(Some("kernel"))]);
+    let [bare, shared, kernel] = in_turns(
+        9,
+        [&|| switch(None), &|| switch(Some("shared")), &|| {
+            switch(Some("kernel"))
+        }],
+    );
     show("a switch between two cgroups, with no agent", bare, "µs");
     show("added by the shared engine", shared - bare, "µs");
     show("added by the kernel engine", kernel - bare, "µs");
-    at_most("shared / kernel", (shared - bare) / (kernel - bare), "", 0.7);
+    at_most(
+        "shared / kernel",
+        (shared - bare) / (kernel - bare),
+        "",
+        0.7,
+    );
 }
 
 pub fn node_exporter() {
@@ -118,16 +159,47 @@ pub fn node_exporter() {
     let agent = Agent::start(
         "counters: [{preset: ipc, per: cpu}, {name: software, per: cpu, events: [page-faults, cs, migrations, minor-faults, major-faults]}]\nsessions: []",
     );
-    assert!(theirs.text("/metrics").contains("node_perf_page_faults_total"));
+    assert!(
+        theirs
+            .text("/metrics")
+            .contains("node_perf_page_faults_total")
+    );
     let meters = [meter(&agent.process), meter(&peer)];
     let cost = |meter, endpoint: &Endpoint| {
-        used(meter, || (0..10).for_each(|_| _ = (pause(300), endpoint.get("/metrics", &[("accept-encoding", "gzip")]))))
-            * 100.0
+        used(meter, || {
+            (0..10).for_each(|_| {
+                _ = (
+                    pause(300),
+                    endpoint.get("/metrics", &[("accept-encoding", "gzip")]),
+                )
+            })
+        }) * 100.0
     };
-    let [ours, theirs] = in_turns(3, [&|| cost(&meters[0], &agent), &|| cost(&meters[1], &theirs)]);
+    let [ours, theirs] = in_turns(
+        3,
+        [&|| cost(&meters[0], &agent), &|| cost(&meters[1], &theirs)],
+    );
     scrape_each(&agent, 1, 1);
-    show("a scrape of node_exporter's perf collector", theirs, "ms of CPU");
-    at_most("a scrape of the same events from the agent", ours, "ms of CPU", theirs);
-    show("node_exporter's peak memory", peer.mebibytes("VmHWM"), "MiB");
-    at_most("the agent's", agent.process.mebibytes("VmHWM"), "MiB", peer.mebibytes("VmHWM"));
+    show(
+        "a scrape of node_exporter's perf collector",
+        theirs,
+        "ms of CPU",
+    );
+    at_most(
+        "a scrape of the same events from the agent",
+        ours,
+        "ms of CPU",
+        theirs,
+    );
+    show(
+        "node_exporter's peak memory",
+        peer.mebibytes("VmHWM"),
+        "MiB",
+    );
+    at_most(
+        "the agent's",
+        agent.process.mebibytes("VmHWM"),
+        "MiB",
+        peer.mebibytes("VmHWM"),
+    );
 }

@@ -14,8 +14,13 @@ use crate::{at_most, in_turns, load, meter, populate, scrape_each, show, used, v
 pub fn default_config() {
     let top = Cgroup::new();
     populate(&top, 100);
-    let (config, busy) = (format!("cgroups: {{include: '{}/*'}}\n", top.path), [top.child("c0"), top.child("c1")]);
-    let spinners = busy.each_ref().map(|cgroup| cgroup.start(&[&work(), "shares", "600"]));
+    let (config, busy) = (
+        format!("cgroups: {{include: '{}/*'}}\n", top.path),
+        [top.child("c0"), top.child("c1")],
+    );
+    let spinners = busy
+        .each_ref()
+        .map(|cgroup| cgroup.start(&[&work(), "shares", "600"]));
     let agent = Agent::traced(&config);
     let meter = meter(&agent.process);
     visit_all(&top);
@@ -32,13 +37,27 @@ pub fn default_config() {
     let lost = |signal| {
         agent.process.signal(signal);
         pause(300);
-        let jobs = [0, 1].map(|cpu| busy[cpu].start(&["taskset", "-c", &cpu.to_string(), &work(), "gaps", "60"]));
+        let jobs = [0, 1].map(|cpu| {
+            busy[cpu].start(&["taskset", "-c", &cpu.to_string(), &work(), "gaps", "60"])
+        });
         scrape_each(&agent, 15, 4);
-        jobs.into_iter().map(|job| figure(&job.finish(), "")).sum::<f64>() / 2.0
+        jobs.into_iter()
+            .map(|job| figure(&job.finish(), ""))
+            .sum::<f64>()
+            / 2.0
     };
     let [paused, running] = in_turns(3, [&|| lost(Signal::USR1), &|| lost(Signal::USR2)]);
-    show("time taken from the workload while the agent is paused", paused, "%");
-    at_most("and how much more while it runs", running - paused, "%", 1.0);
+    show(
+        "time taken from the workload while the agent is paused",
+        paused,
+        "%",
+    );
+    at_most(
+        "and how much more while it runs",
+        running - paused,
+        "%",
+        1.0,
+    );
 }
 
 pub fn scrape() {
@@ -54,21 +73,34 @@ pub fn scrape() {
     let meter = meter(&agent.process);
     show("series", agent.fresh().0.len() as f64, "");
     let cost = |encoding| {
-        used(&meter, || (0..10).for_each(|_| _ = (pause(300), agent.get("/metrics", &[("accept-encoding", encoding)]))))
-            * 100.0
+        used(&meter, || {
+            (0..10).for_each(|_| {
+                _ = (
+                    pause(300),
+                    agent.get("/metrics", &[("accept-encoding", encoding)]),
+                )
+            })
+        }) * 100.0
     };
     let [plain, gzip] = in_turns(3, [&|| cost("identity"), &|| cost("gzip")]);
     at_most("a scrape, with its reading", plain, "ms of CPU", 10.0);
     at_most("with gzip", gzip, "ms of CPU", 10.0);
-    agent.reload(&format!("{config}sessions: [{{kind: cpu, frequency: 999, duration: 2s, every: 2s}}]"));
+    agent.reload(&format!(
+        "{config}sessions: [{{kind: cpu, frequency: 999, duration: 2s, every: 2s}}]"
+    ));
     let url = &agent.url;
     std::thread::scope(|threads| {
-        (0..50)
-            .for_each(|_| _ = threads.spawn(|| (0..40).for_each(|_| _ = Endpoint::new(url.clone()).text("/metrics"))))
+        (0..50).for_each(|_| {
+            _ = threads
+                .spawn(|| (0..40).for_each(|_| _ = Endpoint::new(url.clone()).text("/metrics")))
+        })
     });
     let metrics = agent.after_run("cpu");
     at_most(
-        &format!("samples lost under 50 scrapers, of {}", metrics.get("session_samples_total", &[])),
+        &format!(
+            "samples lost under 50 scrapers, of {}",
+            metrics.get("session_samples_total", &[])
+        ),
         metrics.dropped("lost_records"),
         "",
         0.0,
@@ -77,7 +109,11 @@ pub fn scrape() {
 
 /// The CPU seconds of this process's threads but the first, which plays the kernel.
 pub fn agent_cpu_seconds() -> f64 {
-    let seconds = |clock| std::time::Duration::try_from(rustix::time::clock_gettime(clock)).unwrap().as_secs_f64();
+    let seconds = |clock| {
+        std::time::Duration::try_from(rustix::time::clock_gettime(clock))
+            .unwrap()
+            .as_secs_f64()
+    };
     seconds(rustix::time::ClockId::ProcessCPUTime) - seconds(rustix::time::ClockId::ThreadCPUTime)
 }
 
@@ -87,19 +123,34 @@ const SWITCH: &str = "name: sched_switch\nID: 1\nfield:pid_t prev_pid;offset:0;s
 fn large_tree(program: &str) -> (Tree, Vec<(String, u64)>) {
     let tree = Tree::arm(128, capture::MIDR);
     tree.spe(0, "0-127");
-    for (id, name) in [(1, "sched_switch"), (2, "sched_wakeup"), (3, "sched_wakeup_new")] {
-        let format =
-            if id == 1 { SWITCH.into() } else { format!("name: {name}\nID: {id}\nfield:pid_t pid;offset:0;size:8;") };
-        tree.file(&format!("sys/kernel/tracing/events/sched/{name}/id"), &id.to_string())
-            .file(&format!("sys/kernel/tracing/events/sched/{name}/format"), &format);
+    for (id, name) in [
+        (1, "sched_switch"),
+        (2, "sched_wakeup"),
+        (3, "sched_wakeup_new"),
+    ] {
+        let format = if id == 1 {
+            SWITCH.into()
+        } else {
+            format!("name: {name}\nID: {id}\nfield:pid_t pid;offset:0;size:8;")
+        };
+        tree.file(
+            &format!("sys/kernel/tracing/events/sched/{name}/id"),
+            &id.to_string(),
+        )
+        .file(
+            &format!("sys/kernel/tracing/events/sched/{name}/format"),
+            &format,
+        );
     }
     let container = |index: u32| {
         let id = format!("{index:012x}{}", "a".repeat(52));
         let path = format!(
             "/kubepods.slice/kubepods-burstable.slice/kubepods-burstable-pod{index:032x}.slice/cri-containerd-{id}.scope"
         );
-        tree.thread(100 + index, 100 + index, &path, program)
-            .file(&format!("links/service-{index}-7d9f-abcde_production_main-{id}.log"), "");
+        tree.thread(100 + index, 100 + index, &path, program).file(
+            &format!("links/service-{index}-7d9f-abcde_production_main-{id}.log"),
+            "",
+        );
         (path.clone(), tree.cgroup(&path))
     };
     let ids = (0..230).map(container).collect();
@@ -110,14 +161,23 @@ pub fn large_node() {
     if std::env::var_os("PMUSCOPE_ALONE").is_none() {
         // In a process of its own, so that its memory is the agent's and the fake kernel's only.
         let own = std::env::current_exe().unwrap().display().to_string();
-        return print!("{}", run(&["env", "PMUSCOPE_ALONE=1", &own, "fleet"]).trim_start_matches("fleet\n"));
+        return print!(
+            "{}",
+            run(&["env", "PMUSCOPE_ALONE=1", &own, "fleet"]).trim_start_matches("fleet\n")
+        );
     }
     pmuscope::kernel::keep_heap_small();
-    let table = shell(&format!("nm {} | awk '$2 == \"t\" {{print $1}}' | head -n 3000", binary()));
+    let table = shell(&format!(
+        "nm {} | awk '$2 == \"t\" {{print $1}}' | head -n 3000",
+        binary()
+    ));
     let hex = |digits| u64::from_str_radix(digits, 16).unwrap();
     let code: Vec<_> = table.lines().map(hex).collect();
-    let ((tree, cgroups), machine, mut rng) =
-        (large_tree(&binary()), Machine::new(6, |_| 100.0), fastrand::Rng::with_seed(1));
+    let ((tree, cgroups), machine, mut rng) = (
+        large_tree(&binary()),
+        Machine::new(6, |_| 100.0),
+        fastrand::Rng::with_seed(1),
+    );
     let (ready, agent) = (AtomicBool::new(false), std::sync::OnceLock::new());
     let mut running: Vec<u64> = (1..=128).map(|cpu| 2 * cpu).collect();
     // Each CPU runs four containers in turn, and each container has its own few hot functions and a long tail.
@@ -128,7 +188,13 @@ pub fn large_node() {
                 let ip = BASE
                     + code[(index as usize * 13 + 500f64.powf(rng.f64()) as usize) % code.len()]
                     + 4 * rng.u64(..8);
-                Fields { pid: 100 + index, tid: 100 + index, cgroup: cgroups[index as usize].1, ip, ..event.fields() }
+                Fields {
+                    pid: 100 + index,
+                    tid: 100 + index,
+                    cgroup: cgroups[index as usize].1,
+                    ip,
+                    ..event.fields()
+                }
             };
             match (event.attr.pmu, event.attr.config[0]) {
                 (SPE, _) => {
@@ -141,14 +207,25 @@ pub fn large_node() {
                         latency: (one.time % 400) as u16,
                         ..Spe::default()
                     };
-                    event.trace(&(0..milliseconds).flat_map(|_| load(pick()).times(1)).collect::<Vec<_>>(), 0);
+                    event.trace(
+                        &(0..milliseconds)
+                            .flat_map(|_| load(pick()).times(1))
+                            .collect::<Vec<_>>(),
+                        0,
+                    );
                 }
-                (0, _) => (0..milliseconds / 10).for_each(|_| event.write(&pick().sample(&event.attr))),
+                (0, _) => {
+                    (0..milliseconds / 10).for_each(|_| event.write(&pick().sample(&event.attr)))
+                }
                 (2, 1) => (0..milliseconds / 10).for_each(|_| {
                     // Two threads take turns on each CPU, in whichever cgroup is picked.
                     let thread = &mut running[event.cpu.unwrap_or(0) as usize];
                     event.write(
-                        &Fields { raw: records::bytes(&[*thread, 0, *thread ^ 1]), ..pick() }.sample(&event.attr),
+                        &Fields {
+                            raw: records::bytes(&[*thread, 0, *thread ^ 1]),
+                            ..pick()
+                        }
+                        .sample(&event.attr),
                     );
                     *thread ^= 1;
                 }),
@@ -158,14 +235,23 @@ pub fn large_node() {
     };
     std::thread::scope(|threads| {
         threads.spawn(|| {
-            ready.store(agent.set(parking_lot::Mutex::new(tree.agent(&machine, ""))).is_ok(), Ordering::Relaxed)
+            ready.store(
+                agent
+                    .set(parking_lot::Mutex::new(tree.agent(&machine, "")))
+                    .is_ok(),
+                Ordering::Relaxed,
+            )
         });
         while !ready.load(Ordering::Relaxed) {
             play(1);
             pause(5);
         }
     });
-    let (agent, start, before) = (agent.get().unwrap().lock(), Instant::now(), agent_cpu_seconds());
+    let (agent, start, before) = (
+        agent.get().unwrap().lock(),
+        Instant::now(),
+        agent_cpu_seconds(),
+    );
     let (mut seen, mut at_first, mut most) = (BTreeSet::new(), None, 0);
     for second in 1..=300 {
         while start.elapsed().as_secs() < second {
@@ -174,26 +260,51 @@ pub fn large_node() {
         }
         if second % 15 == 0 {
             cgroups.iter().for_each(|(path, _)| {
-                _ = tree.file(&format!("cgroup{path}/cpu.stat"), &format!("usage_usec {}\n", second * 500_000))
+                _ = tree.file(
+                    &format!("cgroup{path}/cpu.stat"),
+                    &format!("usage_usec {}\n", second * 500_000),
+                )
             });
             let body = agent.get("/metrics", &[("accept-encoding", "gzip")]).body;
-            let lines = std::io::BufRead::lines(std::io::BufReader::new(flate2::read::GzDecoder::new(&*body)))
-                .map(Result::unwrap)
-                .filter(|line| !line.starts_with('#'));
+            let lines = std::io::BufRead::lines(std::io::BufReader::new(
+                flate2::read::GzDecoder::new(&*body),
+            ))
+            .map(Result::unwrap)
+            .filter(|line| !line.starts_with('#'));
             most = most.max(
-                lines.map(|line| seen.insert(crc32fast::hash(line.rsplit_once(' ').unwrap().0.as_bytes()))).count(),
+                lines
+                    .map(|line| {
+                        seen.insert(crc32fast::hash(line.rsplit_once(' ').unwrap().0.as_bytes()))
+                    })
+                    .count(),
             );
             at_first = at_first.or((second == 120).then_some(seen.len()));
         }
     }
-    at_most("128 CPUs with SPE, 230 cgroups: series", most as f64, "", 20_000.0);
-    show("CPU", 100.0 * (agent_cpu_seconds() - before) / 300.0, "% of a core");
+    at_most(
+        "128 CPUs with SPE, 230 cgroups: series",
+        most as f64,
+        "",
+        20_000.0,
+    );
+    show(
+        "CPU",
+        100.0 * (agent_cpu_seconds() - before) / 300.0,
+        "% of a core",
+    );
     show(
         "peak memory, with the fake kernel's",
-        figure(&std::fs::read_to_string("/proc/self/status").unwrap(), "VmHWM:") / 1024.0,
+        figure(
+            &std::fs::read_to_string("/proc/self/status").unwrap(),
+            "VmHWM:",
+        ) / 1024.0,
         "MiB",
     );
-    show("new series an hour, at the pace of minutes 3 to 5", (seen.len() - at_first.unwrap()) as f64 * 20.0, "");
+    show(
+        "new series an hour, at the pace of minutes 3 to 5",
+        (seen.len() - at_first.unwrap()) as f64 * 20.0,
+        "",
+    );
     println!(
         "  {}",
         agent

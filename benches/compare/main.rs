@@ -34,12 +34,21 @@ fn show(what: &str, figure: f64, unit: &str) {
 }
 
 fn at_most(what: &str, figure: f64, unit: &str, target: f64) {
-    show(what, figure, &format!("{unit:<12} target {target:.3}: {}", if figure <= target { "met" } else { "MISSED" }));
+    show(
+        what,
+        figure,
+        &format!(
+            "{unit:<12} target {target:.3}: {}",
+            if figure <= target { "met" } else { "MISSED" }
+        ),
+    );
 }
 
 /// Measures each contender in turn, several times over, and returns their medians.
 fn in_turns<const N: usize>(rounds: usize, contenders: [&dyn Fn() -> f64; N]) -> [f64; N] {
-    let rounds: Vec<_> = (0..rounds).map(|_| contenders.map(|measure| measure())).collect();
+    let rounds: Vec<_> = (0..rounds)
+        .map(|_| contenders.map(|measure| measure()))
+        .collect();
     std::array::from_fn(|index| {
         let mut figures: Vec<_> = rounds.iter().map(|round| round[index]).collect();
         figures.sort_by(f64::total_cmp);
@@ -71,7 +80,13 @@ fn load(meter: &Cgroup, work: impl FnOnce()) -> f64 {
 fn scrape_each(agent: &Agent, seconds: u64, times: usize) {
     for _ in 0..times {
         pause(1000 * seconds);
-        agent.get("/metrics", &[("accept", "application/openmetrics-text"), ("accept-encoding", "gzip")]);
+        agent.get(
+            "/metrics",
+            &[
+                ("accept", "application/openmetrics-text"),
+                ("accept-encoding", "gzip"),
+            ],
+        );
     }
 }
 
@@ -82,21 +97,29 @@ fn populate(top: &Cgroup, count: usize) {
 
 /// Runs something in each of them, so that all have series.
 fn visit_all(top: &Cgroup) {
-    support::shell(&format!("for c in {}/c*/; do echo $$ >\"$c/cgroup.procs\"; sleep 0; done", top.folder.display()));
+    support::shell(&format!(
+        "for c in {}/c*/; do echo $$ >\"$c/cgroup.procs\"; sleep 0; done",
+        top.folder.display()
+    ));
 }
 
 fn main() {
-    let asked: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    let asked: Vec<_> = std::env::args()
+        .skip(1)
+        .filter(|word| !word.starts_with('-'))
+        .collect();
     let names = BENCHMARKS.map(|benchmark| benchmark.0);
-    assert!(asked.iter().all(|name| names.contains(&&**name)), "the benchmarks are {names:?}");
+    assert!(
+        asked.iter().all(|name| names.contains(&&**name)),
+        "the benchmarks are {names:?}"
+    );
     assert!(
         ["root", "perf", "prometheus-node-exporter", "time"].map(support::have) == [true; 4],
         "this needs root, perf, prometheus-node-exporter and GNU time"
     );
-    for (name, run) in BENCHMARKS
-        .iter()
-        .filter(|(name, _)| asked.iter().any(|asked| asked == name) || (asked.is_empty() && *name != "soak"))
-    {
+    for (name, run) in BENCHMARKS.iter().filter(|(name, _)| {
+        asked.iter().any(|asked| asked == name) || (asked.is_empty() && *name != "soak")
+    }) {
         println!("{name}");
         run();
     }

@@ -19,15 +19,33 @@ pub fn spe_replay() {
     let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let path = folder.path().join("perf.data").display().to_string();
     let peak = || {
-        figure(&shell(&format!("env time -f %M {} replay {path} 2>&1 >/dev/null | tail -n 1", binary())), "") / 1024.0
+        figure(
+            &shell(&format!(
+                "env time -f %M {} replay {path} 2>&1 >/dev/null | tail -n 1",
+                binary()
+            )),
+            "",
+        ) / 1024.0
     };
     let capture = |records| {
-        Capture { records, program: work(), context_packets: true, ..Capture::default() }.write(path.as_ref())
+        Capture {
+            records,
+            program: work(),
+            context_packets: true,
+            ..Capture::default()
+        }
+        .write(path.as_ref())
     };
     capture(4_000_000);
     assert_eq!(replay(&[&path]).get("session_samples_total", &[]), 4e6);
     let report = format!("perf report -f -i {path} --itrace=M --sort sym --stdio >/dev/null 2>&1");
-    let [ours, perf] = in_turns(5, [&|| cost(&format!("{} replay {path} >/dev/null", binary())), &|| cost(&report)]);
+    let [ours, perf] = in_turns(
+        5,
+        [
+            &|| cost(&format!("{} replay {path} >/dev/null", binary())),
+            &|| cost(&report),
+        ],
+    );
     show("4 million SPE records: replay", ours, "s of CPU");
     show("perf report --itrace=M --sort sym", perf, "s of CPU");
     at_most("replay / perf", ours / perf, "", 0.125);
@@ -39,11 +57,17 @@ pub fn spe_replay() {
 
 /// One run, ended by a pause. Returns the agent's CPU seconds from its start, and its last series.
 fn one_run(session: &str, work: impl FnOnce()) -> (f64, Metrics, Agent) {
-    let agent = Agent::traced(&format!("counters: []\nsessions: [{{name: one, duration: 1h, every: 1h, {session}}}]"));
+    let agent = Agent::traced(&format!(
+        "counters: []\nsessions: [{{name: one, duration: 1h, every: 1h, {session}}}]"
+    ));
     work();
     agent.process.signal(Signal::USR1);
     let metrics = agent.scrape_until("the run", |metrics| metrics.runs("one") == 1.0);
-    (metrics.get("process_cpu_seconds_total", &[]), metrics, agent)
+    (
+        metrics.get("process_cpu_seconds_total", &[]),
+        metrics,
+        agent,
+    )
 }
 
 pub fn stacks() {
@@ -51,7 +75,10 @@ pub fn stacks() {
     let path = folder.path().join("perf.data").display().to_string();
     let _busy = [(); 2].map(|()| Process::start(&[&work(), "shares", "600"]));
     let ours = || {
-        let (seconds, metrics, _) = one_run("event: cpu-clock, frequency: 9999, stacks: true", || pause(10_000));
+        let (seconds, metrics, _) =
+            one_run("event: cpu-clock, frequency: 9999, stacks: true", || {
+                pause(10_000)
+            });
         lost.set(lost.get() + metrics.dropped("lost_records") + metrics.dropped("lost_samples"));
         seconds / metrics.get("session_samples_total", &[]) * 1e6
     };
@@ -62,7 +89,11 @@ pub fn stacks() {
         seconds / replay(&[&path]).get("session_samples_total", &[]) * 1e6
     };
     let [ours, perf] = in_turns(3, [&ours, &perf]);
-    show("10 s at 9,999 Hz with stacks: agent, from its start", ours, "µs a sample");
+    show(
+        "10 s at 9,999 Hz with stacks: agent, from its start",
+        ours,
+        "µs a sample",
+    );
     show("perf record -g and perf report", perf, "µs a sample");
     at_most("agent / perf", ours / perf, "", 1.0 / 3.0);
     at_most("samples lost", lost.get(), "", 0.0);
@@ -71,10 +102,17 @@ pub fn stacks() {
 pub fn many_binaries() {
     let (top, folder) = (Cgroup::new(), folder());
     // Two thousand functions more make each table worth evicting.
-    let functions: String =
-        (0..2000).map(|index| format!("void a_function_with_a_name_of_usual_length_{index}(void) {{}}\n")).collect();
-    let (source, place) = (write(folder.path().join("more.c"), functions), folder.path().display().to_string());
-    shell(&format!("cc -O1 -o {place}/first {source} {}", repository("tests/fixtures/work.c").display()));
+    let functions: String = (0..2000)
+        .map(|index| format!("void a_function_with_a_name_of_usual_length_{index}(void) {{}}\n"))
+        .collect();
+    let (source, place) = (
+        write(folder.path().join("more.c"), functions),
+        folder.path().display().to_string(),
+    );
+    shell(&format!(
+        "cc -O1 -o {place}/first {source} {}",
+        repository("tests/fixtures/work.c").display()
+    ));
     let agent = Agent::start(&format!(
         "cgroups: {{include: '{}'}}\ncounters: []\nsessions: [{{kind: cpu, frequency: 999, duration: 2s, every: 2s}}]",
         top.path
@@ -86,7 +124,13 @@ pub fn many_binaries() {
             "-ec",
             &format!("cd {place}; for i in $(seq 200); do cp first b{batch}-$i; ./b{batch}-$i spin 0.008; done"),
         ]);
-        named = named.min(agent.scrape().all("session_named_ratio", &[]).first().map_or(1.0, |sample| sample.value));
+        named = named.min(
+            agent
+                .scrape()
+                .all("session_named_ratio", &[])
+                .first()
+                .map_or(1.0, |sample| sample.value),
+        );
     }
     at_most(
         "symbol tables after 2,000 binaries",
@@ -94,7 +138,11 @@ pub fn many_binaries() {
         "MiB",
         24.0,
     );
-    show("the agent's peak memory", agent.process.mebibytes("VmHWM"), "MiB");
+    show(
+        "the agent's peak memory",
+        agent.process.mebibytes("VmHWM"),
+        "MiB",
+    );
     show("the least share of samples that were named", named, "");
 }
 
@@ -107,9 +155,15 @@ pub fn cost_of_each_kind() {
         work()
     );
     let bare = in_turns(3, [&|| cost(&relay)])[0];
-    for (kind, event) in [("runqueue", "wait"), ("syscall", "call"), ("offcpu", "sleep")] {
+    for (kind, event) in [
+        ("runqueue", "wait"),
+        ("syscall", "call"),
+        ("offcpu", "sleep"),
+    ] {
         let traced = Cell::new(0.0);
-        let (seconds, metrics, _) = one_run(&format!("kind: {kind}, symbols: none"), || traced.set(cost(&relay)));
+        let (seconds, metrics, _) = one_run(&format!("kind: {kind}, symbols: none"), || {
+            traced.set(cost(&relay))
+        });
         let events = metrics.get("session_samples_total", &[]);
         let added = format!(
             "µs a {event} in the agent, {:.2} in the kernel, {} records lost",
@@ -127,21 +181,55 @@ pub fn cost_of_each_kind() {
                 .map_or(0, |pair| pair.1)
         }))
     };
-    write(slices.join("tscpu.data.0.slice_0"), (0..500_000).flat_map(record).collect::<Vec<_>>());
-    show("tscpu", cost(&format!("{} replay {} >/dev/null", binary(), slices.display())) / 0.5, "µs a record");
-    show("branch", branch_cost(), "µs a sample of 32 branches, on a fake kernel");
+    write(
+        slices.join("tscpu.data.0.slice_0"),
+        (0..500_000).flat_map(record).collect::<Vec<_>>(),
+    );
+    show(
+        "tscpu",
+        cost(&format!(
+            "{} replay {} >/dev/null",
+            binary(),
+            slices.display()
+        )) / 0.5,
+        "µs a record",
+    );
+    show(
+        "branch",
+        branch_cost(),
+        "µs a sample of 32 branches, on a fake kernel",
+    );
 }
 
 fn branch_cost() -> f64 {
-    let (tree, machine) = (fake::Tree::x86("0", "GenuineIntel", 6, 0x8f), fake::Machine::new(4, |_| 100.0));
-    tree.pmu("cpu", 4, "", fake::INTEL_CORE, "").thread(10, 10, "/a", &work());
-    let agent = tree.agent(&machine, "counters: []\nsessions: [{kind: branch, period: 1000, duration: 1s, every: 1s}]");
-    let (event, start) =
-        (machine.events(|event| event.attr.period > 0).remove(0), fake::BASE + symbol(&work(), "alpha").0);
+    let (tree, machine) = (
+        fake::Tree::x86("0", "GenuineIntel", 6, 0x8f),
+        fake::Machine::new(4, |_| 100.0),
+    );
+    tree.pmu("cpu", 4, "", fake::INTEL_CORE, "")
+        .thread(10, 10, "/a", &work());
+    let agent = tree.agent(
+        &machine,
+        "counters: []\nsessions: [{kind: branch, period: 1000, duration: 1s, every: 1s}]",
+    );
+    let (event, start) = (
+        machine.events(|event| event.attr.period > 0).remove(0),
+        fake::BASE + symbol(&work(), "alpha").0,
+    );
     let before = crate::fleet::agent_cpu_seconds();
     for sample in 0..50_000 {
-        let branches = (0..32).map(|index| [start + (sample * 7 + index) % 400, start, 2]).collect();
-        event.write(&records::Fields { pid: 10, tid: 10, branches, ..event.fields() }.sample(&event.attr));
+        let branches = (0..32)
+            .map(|index| [start + (sample * 7 + index) % 400, start, 2])
+            .collect();
+        event.write(
+            &records::Fields {
+                pid: 10,
+                tid: 10,
+                branches,
+                ..event.fields()
+            }
+            .sample(&event.attr),
+        );
         pause(u64::from(sample % 10 == 0));
     }
     let samples = agent.after_run("branch").get("session_samples_total", &[]);

@@ -4,6 +4,13 @@
 use pmuscope::syntax::{CpuList, EventSpec, PathGlob};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
-    assert!(text.parse::<EventSpec>().ok().is_none_or(|event| !event.label.is_empty()));
-    let _ = (text.parse::<CpuList>(), text.parse::<PathGlob>().map(|glob| glob.matches(text)));
+    assert!(
+        text.parse::<EventSpec>()
+            .ok()
+            .is_none_or(|event| !event.label.is_empty())
+    );
+    let _ = (
+        text.parse::<CpuList>(),
+        text.parse::<PathGlob>().map(|glob| glob.matches(text)),
+    );
 });

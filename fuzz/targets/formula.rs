@@ -3,6 +3,10 @@
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     if let Ok(formula) = text.parse::<pmuscope::syntax::Formula>() {
-        assert!(formula.evaluate(|name| Some(name.len() as f64 - 1.0)).is_none_or(f64::is_finite));
+        assert!(
+            formula
+                .evaluate(|name| Some(name.len() as f64 - 1.0))
+                .is_none_or(f64::is_finite)
+        );
     }
 });

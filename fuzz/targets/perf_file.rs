@@ -12,10 +12,22 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let root = tempfile::tempdir().unwrap();
     let paths = [root.path().join("perf.data")];
     std::fs::write(&paths[0], bytes).unwrap();
-    let (config, symfs, cachelines) = (&Config::default(), root.path().into(), bytes.len().is_multiple_of(3));
+    let (config, symfs, cachelines) = (
+        &Config::default(),
+        root.path().into(),
+        bytes.len().is_multiple_of(3),
+    );
     let symbols = "none".parse().ok();
-    let Ok(replayed) = Replay { paths: &paths, config, top: None, symfs, symbols, firmware: None, cachelines }.run()
-    else {
+    let Ok(replayed) = Replay {
+        paths: &paths,
+        config,
+        top: None,
+        symfs,
+        symbols,
+        firmware: None,
+        cachelines,
+    }
+    .run() else {
         return;
     };
     let snapshot = Arc::new(Snapshot::new(Labels::default(), &replayed.reports));
@@ -24,5 +36,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     prometheus::encode(&snapshot, prometheus::Format::Protobuf, false).unwrap();
     pprof::encode(&snapshot.profiles, "/").unwrap();
     folded::encode(&snapshot.profiles, "/");
-    snapshot.profiles.iter().for_each(|profile| _ = page::profile(profile, "/"));
+    snapshot
+        .profiles
+        .iter()
+        .for_each(|profile| _ = page::profile(profile, "/"));
 });

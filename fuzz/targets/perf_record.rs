@@ -5,11 +5,17 @@ use pmuscope::decode::record::{self, Record};
 use pmuscope::decode::{data_source, perf_file};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let Some((attr, bytes)) = bytes.split_at_checked(128).and_then(|(attr, rest)| Some((perf_file::attr(attr)?, rest)))
+    let Some((attr, bytes)) = bytes
+        .split_at_checked(128)
+        .and_then(|(attr, rest)| Some((perf_file::attr(attr)?, rest)))
     else {
         return;
     };
-    let (time, _, _) = (record::time(&attr, bytes), record::id(&attr, bytes), record::cpu(&attr, bytes));
+    let (time, _, _) = (
+        record::time(&attr, bytes),
+        record::id(&attr, bytes),
+        record::cpu(&attr, bytes),
+    );
     if let Some(Record::Sample(sample)) = record::parse(&attr, bytes) {
         assert_eq!(time.unwrap_or(0), sample.time);
         data_source::access(sample.data_source.unwrap_or(0), sample.weight);

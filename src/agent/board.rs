@@ -13,7 +13,9 @@ use crate::config::Config;
 use crate::export::prometheus::{self, Format};
 use crate::host::Watch;
 use crate::kernel::Node;
-use crate::model::{Block, Family, Labels, Map, Problem, Report, Series, Snapshot, Source, Tier, Totals};
+use crate::model::{
+    Block, Family, Labels, Map, Problem, Report, Series, Snapshot, Source, Tier, Totals,
+};
 use crate::sample::Sessions;
 
 /// Callers within this time of each other share one reading.
@@ -30,7 +32,11 @@ impl Collectors {
     pub fn start(node: Node, cgroups: Watch, config: &Config) -> io::Result<Self> {
         node.directory.read_links(&config.kubernetes.log_links);
         let counting = CountingThread::start(node.clone(), cgroups, config.clone())?;
-        Ok(Self { counting, sessions: Mutex::new(Sessions::new(node.clone(), config)?), node })
+        Ok(Self {
+            counting,
+            sessions: Mutex::new(Sessions::new(node.clone(), config)?),
+            node,
+        })
     }
 
     /// This waits for the sessions that end to close their events.
@@ -52,16 +58,42 @@ impl Collectors {
             ("virtualized", &machine.virtualized.to_string()),
         ]);
         let gauges = [
-            (Family::SymbolMemory, Some(self.sessions.lock().symbol_memory() as f64)),
-            (Family::ProcessResident, usage.resident.map(|bytes| bytes as f64)),
-            (Family::ProcessOpenFds, usage.descriptors.map(|count| count as f64)),
-            (Family::ProcessMaxFds, usage.max_descriptors.map(|count| count as f64)),
-            (Family::ProcessStart, started.duration_since(SystemTime::UNIX_EPOCH).ok().map(|time| time.as_secs_f64())),
+            (
+                Family::SymbolMemory,
+                Some(self.sessions.lock().symbol_memory() as f64),
+            ),
+            (
+                Family::ProcessResident,
+                usage.resident.map(|bytes| bytes as f64),
+            ),
+            (
+                Family::ProcessOpenFds,
+                usage.descriptors.map(|count| count as f64),
+            ),
+            (
+                Family::ProcessMaxFds,
+                usage.max_descriptors.map(|count| count as f64),
+            ),
+            (
+                Family::ProcessStart,
+                started
+                    .duration_since(SystemTime::UNIX_EPOCH)
+                    .ok()
+                    .map(|time| time.as_secs_f64()),
+            ),
         ];
-        let gauges =
-            gauges.into_iter().filter_map(|(family, value)| Some(Series::gauge(family, Labels::default(), value?)));
-        let cpu = Series::counter(Family::ProcessCpuSeconds, Labels::default(), usage.cpu.as_secs_f64(), started);
-        gauges.chain([Series::gauge(Family::HostInfo, host, 1.0), cpu]).collect()
+        let gauges = gauges
+            .into_iter()
+            .filter_map(|(family, value)| Some(Series::gauge(family, Labels::default(), value?)));
+        let cpu = Series::counter(
+            Family::ProcessCpuSeconds,
+            Labels::default(),
+            usage.cpu.as_secs_f64(),
+            started,
+        );
+        gauges
+            .chain([Series::gauge(Family::HostInfo, host, 1.0), cpu])
+            .collect()
     }
 }
 
@@ -85,7 +117,13 @@ impl Notes {
     pub fn set_service(&mut self, name: &'static str, detail: String, problem: Option<Problem>) {
         self.services.insert(
             name,
-            Source::new("service", format!("[{name}]").into(), false, detail, problem.into_iter().collect()),
+            Source::new(
+                "service",
+                format!("[{name}]").into(),
+                false,
+                detail,
+                problem.into_iter().collect(),
+            ),
         );
     }
 }
@@ -105,7 +143,8 @@ impl Edition {
             return Ok(body.clone());
         }
         let snapshot = self.snapshot.clone();
-        let body = tokio::task::spawn_blocking(move || prometheus::encode(&snapshot, format, gzip)).await??;
+        let body = tokio::task::spawn_blocking(move || prometheus::encode(&snapshot, format, gzip))
+            .await??;
         Ok(bodies.entry((format, gzip)).or_insert(body.into()).clone())
     }
 }
@@ -119,24 +158,40 @@ pub struct Board {
 
 impl Board {
     pub fn new(supply: Supply) -> Self {
-        Self { supply, notes: Mutex::default(), started: SystemTime::now(), latest: Default::default() }
+        Self {
+            supply,
+            notes: Mutex::default(),
+            started: SystemTime::now(),
+            latest: Default::default(),
+        }
     }
 
     pub fn collectors(&self) -> Option<&Collectors> {
-        if let Supply::Live(collectors) = &self.supply { Some(collectors) } else { None }
+        if let Supply::Live(collectors) = &self.supply {
+            Some(collectors)
+        } else {
+            None
+        }
     }
 
     /// A reload holds the sessions for a moment, in which they count as they last did.
     pub fn is_healthy(&self) -> bool {
         self.collectors().is_none_or(|live| {
-            live.counting.is_alive() && live.sessions.try_lock().is_none_or(|sessions| sessions.is_healthy())
+            live.counting.is_alive()
+                && live
+                    .sessions
+                    .try_lock()
+                    .is_none_or(|sessions| sessions.is_healthy())
         })
     }
 
     pub fn all_tried(&self) -> bool {
         self.collectors().is_none_or(|live| {
             live.counting.reports.borrow().is_some()
-                && live.sessions.try_lock().is_some_and(|sessions| sessions.all_tried())
+                && live
+                    .sessions
+                    .try_lock()
+                    .is_some_and(|sessions| sessions.all_tried())
         })
     }
 
@@ -152,14 +207,22 @@ impl Board {
                     .flat_map(|reports| reports.iter())
                     .map(|report| report.source.clone()),
             );
-            sources.extend(live.sessions.try_lock().into_iter().flat_map(|sessions| sessions.sources()));
+            sources.extend(
+                live.sessions
+                    .try_lock()
+                    .into_iter()
+                    .flat_map(|sessions| sessions.sources()),
+            );
         }
         sources
     }
 
     fn assemble(&self, groups: &[Report], exposed: bool) -> Snapshot {
-        let mut own =
-            vec![Series::gauge(Family::BuildInfo, Labels::new(&[("version", env!("CARGO_PKG_VERSION"))]), 1.0)];
+        let mut own = vec![Series::gauge(
+            Family::BuildInfo,
+            Labels::new(&[("version", env!("CARGO_PKG_VERSION"))]),
+            1.0,
+        )];
         let sessions = match &self.supply {
             Supply::Live(live) => {
                 own.extend(live.own_series(self.started));
@@ -171,16 +234,33 @@ impl Board {
         let services: Vec<_> = notes
             .services
             .values()
-            .map(|source| Report { source: source.clone(), blocks: Vec::new(), profile: None })
+            .map(|source| Report {
+                source: source.clone(),
+                blocks: Vec::new(),
+                profile: None,
+            })
             .collect();
-        let mut snapshot =
-            Snapshot::new(Labels::new(&[("node", &notes.node)]), groups.iter().chain(&sessions).chain(&services));
-        own.extend(notes.gauges.iter().map(|(family, value)| Series::gauge(*family, Labels::default(), *value)));
+        let mut snapshot = Snapshot::new(
+            Labels::new(&[("node", &notes.node)]),
+            groups.iter().chain(&sessions).chain(&services),
+        );
+        own.extend(
+            notes
+                .gauges
+                .iter()
+                .map(|(family, value)| Series::gauge(*family, Labels::default(), *value)),
+        );
         // One line is kept for the count of those that are shed.
-        let shed = snapshot.shed(notes.series_limit.saturating_sub(own.len() + notes.totals.series().count() + 1));
+        let shed = snapshot.shed(
+            notes
+                .series_limit
+                .saturating_sub(own.len() + notes.totals.series().count() + 1),
+        );
         notes.totals.dropped("[agent]", "series_limit", shed as u64);
         own.extend(notes.totals.series());
-        snapshot.blocks.push(Arc::new(Block::unowned(Tier::Health, own)));
+        snapshot
+            .blocks
+            .push(Arc::new(Block::unowned(Tier::Health, own)));
         snapshot
     }
 
@@ -192,8 +272,9 @@ impl Board {
         exposed: bool,
     ) -> io::Result<Arc<Edition>> {
         let mut latest = self.latest.lock().await;
-        if let Some(edition) =
-            latest.as_ref().filter(|edition| edition.made.elapsed() < shared_for && (edition.exposed || !exposed))
+        if let Some(edition) = latest
+            .as_ref()
+            .filter(|edition| edition.made.elapsed() < shared_for && (edition.exposed || !exposed))
         {
             return Ok(edition.clone());
         }
@@ -203,9 +284,15 @@ impl Board {
             None => Arc::default(),
         };
         let board = self.clone();
-        let snapshot = tokio::task::spawn_blocking(move || Arc::new(board.assemble(&groups, exposed))).await?;
+        let snapshot =
+            tokio::task::spawn_blocking(move || Arc::new(board.assemble(&groups, exposed))).await?;
         Ok(latest
-            .insert(Arc::new(Edition { snapshot, made: Instant::now(), exposed, bodies: Default::default() }))
+            .insert(Arc::new(Edition {
+                snapshot,
+                made: Instant::now(),
+                exposed,
+                bodies: Default::default(),
+            }))
             .clone())
     }
 
@@ -215,6 +302,7 @@ impl Board {
 
     /// A snapshot with the very last counts.
     pub async fn last_edition(self: &Arc<Self>) -> io::Result<Arc<Edition>> {
-        self.edition_within(Duration::ZERO, PATIENCE / 2, true).await
+        self.edition_within(Duration::ZERO, PATIENCE / 2, true)
+            .await
     }
 }

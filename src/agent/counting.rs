@@ -82,21 +82,40 @@ fn run(
             read_due = Instant::now() + config.interval.0;
         }
         let now = Instant::now();
-        let (news, rescan) = if now < settled { (None, settled) } else { (cgroups.wakeup(), cgroups.due()) };
-        let due = [read_due, rescan, now + TICK].into_iter().chain(counting.due()).min().unwrap_or(now);
-        wait(counting.wakeups().chain(news).chain([bell.fd()]), due.saturating_duration_since(now));
+        let (news, rescan) = if now < settled {
+            (None, settled)
+        } else {
+            (cgroups.wakeup(), cgroups.due())
+        };
+        let due = [read_due, rescan, now + TICK]
+            .into_iter()
+            .chain(counting.due())
+            .min()
+            .unwrap_or(now);
+        wait(
+            counting.wakeups().chain(news).chain([bell.fd()]),
+            due.saturating_duration_since(now),
+        );
     }
 }
 
 impl CountingThread {
     pub fn start(node: Node, cgroups: Watch, config: Config) -> io::Result<Self> {
-        let ((orders, queue), (sender, reports), bell) =
-            (mpsc::channel(), watch::channel(None), Arc::new(Bell::new()?));
+        let ((orders, queue), (sender, reports), bell) = (
+            mpsc::channel(),
+            watch::channel(None),
+            Arc::new(Bell::new()?),
+        );
         let own = bell.clone();
         let thread = std::thread::Builder::new()
             .name("counting".into())
             .spawn(move || run(&node, cgroups, config, &queue, &own, &sender))?;
-        Ok(Self { orders, bell, reports, thread })
+        Ok(Self {
+            orders,
+            bell,
+            reports,
+            thread,
+        })
     }
 
     pub fn order(&self, order: Order) {

@@ -33,28 +33,45 @@ pub struct Guard {
     checking: Arc<Semaphore>,
 }
 
-#[expect(deprecated, reason = "the provider with post-quantum key exchange is a far larger C build")]
+#[expect(
+    deprecated,
+    reason = "the provider with post-quantum key exchange is a far larger C build"
+)]
 pub fn cryptography() -> CryptoProvider {
     rustls::crypto::ring::default_provider()
 }
 
 fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
-    let found: Vec<_> =
-        CertificateDer::pem_file_iter(path).and_then(Iterator::collect).with_context(|| path.display().to_string())?;
-    ensure!(!found.is_empty(), "{} holds no PEM certificate", path.display());
+    let found: Vec<_> = CertificateDer::pem_file_iter(path)
+        .and_then(Iterator::collect)
+        .with_context(|| path.display().to_string())?;
+    ensure!(
+        !found.is_empty(),
+        "{} holds no PEM certificate",
+        path.display()
+    );
     Ok(found)
 }
 
 fn server_config(tls: &ServerTls) -> Result<ServerConfig> {
-    let allowed = tls.min_version.unwrap_or(TlsVersion::Tls12)..=tls.max_version.unwrap_or(TlsVersion::Tls13);
-    let versions = [(TlsVersion::Tls12, &version::TLS12), (TlsVersion::Tls13, &version::TLS13)];
-    let versions: Vec<_> =
-        versions.into_iter().filter(|version| allowed.contains(&version.0)).map(|version| version.1).collect();
+    let allowed =
+        tls.min_version.unwrap_or(TlsVersion::Tls12)..=tls.max_version.unwrap_or(TlsVersion::Tls13);
+    let versions = [
+        (TlsVersion::Tls12, &version::TLS12),
+        (TlsVersion::Tls13, &version::TLS13),
+    ];
+    let versions: Vec<_> = versions
+        .into_iter()
+        .filter(|version| allowed.contains(&version.0))
+        .map(|version| version.1)
+        .collect();
     ensure!(!versions.is_empty(), "min_version is above max_version");
     let verifier = match &tls.client_ca_file {
         Some(path) => {
             let mut roots = RootCertStore::empty();
-            certificates(path)?.into_iter().try_for_each(|certificate| roots.add(certificate))?;
+            certificates(path)?
+                .into_iter()
+                .try_for_each(|certificate| roots.add(certificate))?;
             // The kubelet's probes have no certificate, so one is demanded by the routes and not by the handshake.
             WebPkiClientVerifier::builder_with_provider(roots.into(), cryptography().into())
                 .allow_unauthenticated()
@@ -81,11 +98,22 @@ impl Guard {
         }
         let tls = web.tls_server_config.as_ref();
         files.extend(
-            tls.iter().flat_map(|tls| [&tls.cert_file, &tls.key_file].into_iter().chain(&tls.client_ca_file)).cloned(),
+            tls.iter()
+                .flat_map(|tls| {
+                    [&tls.cert_file, &tls.key_file]
+                        .into_iter()
+                        .chain(&tls.client_ca_file)
+                })
+                .cloned(),
         );
-        let headers: std::collections::HashMap<_, _> = web.http_server_config.headers.into_iter().collect();
+        let headers: std::collections::HashMap<_, _> =
+            web.http_server_config.headers.into_iter().collect();
         Ok(Self {
-            tls: tls.map(server_config).transpose().context("tls_server_config")?.map(Arc::new),
+            tls: tls
+                .map(server_config)
+                .transpose()
+                .context("tls_server_config")?
+                .map(Arc::new),
             needs_certificate: tls.is_some_and(|tls| tls.client_auth_type == ClientAuth::Required),
             headers: HeaderMap::try_from(&headers).context("http_server_config.headers")?,
             files,
@@ -97,7 +125,9 @@ impl Guard {
 
     /// Without a file, everyone is let in.
     pub fn load(path: Option<&Path>) -> Result<Self> {
-        let Some(path) = path else { return Self::new(Web::default(), Vec::new()) };
+        let Some(path) = path else {
+            return Self::new(Web::default(), Vec::new());
+        };
         Web::load(path)
             .map_err(anyhow::Error::msg)
             .and_then(|web| Self::new(web, vec![path.into()]))
@@ -106,13 +136,20 @@ impl Guard {
 
     /// Whether an `Authorization` header lets its sender in.
     pub async fn admits(&self, authorization: &str) -> bool {
-        let Some(any_hash) = self.users.values().next() else { return true };
-        let encoded = authorization.split_once(' ').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("basic"));
-        let Some(pair) = encoded.and_then(|(_, encoded)| base64::prelude::BASE64_STANDARD.decode(encoded.trim()).ok())
+        let Some(any_hash) = self.users.values().next() else {
+            return true;
+        };
+        let encoded = authorization
+            .split_once(' ')
+            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("basic"));
+        let Some(pair) = encoded
+            .and_then(|(_, encoded)| base64::prelude::BASE64_STANDARD.decode(encoded.trim()).ok())
         else {
             return false;
         };
-        let Some(colon) = pair.iter().position(|byte| *byte == b':') else { return false };
+        let Some(colon) = pair.iter().position(|byte| *byte == b':') else {
+            return false;
+        };
         if self.admitted.lock().contains(&pair) {
             return true;
         }
@@ -123,8 +160,10 @@ impl Guard {
             pair[colon + 1..].to_vec(),
             self.checking.clone().acquire_owned().await,
         );
-        let checked =
-            tokio::task::spawn_blocking(move || turn.is_ok() && bcrypt::verify(password, &hash).unwrap_or(false)).await;
+        let checked = tokio::task::spawn_blocking(move || {
+            turn.is_ok() && bcrypt::verify(password, &hash).unwrap_or(false)
+        })
+        .await;
         let passed = known.is_some() && checked.unwrap_or(false);
         let mut admitted = self.admitted.lock();
         if passed && admitted.len() < REMEMBERED {

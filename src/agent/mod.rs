@@ -68,8 +68,12 @@ impl Agent {
     ) -> Result<()> {
         let (board, address) = (Arc::new(Board::new(supply)), listener.local_addr()?);
         let (guard, guarded) = watch::channel(Arc::new(Guard::load(None)?));
-        let (paused, stamps, logged, listen) =
-            ([settings.config.paused, false], Default::default(), Set::default(), settings.config.listen.clone());
+        let (paused, stamps, logged, listen) = (
+            [settings.config.paused, false],
+            Default::default(),
+            Set::default(),
+            settings.config.listen.clone(),
+        );
         let mut agent = Self {
             board: board.clone(),
             files,
@@ -85,10 +89,26 @@ impl Agent {
         };
         agent.adopt(settings).await;
         let routes = routes::routes(board.clone(), guarded.clone());
-        tracing::info!("listening on {}://{address}", if guarded.borrow().tls.is_some() { "https" } else { "http" });
-        tokio::spawn(server::serve(tokio::net::TcpListener::from_std(listener)?, routes, guarded, board.clone()));
+        tracing::info!(
+            "listening on {}://{address}",
+            if guarded.borrow().tls.is_some() {
+                "https"
+            } else {
+                "http"
+            }
+        );
+        tokio::spawn(server::serve(
+            tokio::net::TcpListener::from_std(listener)?,
+            routes,
+            guarded,
+            board.clone(),
+        ));
         loop {
-            let tick = if board.all_tried() { Duration::from_secs(1) } else { Duration::from_millis(20) };
+            let tick = if board.all_tried() {
+                Duration::from_secs(1)
+            } else {
+                Duration::from_millis(20)
+            };
             agent.log_problems();
             match tokio::time::timeout(tick, commands.recv()).await {
                 Ok(None | Some(Command::Stop)) => break,
@@ -128,21 +148,41 @@ impl Agent {
     }
 
     fn pause(&mut self, by: [bool; 2]) {
-        let (was, paused) = (std::mem::replace(&mut self.paused, by).contains(&true), by.contains(&true));
-        let Some(collectors) = self.board.collectors() else { return };
-        self.board.notes.lock().gauges.insert(Family::Paused, u8::from(paused).into());
+        let (was, paused) = (
+            std::mem::replace(&mut self.paused, by).contains(&true),
+            by.contains(&true),
+        );
+        let Some(collectors) = self.board.collectors() else {
+            return;
+        };
+        self.board
+            .notes
+            .lock()
+            .gauges
+            .insert(Family::Paused, u8::from(paused).into());
         if was != paused {
             collectors.pause(paused);
-            tracing::info!("collection is {}", if paused { "paused" } else { "resumed" });
+            tracing::info!(
+                "collection is {}",
+                if paused { "paused" } else { "resumed" }
+            );
         }
     }
 
     fn follow_pods(&mut self, config: &Config, node: &str) {
         let wanted = (config.kubernetes.clone(), node.to_owned());
-        if self.pods.take_if(|(running, _)| *running != wanted).is_some() {
+        if self
+            .pods
+            .take_if(|(running, _)| *running != wanted)
+            .is_some()
+        {
             self.board.notes.lock().services.remove("kubernetes");
         }
-        let Some(directory) = self.board.collectors().map(|collectors| collectors.node.directory.clone()) else {
+        let Some(directory) = self
+            .board
+            .collectors()
+            .map(|collectors| collectors.node.directory.clone())
+        else {
             return;
         };
         if !config.kubernetes.api {
@@ -150,15 +190,32 @@ impl Agent {
         } else if self.pods.is_none() {
             let mut task = JoinSet::new();
             task.spawn(
-                Pods { settings: wanted.0.clone(), node: node.into(), directory, board: self.board.clone() }.run(),
+                Pods {
+                    settings: wanted.0.clone(),
+                    node: node.into(),
+                    directory,
+                    board: self.board.clone(),
+                }
+                .run(),
             );
             self.pods = Some((wanted, task));
         }
     }
 
     /// Takes on all of the settings but those of groups and sessions.
-    async fn adopt(&mut self, Settings { config, guard, push, stamps }: Settings) {
-        let node = config.node.clone().unwrap_or_else(|| self.default_node.clone());
+    async fn adopt(
+        &mut self,
+        Settings {
+            config,
+            guard,
+            push,
+            stamps,
+        }: Settings,
+    ) {
+        let node = config
+            .node
+            .clone()
+            .unwrap_or_else(|| self.default_node.clone());
         self.stamps = [stamps.clone(), stamps];
         self.guard.send_replace(Arc::new(guard));
         self.pause([config.paused, self.paused[1]]);
@@ -170,9 +227,16 @@ impl Agent {
         }
         self.pusher = match (push, self.pusher.take()) {
             (Some((otlp, _)), Some(same)) if same.settings == otlp => Some(same),
-            (Some((otlp, transport)), before) => {
-                Some(Pusher::start(self.board.clone(), otlp, transport, &format!("{node}:{}", self.port), before).await)
-            }
+            (Some((otlp, transport)), before) => Some(
+                Pusher::start(
+                    self.board.clone(),
+                    otlp,
+                    transport,
+                    &format!("{node}:{}", self.port),
+                    before,
+                )
+                .await,
+            ),
             (None, _) => {
                 self.board.notes.lock().services.remove("otlp");
                 None
@@ -186,8 +250,12 @@ impl Agent {
             tracing::warn!("`listen` has changed, which takes a restart");
         }
         let (board, config) = (self.board.clone(), settings.config.clone());
-        tokio::task::spawn_blocking(move || board.collectors().map_or(Ok(()), |collectors| collectors.apply(&config)))
-            .await??;
+        tokio::task::spawn_blocking(move || {
+            board
+                .collectors()
+                .map_or(Ok(()), |collectors| collectors.apply(&config))
+        })
+        .await??;
         self.adopt(settings).await;
         Ok(())
     }
@@ -197,7 +265,11 @@ impl Agent {
         match self.try_reload().await {
             Ok(()) => tracing::info!("reloaded the config"),
             Err(error) => {
-                self.board.notes.lock().gauges.insert(Family::ConfigReloadSuccessful, 0.0);
+                self.board
+                    .notes
+                    .lock()
+                    .gauges
+                    .insert(Family::ConfigReloadSuccessful, 0.0);
                 tracing::error!(
                     "the old config goes on, since the new one is refused: {}",
                     printable(&format!("{error:#}"))

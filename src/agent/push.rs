@@ -28,12 +28,18 @@ struct Link {
 
 impl Link {
     fn dropped(&self, reason: &str, count: u64) {
-        self.board.notes.lock().totals.dropped("[otlp]", reason, count);
+        self.board
+            .notes
+            .lock()
+            .totals
+            .dropped("[otlp]", reason, count);
     }
 
     /// Sends a snapshot, trying again until the deadline. Returns how many points were rejected.
     async fn send(&mut self, edition: Arc<Edition>, deadline: Instant) -> Result<u64, String> {
-        self.transport.refresh().map_err(|error| format!("{error:#}"))?;
+        self.transport
+            .refresh()
+            .map_err(|error| format!("{error:#}"))?;
         let (keys, given_up) = self.encoder.update(&edition.snapshot);
         drop(edition);
         self.dropped("ended_series", given_up);
@@ -42,13 +48,21 @@ impl Link {
             let (request, taken) = self.encoder.request(rest);
             match self.transport.send(request).await {
                 Ok(refused) => {
-                    self.encoder.delivered(rest.split_off(..taken).unwrap_or_default());
+                    self.encoder
+                        .delivered(rest.split_off(..taken).unwrap_or_default());
                     self.dropped("rejected_points", refused);
                     rejected = refused.saturating_add(rejected);
                 }
-                Err(Failure { cause, retry, after }) => {
-                    self.quiet_until = Instant::now() + after.unwrap_or_default().min(MAX_RETRY_AFTER);
-                    let again = self.quiet_until.max(Instant::now() + backoff.mul_f64(0.5 + fastrand::f64() / 2.0));
+                Err(Failure {
+                    cause,
+                    retry,
+                    after,
+                }) => {
+                    self.quiet_until =
+                        Instant::now() + after.unwrap_or_default().min(MAX_RETRY_AFTER);
+                    let again = self
+                        .quiet_until
+                        .max(Instant::now() + backoff.mul_f64(0.5 + fastrand::f64() / 2.0));
                     if !retry || again >= deadline {
                         return Err(cause);
                     }
@@ -62,11 +76,17 @@ impl Link {
 
     fn note(&self, problem: Option<Problem>) {
         let settings = &self.encoder.settings;
-        let origin =
-            settings.endpoint.as_ref().map(|endpoint| endpoint.0.origin().ascii_serialization()).unwrap_or_default();
+        let origin = settings
+            .endpoint
+            .as_ref()
+            .map(|endpoint| endpoint.0.origin().ascii_serialization())
+            .unwrap_or_default();
         self.board.notes.lock().set_service(
             "otlp",
-            format!("push to {origin} every {}", humantime::format_duration(settings.interval())),
+            format!(
+                "push to {origin} every {}",
+                humantime::format_duration(settings.interval())
+            ),
             problem,
         );
     }
@@ -84,7 +104,10 @@ impl Link {
         self.dropped("failed_pushes", sent.is_err().into());
         self.note(match sent {
             Ok(0) => None,
-            Ok(_) => Some(Problem::degraded("the collector rejected some points", "see its log")),
+            Ok(_) => Some(Problem::degraded(
+                "the collector rejected some points",
+                "see its log",
+            )),
             Err(cause) => Some(Problem::new(
                 State::Failed,
                 cause,
@@ -122,13 +145,23 @@ impl Pusher {
         before: Option<Self>,
     ) -> Self {
         let mut encoder = Encoder::new(settings.clone(), instance);
-        if let Some(before) = before.filter(|before| before.settings.endpoint == settings.endpoint) {
+        if let Some(before) = before.filter(|before| before.settings.endpoint == settings.endpoint)
+        {
             before.task.abort();
             std::mem::swap(&mut encoder, &mut before.link.lock().await.encoder);
             encoder.settings = settings.clone();
         }
-        let link = Arc::new(Mutex::new(Link { board, encoder, transport, quiet_until: Instant::now() }));
-        Self { settings, task: tokio::spawn(run(link.clone())), link }
+        let link = Arc::new(Mutex::new(Link {
+            board,
+            encoder,
+            transport,
+            quiet_until: Instant::now(),
+        }));
+        Self {
+            settings,
+            task: tokio::spawn(run(link.clone())),
+            link,
+        }
     }
 
     /// Makes a last push, or gives up after a time.

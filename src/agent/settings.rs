@@ -28,12 +28,22 @@ impl Files {
         let _ = super::guard::cryptography().install_default();
         let mut stamps = Stamps::of(self.config.iter().cloned());
         let config = Config::load(self.config.as_deref()).map_err(anyhow::Error::msg)?;
-        let otlp = config.otlp.with_environment(&|name| std::env::var(name).ok()).map_err(anyhow::Error::msg)?;
-        let push =
-            otlp.map(|otlp| Transport::new(&otlp).map(|transport| (otlp, transport))).transpose().context("otlp")?;
+        let otlp = config
+            .otlp
+            .with_environment(&|name| std::env::var(name).ok())
+            .map_err(anyhow::Error::msg)?;
+        let push = otlp
+            .map(|otlp| Transport::new(&otlp).map(|transport| (otlp, transport)))
+            .transpose()
+            .context("otlp")?;
         let guard = Guard::load(self.web_config.as_deref())?;
         stamps.0.extend(Stamps::of(guard.files.iter().cloned()).0);
-        Ok(Settings { config, guard, push, stamps })
+        Ok(Settings {
+            config,
+            guard,
+            push,
+            stamps,
+        })
     }
 }
 

@@ -7,7 +7,9 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow};
 use opentelemetry_proto::tonic::collector::metrics::v1::metrics_service_client::MetricsServiceClient;
-use opentelemetry_proto::tonic::collector::metrics::v1::{ExportMetricsServiceRequest, ExportMetricsServiceResponse};
+use opentelemetry_proto::tonic::collector::metrics::v1::{
+    ExportMetricsServiceRequest, ExportMetricsServiceResponse,
+};
 use prost::Message;
 use reqwest::header::{self, HeaderMap, HeaderName, HeaderValue};
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Identity};
@@ -28,13 +30,20 @@ pub struct Failure {
 
 impl Failure {
     fn new(cause: impl Into<String>, retry: bool) -> Self {
-        Self { cause: cause.into(), retry, after: None }
+        Self {
+            cause: cause.into(),
+            retry,
+            after: None,
+        }
     }
 }
 
 /// The innermost cause, which names no URL.
 pub fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
-    let cause = std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string();
+    let cause = std::iter::successors(Some(error), |error| error.source())
+        .last()
+        .unwrap_or(error)
+        .to_string();
     // What `openssl req -x509` makes by default. The TLS library has no public type for this refusal.
     if cause.contains("CaUsedAsEndEntity") {
         return "the server's certificate is that of an authority: issue it one with basicConstraints=CA:FALSE".into();
@@ -51,12 +60,17 @@ pub struct Credentials {
 
 impl Credentials {
     pub fn trusting(authority: Option<Vec<u8>>) -> Self {
-        Self { authority, identity: None }
+        Self {
+            authority,
+            identity: None,
+        }
     }
 
     fn read(settings: &Otlp) -> Result<Self> {
         let read = |path: &Option<PathBuf>| {
-            path.as_ref().map(|path| std::fs::read(path).with_context(|| path.display().to_string())).transpose()
+            path.as_ref()
+                .map(|path| std::fs::read(path).with_context(|| path.display().to_string()))
+                .transpose()
         };
         Ok(Self {
             authority: read(&settings.tls.ca_file)?,
@@ -66,17 +80,25 @@ impl Credentials {
 
     /// Redirects are not followed, since they would take the headers elsewhere.
     pub fn http_client(&self, url: &reqwest::Url) -> Result<reqwest::ClientBuilder> {
-        let mut client = reqwest::Client::builder().user_agent(USER_AGENT).redirect(reqwest::redirect::Policy::none());
+        let mut client = reqwest::Client::builder()
+            .user_agent(USER_AGENT)
+            .redirect(reqwest::redirect::Policy::none());
         // Plain HTTP must work where the system has no authorities to load.
         if self.authority.is_some() || url.scheme() == "http" {
-            let roots = reqwest::Certificate::from_pem_bundle(self.authority.as_deref().unwrap_or_default())?;
-            anyhow::ensure!(self.authority.is_none() || !roots.is_empty(), "the CA file holds no PEM certificate");
+            let roots = reqwest::Certificate::from_pem_bundle(
+                self.authority.as_deref().unwrap_or_default(),
+            )?;
+            anyhow::ensure!(
+                self.authority.is_none() || !roots.is_empty(),
+                "the CA file holds no PEM certificate"
+            );
             client = client.tls_certs_only(roots);
         }
         if let Some((certificate, key)) = &self.identity {
             let pem = [certificate, &b"\n"[..], key].concat();
             client = client.identity(
-                reqwest::Identity::from_pem(&pem).map_err(|_| anyhow!("the client certificate or key is not PEM"))?,
+                reqwest::Identity::from_pem(&pem)
+                    .map_err(|_| anyhow!("the client certificate or key is not PEM"))?,
             );
         }
         Ok(client)
@@ -96,15 +118,20 @@ pub struct Transport {
 }
 
 fn headers(settings: &Otlp) -> Result<HeaderMap> {
-    let inline = settings.headers.iter().map(|(name, value)| Ok((name, value.0.clone())));
+    let inline = settings
+        .headers
+        .iter()
+        .map(|(name, value)| Ok((name, value.0.clone())));
     let filed = settings.header_files.iter().map(|(name, path)| {
-        std::fs::read_to_string(path).map(|value| (name, value)).with_context(|| path.display().to_string())
+        std::fs::read_to_string(path)
+            .map(|value| (name, value))
+            .with_context(|| path.display().to_string())
     });
     let mut headers = HeaderMap::new();
     for pair in inline.chain(filed) {
         let (name, value) = pair?;
-        let name =
-            HeaderName::try_from(name).map_err(|_| anyhow!("a header's name holds a character that is not allowed"))?;
+        let name = HeaderName::try_from(name)
+            .map_err(|_| anyhow!("a header's name holds a character that is not allowed"))?;
         let mut value = HeaderValue::from_str(value.trim_start_matches('\u{feff}').trim())
             .map_err(|_| anyhow!("the value of the header {name} holds a control character"))?;
         value.set_sensitive(true);
@@ -117,7 +144,12 @@ fn client(settings: &Otlp, credentials: &Credentials) -> Result<Client> {
     let mut url = settings.endpoint.clone().context("there is no endpoint")?.0;
     if settings.protocol != Some(Protocol::Grpc) {
         if !settings.whole_url {
-            url.set_path(&format!("{}/v1/metrics", url.path().trim_end_matches('/').trim_end_matches("/v1/metrics")));
+            url.set_path(&format!(
+                "{}/v1/metrics",
+                url.path()
+                    .trim_end_matches('/')
+                    .trim_end_matches("/v1/metrics")
+            ));
         }
         return Ok(Client::Http(credentials.http_client(&url)?.build()?, url));
     }
@@ -129,33 +161,44 @@ fn client(settings: &Otlp, credentials: &Credentials) -> Result<Client> {
         let tls = credentials
             .authority
             .as_ref()
-            .map_or(tls.clone().with_native_roots(), |pem| tls.ca_certificate(Certificate::from_pem(pem)));
+            .map_or(tls.clone().with_native_roots(), |pem| {
+                tls.ca_certificate(Certificate::from_pem(pem))
+            });
         endpoint = endpoint.tls_config(
             credentials
                 .identity
                 .iter()
-                .fold(tls, |tls, (certificate, key)| tls.identity(Identity::from_pem(certificate, key))),
+                .fold(tls, |tls, (certificate, key)| {
+                    tls.identity(Identity::from_pem(certificate, key))
+                }),
         )?;
     }
-    let client = MetricsServiceClient::new(endpoint.connect_lazy()).max_decoding_message_size(MAX_RESPONSE);
+    let client =
+        MetricsServiceClient::new(endpoint.connect_lazy()).max_decoding_message_size(MAX_RESPONSE);
     let gzip = tonic::codec::CompressionEncoding::Gzip;
-    Ok(Client::Grpc(if settings.compression == Some(Compression::Gzip) {
-        client.send_compressed(gzip).accept_compressed(gzip)
-    } else {
-        client
-    }))
+    Ok(Client::Grpc(
+        if settings.compression == Some(Compression::Gzip) {
+            client.send_compressed(gzip).accept_compressed(gzip)
+        } else {
+            client
+        },
+    ))
 }
 
 fn retry_after(headers: &HeaderMap) -> Option<Duration> {
     let text = headers.get(header::RETRY_AFTER)?.to_str().ok()?.trim();
-    text.parse()
-        .ok()
-        .map(Duration::from_secs)
-        .or_else(|| httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).ok())
+    text.parse().ok().map(Duration::from_secs).or_else(|| {
+        httpdate::parse_http_date(text)
+            .ok()?
+            .duration_since(SystemTime::now())
+            .ok()
+    })
 }
 
 fn grpc_failure(status: &Status) -> Failure {
-    let after = status.get_details_retry_info().and_then(|info| info.retry_delay);
+    let after = status
+        .get_details_retry_info()
+        .and_then(|info| info.retry_delay);
     let broken = std::error::Error::source(status);
     let retry = match status.code() {
         Code::Cancelled
@@ -168,7 +211,10 @@ fn grpc_failure(status: &Status) -> Failure {
         _ => broken.is_some(),
     };
     Failure {
-        cause: broken.map_or_else(|| format!("the collector answered {:?}", status.code()), root_cause),
+        cause: broken.map_or_else(
+            || format!("the collector answered {:?}", status.code()),
+            root_cause,
+        ),
         retry,
         after,
     }
@@ -211,7 +257,8 @@ impl Transport {
         );
         drop(request);
         if self.settings.compression == Some(Compression::Gzip) {
-            body = crate::export::gzip(&body).map_err(|error| Failure::new(error.to_string(), false))?;
+            body = crate::export::gzip(&body)
+                .map_err(|error| Failure::new(error.to_string(), false))?;
             post = post.header(header::CONTENT_ENCODING, "gzip");
         }
         let mut response = post.body(body).send().await.map_err(broken)?;
@@ -219,7 +266,10 @@ impl Transport {
             let retry = [429, 502, 503, 504].contains(&response.status().as_u16());
             return Err(Failure {
                 after: retry_after(response.headers()).filter(|_| retry),
-                ..Failure::new(format!("the collector answered {}", response.status()), retry)
+                ..Failure::new(
+                    format!("the collector answered {}", response.status()),
+                    retry,
+                )
             });
         }
         let mut answer = Vec::new();
@@ -255,9 +305,13 @@ impl Transport {
         };
         let Ok(response) = tokio::time::timeout(self.settings.timeout(), exchange).await else {
             // The connection may be dead for good, and gRPC would go on using it.
-            Self::new(&self.settings).into_iter().for_each(|fresh| *self = fresh);
+            Self::new(&self.settings)
+                .into_iter()
+                .for_each(|fresh| *self = fresh);
             return Err(Failure::new("the collector did not answer in time", true));
         };
-        Ok(response?.partial_success.map_or(0, |partial| partial.rejected_data_points.max(0) as u64))
+        Ok(response?
+            .partial_success
+            .map_or(0, |partial| partial.rejected_data_points.max(0) as u64))
     }
 }

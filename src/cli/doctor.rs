@@ -24,11 +24,31 @@ pub struct Doctor {
 
 fn facts(node: &Node) -> Vec<(&'static str, String)> {
     let (host, privilege) = (&node.host, node.host.privilege());
-    let or_none = |names: Vec<String>| if names.is_empty() { "none".into() } else { names.join(", ") };
-    let held =
-        |flags: &[(bool, &str)]| or_none(flags.iter().filter(|flag| flag.0).map(|flag| flag.1.to_owned()).collect());
-    let limit = |resource| getrlimit(resource).current.map_or("unlimited".into(), |limit| limit.to_string());
-    let sysctl = |name| host.sysctl(name).map_or("absent".into(), |value| value.to_string());
+    let or_none = |names: Vec<String>| {
+        if names.is_empty() {
+            "none".into()
+        } else {
+            names.join(", ")
+        }
+    };
+    let held = |flags: &[(bool, &str)]| {
+        or_none(
+            flags
+                .iter()
+                .filter(|flag| flag.0)
+                .map(|flag| flag.1.to_owned())
+                .collect(),
+        )
+    };
+    let limit = |resource| {
+        getrlimit(resource)
+            .current
+            .map_or("unlimited".into(), |limit| limit.to_string())
+    };
+    let sysctl = |name| {
+        host.sysctl(name)
+            .map_or("absent".into(), |value| value.to_string())
+    };
     let hierarchy = node.directory.tree.hierarchy.as_ref();
     let (perfmon, admin, ptrace) = (
         (privilege.perfmon, "CAP_PERFMON"),
@@ -36,14 +56,37 @@ fn facts(node: &Node) -> Vec<(&'static str, String)> {
         (privilege.sys_ptrace, "CAP_SYS_PTRACE"),
     );
     vec![
-        ("kernel", rustix::system::uname().release().to_string_lossy().into_owned()),
-        ("cpu", format!("{} x {} ({})", host.online().0.len(), host.machine.cpu_model, host.machine.arch)),
+        (
+            "kernel",
+            rustix::system::uname()
+                .release()
+                .to_string_lossy()
+                .into_owned(),
+        ),
+        (
+            "cpu",
+            format!(
+                "{} x {} ({})",
+                host.online().0.len(),
+                host.machine.cpu_model,
+                host.machine.arch
+            ),
+        ),
         ("virtualized", host.machine.virtualized.to_string()),
-        ("hardware_pmu", or_none(host.core_pmus().into_iter().map(|pmu| pmu.name).collect())),
+        (
+            "hardware_pmu",
+            or_none(host.core_pmus().into_iter().map(|pmu| pmu.name).collect()),
+        ),
         ("perf_event_paranoid", sysctl("perf_event_paranoid")),
         (
             "capabilities",
-            held(&[perfmon, admin, ptrace, (privilege.syslog, "CAP_SYSLOG"), (privilege.ipc_lock, "CAP_IPC_LOCK")]),
+            held(&[
+                perfmon,
+                admin,
+                ptrace,
+                (privilege.syslog, "CAP_SYSLOG"),
+                (privilege.ipc_lock, "CAP_IPC_LOCK"),
+            ]),
         ),
         (
             "confinement",
@@ -58,10 +101,15 @@ fn facts(node: &Node) -> Vec<(&'static str, String)> {
         ("locked_memory_limit", limit(Resource::Memlock)),
         (
             "cgroups",
-            hierarchy
-                .map_or_else(ToString::to_string, |found| format!("{} at {}", found.version(), found.mount.display())),
+            hierarchy.map_or_else(ToString::to_string, |found| {
+                format!("{} at {}", found.version(), found.mount.display())
+            }),
         ),
-        ("tracefs", host.tracepoints().map_or("not mounted".into(), |events| events.display().to_string())),
+        (
+            "tracefs",
+            host.tracepoints()
+                .map_or("not mounted".into(), |events| events.display().to_string()),
+        ),
     ]
 }
 
@@ -69,20 +117,33 @@ fn kernel_symbols(node: &Node, config: &Config) -> Source {
     let mut symbolizer = Symbolizer::new(node.host.clone(), Settings::live(config));
     let kernel = symbolizer.open(&Place::Kernel, SymbolDepth::Elf);
     symbolizer.lookup(&kernel, &[0], SymbolDepth::Elf);
-    Source::new("symbols", "kernel".into(), true, "kallsyms".into(), symbolizer.take_problems())
+    Source::new(
+        "symbols",
+        "kernel".into(),
+        true,
+        "kallsyms".into(),
+        symbolizer.take_problems(),
+    )
 }
 
 impl Doctor {
     fn sources(&self, node: &Node, config: &Config) -> Vec<Source> {
-        let mut sources: Vec<_> =
-            Counting::new(node.clone(), config).read().into_iter().map(|report| report.source).collect();
+        let mut sources: Vec<_> = Counting::new(node.clone(), config)
+            .read()
+            .into_iter()
+            .map(|report| report.source)
+            .collect();
         let unused = |kind: &&SessionKind| {
             self.config.is_none()
                 && **kind != SessionKind::Tscpu
                 && config.sessions().all(|session| session.kind != **kind)
         };
-        let sessions =
-            config.sessions().cloned().chain(SessionKind::ALL.iter().filter(unused).map(|kind| Session::of(*kind)));
+        let sessions = config.sessions().cloned().chain(
+            SessionKind::ALL
+                .iter()
+                .filter(unused)
+                .map(|kind| Session::of(*kind)),
+        );
         sources.extend(sessions.filter_map(|session| Sessions::try_out(node, config, &session)));
         sources.push(kernel_symbols(node, config));
         sources
@@ -90,22 +151,37 @@ impl Doctor {
 
     pub fn run(self, out: &mut impl Write) -> Outcome {
         super::run::raise_limits();
-        let (mut config, (node, _)) = (Config::load(self.config.as_deref()).map_err(Failure::Input)?, Node::real());
+        let (mut config, (node, _)) = (
+            Config::load(self.config.as_deref()).map_err(Failure::Input)?,
+            Node::real(),
+        );
         config.paused = false;
         let (facts, sources) = (facts(&node), self.sources(&node, &config));
         if self.json {
             let host: std::collections::BTreeMap<_, _> = facts.into_iter().collect();
-            return Ok(writeln!(out, "{:#}", serde_json::json!({"host": host, "sources": sources}))?);
+            return Ok(writeln!(
+                out,
+                "{:#}",
+                serde_json::json!({"host": host, "sources": sources})
+            )?);
         }
-        facts.iter().try_for_each(|(name, value)| writeln!(out, "{name:<21} {}", printable(value)))?;
+        facts
+            .iter()
+            .try_for_each(|(name, value)| writeln!(out, "{name:<21} {}", printable(value)))?;
         writeln!(out)?;
         for source in sources {
             writeln!(
                 out,
                 "{}",
                 printable(
-                    format!("{:<12} {} {:<12} {}", <&str>::from(source.state), source.role, source.name, source.detail)
-                        .trim_end()
+                    format!(
+                        "{:<12} {} {:<12} {}",
+                        <&str>::from(source.state),
+                        source.role,
+                        source.name,
+                        source.detail
+                    )
+                    .trim_end()
                 )
             )?;
             for problem in source.problems {

@@ -26,7 +26,13 @@ struct Cli {
     #[arg(long, global = true, default_value = "text", alias = "log.format")]
     log_format: LogFormat,
     /// The least severe level that is logged: error, warn or info
-    #[arg(long, global = true, default_value = "info", alias = "log.level", value_name = "LEVEL")]
+    #[arg(
+        long,
+        global = true,
+        default_value = "info",
+        alias = "log.level",
+        value_name = "LEVEL"
+    )]
     log_level: tracing::Level,
 }
 
@@ -79,9 +85,15 @@ type Outcome = Result<(), Failure>;
 
 fn check(out: &mut impl Write, path: &std::path::Path, web_config: Option<PathBuf>) -> Outcome {
     let config = Config::load(Some(path)).map_err(Failure::Input)?;
-    config.otlp.with_environment(&|name| std::env::var(name).ok()).map_err(Failure::Input)?;
+    config
+        .otlp
+        .with_environment(&|name| std::env::var(name).ok())
+        .map_err(Failure::Input)?;
     web_config
-        .map(|path| Web::load(&path).map_err(|reason| Failure::Input(format!("{}: {reason}", path.display()))))
+        .map(|path| {
+            Web::load(&path)
+                .map_err(|reason| Failure::Input(format!("{}: {reason}", path.display())))
+        })
         .transpose()?;
     Ok(writeln!(
         out,
@@ -116,7 +128,11 @@ pub fn main() -> ExitCode {
     let cli = Cli::parse();
     let logs = tracing_subscriber::fmt()
         .with_writer(io::stderr)
-        .with_max_level(cli.log_level.max(tracing::Level::ERROR).min(tracing::Level::INFO));
+        .with_max_level(
+            cli.log_level
+                .max(tracing::Level::ERROR)
+                .min(tracing::Level::INFO),
+        );
     let logs = logs.with_target(false).log_internal_errors(false);
     match cli.log_format {
         LogFormat::Text => logs.init(),
@@ -126,7 +142,9 @@ pub fn main() -> ExitCode {
         Ok(()) => return ExitCode::SUCCESS,
         // Whoever read the output, `head` for one, has had enough.
         Err(Failure::Other(error))
-            if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) =>
+            if error
+                .downcast_ref::<io::Error>()
+                .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) =>
         {
             return ExitCode::SUCCESS;
         }

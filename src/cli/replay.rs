@@ -56,9 +56,19 @@ impl Input {
     /// What is wrong with a recording is logged, and what could be read is returned with its machine's name.
     fn read(self, config: &Config) -> Result<(Replayed, String), Failure> {
         if !self.symfs.is_dir() {
-            return Err(Failure::Input(format!("--symfs: {} is not a folder", self.symfs.display())));
+            return Err(Failure::Input(format!(
+                "--symfs: {} is not a folder",
+                self.symfs.display()
+            )));
         }
-        let Self { paths, top, symfs, symbols, firmware, cachelines } = self;
+        let Self {
+            paths,
+            top,
+            symfs,
+            symbols,
+            firmware,
+            cachelines,
+        } = self;
         let replay = sample::Replay {
             paths: &paths,
             config,
@@ -69,14 +79,24 @@ impl Input {
             cachelines,
         };
         let (replayed, mut seen) = (replay.run().map_err(Failure::Input)?, Set::default());
-        let problems = replayed.reports.iter().flat_map(|report| &report.source.problems);
-        problems.filter(|problem| seen.insert(&problem.cause)).for_each(|problem| tracing::warn!("{problem}"));
+        let problems = replayed
+            .reports
+            .iter()
+            .flat_map(|report| &report.source.problems);
+        problems
+            .filter(|problem| seen.insert(&problem.cause))
+            .for_each(|problem| tracing::warn!("{problem}"));
         if replayed.unverified {
             tracing::warn!(
                 "the recording is of another machine and has no build ids, so names come from this machine's files and may be wrong (use --symfs)"
             );
         }
-        let node = replayed.hostname.as_deref().filter(|name| !name.is_empty()).unwrap_or("replay").to_owned();
+        let node = replayed
+            .hostname
+            .as_deref()
+            .filter(|name| !name.is_empty())
+            .unwrap_or("replay")
+            .to_owned();
         Ok((replayed, node))
     }
 }
@@ -85,21 +105,33 @@ impl Replay {
     pub fn run(self, out: &mut impl Write) -> Outcome {
         if self.serving.listen.is_some() {
             return self.serving.serve(|config| {
-                self.input.read(config).map(|(replayed, node)| (Supply::Recorded(replayed.reports), node))
+                self.input
+                    .read(config)
+                    .map(|(replayed, node)| (Supply::Recorded(replayed.reports), node))
             });
         }
         if self.format == Format::Pprof && std::io::stdout().is_terminal() {
-            return Err(Failure::Input("a pprof profile is binary; send it to a file with > profile.pb.gz".into()));
+            return Err(Failure::Input(
+                "a pprof profile is binary; send it to a file with > profile.pb.gz".into(),
+            ));
         }
-        let (config, cachelines) =
-            (Config::load(self.serving.config.as_deref()).map_err(Failure::Input)?, self.input.cachelines);
+        let (config, cachelines) = (
+            Config::load(self.serving.config.as_deref()).map_err(Failure::Input)?,
+            self.input.cachelines,
+        );
         let (replayed, node) = self.input.read(&config)?;
-        let snapshot =
-            Arc::new(Snapshot::new(Labels::new(&[("node", config.node.as_ref().unwrap_or(&node))]), &replayed.reports));
+        let snapshot = Arc::new(Snapshot::new(
+            Labels::new(&[("node", config.node.as_ref().unwrap_or(&node))]),
+            &replayed.reports,
+        ));
         match self.format {
             Format::Table if cachelines => table::write_cachelines(out, &replayed.lines),
             Format::Table => table::write(out, &snapshot),
-            Format::Prometheus => out.write_all(&prometheus::encode(&snapshot, prometheus::Format::Classic, false)?),
+            Format::Prometheus => out.write_all(&prometheus::encode(
+                &snapshot,
+                prometheus::Format::Classic,
+                false,
+            )?),
             Format::Folded => out.write_all(folded::encode(&snapshot.profiles, "/").as_bytes()),
             Format::Pprof => out.write_all(&pprof::encode(&snapshot.profiles, "/")?),
         }?;

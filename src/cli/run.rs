@@ -35,7 +35,9 @@ fn signals() -> std::io::Result<mpsc::UnboundedReceiver<Command>> {
         (SignalKind::user_defined2(), Command::Pause(false)),
     ] {
         let (mut signal, sender) = (signal(kind)?, sender.clone());
-        tokio::spawn(async move { while signal.recv().await.is_some() && sender.send(command).is_ok() {} });
+        tokio::spawn(async move {
+            while signal.recv().await.is_some() && sender.send(command).is_ok() {}
+        });
     }
     Ok(commands)
 }
@@ -44,20 +46,43 @@ fn signals() -> std::io::Result<mpsc::UnboundedReceiver<Command>> {
 pub fn raise_limits() {
     for resource in [Resource::Nofile, Resource::Memlock] {
         let maximum = getrlimit(resource).maximum;
-        let _ = setrlimit(resource, Rlimit { current: maximum, maximum });
+        let _ = setrlimit(
+            resource,
+            Rlimit {
+                current: maximum,
+                maximum,
+            },
+        );
     }
 }
 
 impl Serving {
     /// `start` gives what is served, and the node's name unless the config has one.
-    pub fn serve(self, start: impl FnOnce(&Config) -> Result<(Supply, String), Failure>) -> Outcome {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(4).build()?;
+    pub fn serve(
+        self,
+        start: impl FnOnce(&Config) -> Result<(Supply, String), Failure>,
+    ) -> Outcome {
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .max_blocking_threads(4)
+            .build()?;
         let served = runtime.block_on(async {
-            let (commands, files) = (signals()?, Files { config: self.config, web_config: self.web_config });
-            let settings = files.load().map_err(|error| Failure::Input(format!("{error:#}")))?;
-            let listen = self.listen.unwrap_or_else(|| settings.config.listen.clone());
-            let listener = bind(&listen)
-                .with_context(|| format!("cannot listen on {listen} (choose another address with --listen)"))?;
+            let (commands, files) = (
+                signals()?,
+                Files {
+                    config: self.config,
+                    web_config: self.web_config,
+                },
+            );
+            let settings = files
+                .load()
+                .map_err(|error| Failure::Input(format!("{error:#}")))?;
+            let listen = self
+                .listen
+                .unwrap_or_else(|| settings.config.listen.clone());
+            let listener = bind(&listen).with_context(|| {
+                format!("cannot listen on {listen} (choose another address with --listen)")
+            })?;
             let (supply, node) = start(&settings.config)?;
             Ok(Agent::run(supply, (files, settings), node, listener, commands).await?)
         });
@@ -73,7 +98,10 @@ impl Serving {
                 .ok()
                 .filter(|name| !name.is_empty())
                 .unwrap_or_else(|| node.host.machine.hostname.clone());
-            Ok((Supply::Live(Box::new(Collectors::start(node, cgroups, config)?)), name))
+            Ok((
+                Supply::Live(Box::new(Collectors::start(node, cgroups, config)?)),
+                name,
+            ))
         })
     }
 }

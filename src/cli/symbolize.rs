@@ -55,7 +55,11 @@ struct Answer {
 type Batch = (Module, Vec<(u64, u64)>);
 
 fn place(line: &Line) -> String {
-    format!("{}:{}", line.file.as_deref().unwrap_or("?"), line.line.map_or("?".into(), |line| line.to_string()))
+    format!(
+        "{}:{}",
+        line.file.as_deref().unwrap_or("?"),
+        line.line.map_or("?".into(), |line| line.to_string())
+    )
 }
 
 impl Answer {
@@ -90,22 +94,37 @@ impl Answer {
             .function
             .as_ref()
             .zip(symbol.offset())
-            .map_or("[unknown]".into(), |(name, offset)| format!("{name}+{offset:#x}"));
+            .map_or("[unknown]".into(), |(name, offset)| {
+                format!("{name}+{offset:#x}")
+            });
         writeln!(out, "{:#x} {}", self.address, printable(&name))?;
         let mut fields = vec![
             ("module", Some(symbol.module.to_string())),
             ("file address", Some(format!("{:#x}", symbol.file_address))),
         ];
         fields.extend(
-            [("mangled", &symbol.mangled), ("root", &symbol.root), ("build id", &symbol.build_id)]
-                .map(|(key, text)| (key, text.as_deref().map(str::to_owned))),
+            [
+                ("mangled", &symbol.mangled),
+                ("root", &symbol.root),
+                ("build id", &symbol.build_id),
+            ]
+            .map(|(key, text)| (key, text.as_deref().map(str::to_owned))),
         );
-        fields.push(("range", symbol.range.map(|(start, end)| format!("{start:#x}..{end:#x}"))));
+        fields.push((
+            "range",
+            symbol
+                .range
+                .map(|(start, end)| format!("{start:#x}..{end:#x}")),
+        ));
         fields.push(("first line", symbol.first_line.map(|line| line.to_string())));
         for (index, line) in symbol.lines.iter().enumerate() {
             fields.push((
                 if index == 0 { "source" } else { "inlined at" },
-                Some(format!("{} in {}", place(line), line.function.as_deref().unwrap_or("?"))),
+                Some(format!(
+                    "{} in {}",
+                    place(line),
+                    line.function.as_deref().unwrap_or("?")
+                )),
             ));
         }
         fields
@@ -114,15 +133,22 @@ impl Answer {
             .try_for_each(|(key, value)| writeln!(out, "  {key:<13} {}", printable(&value)))?;
         let mut shown = None;
         for one in &self.code {
-            if let Some(line) =
-                one.line.as_ref().map(place).filter(|line| shown.replace(line.clone()).as_ref() != Some(line))
+            if let Some(line) = one
+                .line
+                .as_ref()
+                .map(place)
+                .filter(|line| shown.replace(line.clone()).as_ref() != Some(line))
             {
                 writeln!(out, "  {}", printable(&line))?;
             }
             writeln!(
                 out,
                 "  {} {:#x}  {:<22} {}",
-                if one.file_address == symbol.file_address { "=>" } else { "  " },
+                if one.file_address == symbol.file_address {
+                    "=>"
+                } else {
+                    "  "
+                },
                 one.file_address,
                 one.bytes,
                 one.text
@@ -136,24 +162,40 @@ impl Symbolize {
     fn batches(&self, host: &Host, symbolizer: &mut Symbolizer) -> Result<Vec<Batch>, String> {
         let mut addresses = self.addresses.clone();
         addresses.sort_unstable();
-        let same = || addresses.iter().map(|address| (*address, *address)).collect();
+        let same = || {
+            addresses
+                .iter()
+                .map(|address| (*address, *address))
+                .collect()
+        };
         let pid = match (&self.target.elf, self.target.pid) {
             (Some(path), _) => {
                 return Ok(vec![(
-                    symbolizer.open_file(path).map_err(|error| format!("{}: {error}", path.display()))?,
+                    symbolizer
+                        .open_file(path)
+                        .map_err(|error| format!("{}: {error}", path.display()))?,
                     same(),
                 )]);
             }
             (None, None) => return Ok(vec![(symbolizer.open(&Place::Kernel, Dwarf), same())]),
             (None, Some(pid)) => pid,
         };
-        let mappings = host.mappings(pid).map_err(|error| format!("process {pid}: {error}"))?;
-        let holder = |address: &u64| mappings.iter().find(|mapping| (mapping.start..mapping.end).contains(address));
+        let mappings = host
+            .mappings(pid)
+            .map_err(|error| format!("process {pid}: {error}"))?;
+        let holder = |address: &u64| {
+            mappings
+                .iter()
+                .find(|mapping| (mapping.start..mapping.end).contains(address))
+        };
         let batch = |addresses: &[u64]| {
             let (place, shift) = match holder(&addresses[0]) {
                 Some(mapping) if mapping.is_anonymous() => (Place::Jit(pid), 0),
                 Some(mapping) => (
-                    Place::File { mapping: Arc::new(mapping.clone()), lineage: vec![pid] },
+                    Place::File {
+                        mapping: Arc::new(mapping.clone()),
+                        lineage: vec![pid],
+                    },
                     mapping.offset.wrapping_sub(mapping.start),
                 ),
                 None if addresses[0] >> 63 == 1 => (Place::Kernel, 0),
@@ -161,18 +203,31 @@ impl Symbolize {
             };
             (
                 symbolizer.open(&place, Dwarf),
-                addresses.iter().map(|address| (*address, address.wrapping_add(shift))).collect(),
+                addresses
+                    .iter()
+                    .map(|address| (*address, address.wrapping_add(shift)))
+                    .collect(),
             )
         };
-        Ok(addresses.chunk_by(|a, b| holder(a) == holder(b) && a >> 63 == b >> 63).map(batch).collect())
+        Ok(addresses
+            .chunk_by(|a, b| holder(a) == holder(b) && a >> 63 == b >> 63)
+            .map(batch)
+            .collect())
     }
 
     fn code(symbolizer: &mut Symbolizer, module: &Module, symbol: &Symbol) -> Vec<Instruction> {
-        let mut code =
-            symbol.range.and_then(|range| symbolizer.disassemble(module, range, usize::MAX)).unwrap_or_default();
-        let symbols =
-            symbolizer.lookup_addresses(module, &code.iter().map(|one| one.file_address).collect::<Vec<_>>(), Dwarf);
-        code.iter_mut().zip(symbols).for_each(|(one, symbol)| one.line = symbol.lines.into_iter().next());
+        let mut code = symbol
+            .range
+            .and_then(|range| symbolizer.disassemble(module, range, usize::MAX))
+            .unwrap_or_default();
+        let symbols = symbolizer.lookup_addresses(
+            module,
+            &code.iter().map(|one| one.file_address).collect::<Vec<_>>(),
+            Dwarf,
+        );
+        code.iter_mut()
+            .zip(symbols)
+            .for_each(|(one, symbol)| one.line = symbol.lines.into_iter().next());
         if code.is_empty() {
             tracing::warn!(
                 "no instructions at {:#x}: only functions in x86-64 and arm64 files are disassembled",
@@ -183,11 +238,22 @@ impl Symbolize {
     }
 
     pub fn run(self, out: &mut impl Write) -> Outcome {
-        let (config, host) =
-            (Config::load(self.config.as_deref()).map_err(Failure::Input)?, Arc::new(Host::under("/".as_ref())));
-        let mut symbolizer = Symbolizer::new(host.clone(), Settings { memory: MEMORY, ..Settings::live(&config) });
+        let (config, host) = (
+            Config::load(self.config.as_deref()).map_err(Failure::Input)?,
+            Arc::new(Host::under("/".as_ref())),
+        );
+        let mut symbolizer = Symbolizer::new(
+            host.clone(),
+            Settings {
+                memory: MEMORY,
+                ..Settings::live(&config)
+            },
+        );
         let mut answers = std::collections::BTreeMap::new();
-        for (module, pairs) in self.batches(&host, &mut symbolizer).map_err(Failure::Input)? {
+        for (module, pairs) in self
+            .batches(&host, &mut symbolizer)
+            .map_err(Failure::Input)?
+        {
             let keys: Vec<_> = pairs.iter().map(|pair| pair.1).collect();
             let symbols = if self.target.elf.is_some() {
                 symbolizer.lookup_addresses(&module, &keys, Dwarf)
@@ -195,14 +261,35 @@ impl Symbolize {
                 symbolizer.lookup(&module, &keys, Dwarf)
             };
             for ((address, _), symbol) in pairs.into_iter().zip(symbols) {
-                let code = if self.asm { Self::code(&mut symbolizer, &module, &symbol) } else { Vec::new() };
-                answers.insert(address, Answer { address, symbol, code });
+                let code = if self.asm {
+                    Self::code(&mut symbolizer, &module, &symbol)
+                } else {
+                    Vec::new()
+                };
+                answers.insert(
+                    address,
+                    Answer {
+                        address,
+                        symbol,
+                        code,
+                    },
+                );
             }
         }
-        symbolizer.take_problems().iter().for_each(|problem| tracing::warn!("{problem}"));
-        let mut answers = self.addresses.iter().filter_map(|address| answers.get(address));
+        symbolizer
+            .take_problems()
+            .iter()
+            .for_each(|problem| tracing::warn!("{problem}"));
+        let mut answers = self
+            .addresses
+            .iter()
+            .filter_map(|address| answers.get(address));
         if self.json {
-            return Ok(writeln!(out, "{:#}", answers.map(Answer::json).collect::<serde_json::Value>())?);
+            return Ok(writeln!(
+                out,
+                "{:#}",
+                answers.map(Answer::json).collect::<serde_json::Value>()
+            )?);
         }
         Ok(answers.try_for_each(|answer| answer.write(out))?)
     }

@@ -18,9 +18,14 @@ use serde::Deserialize;
 
 pub use group::{Engine, Group, Per, Preset};
 pub use kubernetes::Kubernetes;
-pub use otlp::{AttributeNames, ClientTls, Compression, Endpoint, HistogramStyle, Otlp, Protocol, Secret, Temporality};
+pub use otlp::{
+    AttributeNames, ClientTls, Compression, Endpoint, HistogramStyle, Otlp, Protocol, Secret,
+    Temporality,
+};
 pub use scope::{Process, Scope, When};
-pub use session::{BranchFilter, Mode, Operation, RankBy, Session, SessionKind, SpeEvent, SymbolDepth};
+pub use session::{
+    BranchFilter, Mode, Operation, RankBy, Session, SessionKind, SpeEvent, SymbolDepth,
+};
 use value::section;
 pub use value::{At, Bytes, Listen, Name, OneOrMany, Share, Span};
 pub use web::{ClientAuth, ServerTls, TlsVersion, Web};
@@ -130,7 +135,12 @@ impl Default for Cgroups {
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { cgroups: 2048, series: 50_000, symbol_memory: Bytes(24 << 20), new_series_per_hour: 10_000 }
+        Self {
+            cgroups: 2048,
+            series: 50_000,
+            symbol_memory: Bytes(24 << 20),
+            new_series_per_hour: 10_000,
+        }
     }
 }
 
@@ -143,7 +153,11 @@ struct Invalid {
 
 impl Invalid {
     fn new(key: &'static str, line: Option<u64>, reason: impl Into<String>) -> Self {
-        Self { key, line, reason: reason.into() }
+        Self {
+            key,
+            line,
+            reason: reason.into(),
+        }
     }
 
     fn within<T>(self, list: &str, index: usize, item: &At<T>) -> String {
@@ -159,19 +173,35 @@ impl Invalid {
 impl Config {
     /// Reads a file, or without one gives the embedded default. Paths in a file are relative to its folder.
     pub fn load(path: Option<&Path>) -> Result<Self, String> {
-        let Some(path) = path else { return Self::parse("") };
+        let Some(path) = path else {
+            return Self::parse("");
+        };
         let parsed = read_text(path)
             .and_then(|text| variables::substitute(&text, &|name| std::env::var(name).ok()))
             .and_then(|text| Self::parse(&text));
         let mut config = parsed.map_err(|reason| format!("{}: {reason}", path.display()))?;
         let folder = path.parent().unwrap_or(Path::new(""));
-        let sessions = config.sessions.iter_mut().flatten().map(|session| &mut session.value);
+        let sessions = config
+            .sessions
+            .iter_mut()
+            .flatten()
+            .map(|session| &mut session.value);
         let of_sessions = sessions
             .flat_map(|session| session.path.iter_mut().chain(&mut session.firmware))
             .map(|path| &mut path.value);
-        let ClientTls { ca_file, cert_file, key_file } = &mut config.otlp.tls;
-        let of_otlp = [ca_file, cert_file, key_file].into_iter().flatten().chain(config.otlp.header_files.values_mut());
-        let of_kubernetes = [&mut config.kubernetes.log_links, &mut config.kubernetes.credentials];
+        let ClientTls {
+            ca_file,
+            cert_file,
+            key_file,
+        } = &mut config.otlp.tls;
+        let of_otlp = [ca_file, cert_file, key_file]
+            .into_iter()
+            .flatten()
+            .chain(config.otlp.header_files.values_mut());
+        let of_kubernetes = [
+            &mut config.kubernetes.log_links,
+            &mut config.kubernetes.credentials,
+        ];
         for path in config
             .event_files
             .iter_mut()
@@ -197,23 +227,40 @@ impl Config {
                     format!("at most {MAX_SOURCES} groups and sessions are allowed"),
                 ));
             }
-            let repeated = format!("the name {name:?} is repeated; names must be unique across counters and sessions");
-            if names.insert(name.to_owned()) { Ok(()) } else { Err(Invalid::new("name", line, repeated)) }
+            let repeated = format!(
+                "the name {name:?} is repeated; names must be unique across counters and sessions"
+            );
+            if names.insert(name.to_owned()) {
+                Ok(())
+            } else {
+                Err(Invalid::new("name", line, repeated))
+            }
         };
         for (index, group) in config.counters.iter().flatten().enumerate() {
-            let checked =
-                group.validate().and_then(|()| claim(group.name(), group.name.as_ref().map(|name| name.line)));
+            let checked = group
+                .validate()
+                .and_then(|()| claim(group.name(), group.name.as_ref().map(|name| name.line)));
             checked.map_err(|invalid| invalid.within("counters", index, group))?;
         }
         for (index, session) in config.sessions.iter().flatten().enumerate() {
             let line = session.name.as_ref().map(|name| name.line);
-            let checked = session.validate().and_then(|()| claim(session.name(), line));
+            let checked = session
+                .validate()
+                .and_then(|()| claim(session.name(), line));
             checked.map_err(|invalid| invalid.within("sessions", index, session))?;
         }
         // A default gives way to the user's own source of that name, so a release that adds one breaks no file.
-        let groups = default.counters.into_iter().flatten().filter(|group| !names.contains(group.name()));
+        let groups = default
+            .counters
+            .into_iter()
+            .flatten()
+            .filter(|group| !names.contains(group.name()));
         config.counters.get_or_insert_with(|| groups.collect());
-        let sessions = default.sessions.into_iter().flatten().filter(|session| !names.contains(session.name()));
+        let sessions = default
+            .sessions
+            .into_iter()
+            .flatten()
+            .filter(|session| !names.contains(session.name()));
         config.sessions.get_or_insert_with(|| sessions.collect());
         Ok(config)
     }

@@ -22,11 +22,17 @@ pub struct When {
 impl When {
     pub fn holds(&self, arch: &str, cpu_model: &str) -> bool {
         let any = |globs: &[NameGlob], matches: &dyn Fn(String) -> bool| {
-            globs.is_empty() || globs.iter().any(|glob| matches(glob.as_str().to_lowercase()))
+            globs.is_empty()
+                || globs
+                    .iter()
+                    .any(|glob| matches(glob.as_str().to_lowercase()))
         };
         any(&self.arch, &|glob| {
-            NameGlob::new(&glob.replace("amd64", "x86_64").replace("arm64", "aarch64")).matches(arch)
-        }) && any(&self.cpu_model, &|glob| NameGlob::new(&format!("*{glob}*")).matches(&cpu_model.to_lowercase()))
+            NameGlob::new(&glob.replace("amd64", "x86_64").replace("arm64", "aarch64"))
+                .matches(arch)
+        }) && any(&self.cpu_model, &|glob| {
+            NameGlob::new(&format!("*{glob}*")).matches(&cpu_model.to_lowercase())
+        })
     }
 }
 
@@ -42,7 +48,9 @@ impl Process {
     pub fn matches(&self, pid: Pid, name: &str) -> bool {
         match self {
             Self::Pid(chosen) => *chosen == pid,
-            Self::Name(glob) => glob.matches(name) || (name.len() == 15 && glob.as_str().starts_with(name)),
+            Self::Name(glob) => {
+                glob.matches(name) || (name.len() == 15 && glob.as_str().starts_with(name))
+            }
         }
     }
 }
@@ -51,7 +59,9 @@ impl FromStr for Process {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        text.parse().map(Self::Pid).or_else(|_| text.parse().map(Self::Name))
+        text.parse()
+            .map(Self::Pid)
+            .or_else(|_| text.parse().map(Self::Name))
     }
 }
 

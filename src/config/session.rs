@@ -122,7 +122,10 @@ fn line<T>(setting: &Option<At<T>>) -> Option<u64> {
 
 impl Session {
     pub fn of(kind: SessionKind) -> Self {
-        Self { kind, ..Self::default() }
+        Self {
+            kind,
+            ..Self::default()
+        }
     }
 
     pub fn name(&self) -> &str {
@@ -134,13 +137,18 @@ impl Session {
         if self.kind == SessionKind::Tscpu {
             return self.every();
         }
-        let default = Duration::from_secs(10).min(self.every.as_ref().map_or(Duration::MAX, |every| every.0));
-        self.duration.as_ref().map_or(default, |duration| duration.0)
+        let default =
+            Duration::from_secs(10).min(self.every.as_ref().map_or(Duration::MAX, |every| every.0));
+        self.duration
+            .as_ref()
+            .map_or(default, |duration| duration.0)
     }
 
     pub fn every(&self) -> Duration {
         let default = if self.kind == SessionKind::Tscpu {
-            self.duration.as_ref().map_or(Duration::from_secs(10), |span| span.0)
+            self.duration
+                .as_ref()
+                .map_or(Duration::from_secs(10), |span| span.0)
         } else {
             Duration::from_secs(60)
         };
@@ -152,9 +160,10 @@ impl Session {
     }
 
     pub fn stacks(&self) -> bool {
-        self.stacks
-            .as_ref()
-            .map_or(matches!(self.kind, SessionKind::Offcpu | SessionKind::Tscpu), |stacks| stacks.value)
+        self.stacks.as_ref().map_or(
+            matches!(self.kind, SessionKind::Offcpu | SessionKind::Tscpu),
+            |stacks| stacks.value,
+        )
     }
 
     pub fn cpu_budget(&self) -> f64 {
@@ -164,14 +173,21 @@ impl Session {
     /// These settings, for what a recording holds: its stacks are read unless that is turned off.
     #[must_use]
     pub fn for_recording(mut self, top: Option<usize>, firmware: Option<PathBuf>) -> Self {
-        self.firmware = firmware.map(|value| At { value, line: 0 }).or(self.firmware);
-        self.stacks.get_or_insert(At { value: true, line: 0 });
+        self.firmware = firmware
+            .map(|value| At { value, line: 0 })
+            .or(self.firmware);
+        self.stacks.get_or_insert(At {
+            value: true,
+            line: 0,
+        });
         self.top = top.map(|value| At { value, line: 0 }).or(self.top);
         self
     }
 
     pub fn per(&self, per: Per) -> bool {
-        self.per.as_ref().map_or(per == Per::Cgroup, |list| list.contains(&per))
+        self.per
+            .as_ref()
+            .map_or(per == Per::Cgroup, |list| list.contains(&per))
     }
 
     pub fn scope(&self) -> Scope {
@@ -195,15 +211,22 @@ impl Session {
             ("mode", line(&self.mode), &[Memory]),
             ("rank_by", line(&self.rank_by), &[Memory]),
         ];
-        if let Some((key, line, kinds)) =
-            keys.iter().find(|(_, line, kinds)| line.is_some() && !kinds.contains(&self.kind))
+        if let Some((key, line, kinds)) = keys
+            .iter()
+            .find(|(_, line, kinds)| line.is_some() && !kinds.contains(&self.kind))
         {
             let kinds: Vec<_> = kinds.iter().map(|kind| kind.word()).collect();
-            return Err(Invalid::new(key, *line, format!("applies only to sessions of kind {}", kinds.join(", "))));
+            return Err(Invalid::new(
+                key,
+                *line,
+                format!("applies only to sessions of kind {}", kinds.join(", ")),
+            ));
         }
         if self.duration() > self.every() {
-            let (duration, every) =
-                (humantime::format_duration(self.duration()), humantime::format_duration(self.every()));
+            let (duration, every) = (
+                humantime::format_duration(self.duration()),
+                humantime::format_duration(self.every()),
+            );
             return Err(Invalid::new(
                 "duration",
                 line(&self.duration),
@@ -217,9 +240,16 @@ impl Session {
                 line(&self.period),
                 "set frequency or period, not both",
             ),
-            (self.kind == Tscpu && self.path.is_none(), "path", None, "a tscpu session needs the folder of its slices"),
             (
-                self.syscalls.as_ref().is_some_and(|list| !(1..=128).contains(&list.len())),
+                self.kind == Tscpu && self.path.is_none(),
+                "path",
+                None,
+                "a tscpu session needs the folder of its slices",
+            ),
+            (
+                self.syscalls
+                    .as_ref()
+                    .is_some_and(|list| !(1..=128).contains(&list.len())),
                 "syscalls",
                 line(&self.syscalls),
                 "needs 1 to 128 names; leave it out for all calls",
@@ -230,10 +260,22 @@ impl Session {
                 line(&self.rank_by),
                 "needs at least one weight",
             ),
-            (self.top() > 1000, "top", line(&self.top), "must be at most 1000"),
-            (self.per(Per::Process), "per", line(&self.per), "a session allows cpu and cgroup"),
             (
-                self.min_latency.as_ref().is_some_and(|min| min.value > 4095),
+                self.top() > 1000,
+                "top",
+                line(&self.top),
+                "must be at most 1000",
+            ),
+            (
+                self.per(Per::Process),
+                "per",
+                line(&self.per),
+                "a session allows cpu and cgroup",
+            ),
+            (
+                self.min_latency
+                    .as_ref()
+                    .is_some_and(|min| min.value > 4095),
                 "min_latency",
                 line(&self.min_latency),
                 "must be at most 4095",
@@ -248,6 +290,8 @@ impl Session {
         checks
             .into_iter()
             .find(|check| check.0)
-            .map_or(Ok(()), |(_, key, line, reason)| Err(Invalid::new(key, line, reason)))
+            .map_or(Ok(()), |(_, key, line, reason)| {
+                Err(Invalid::new(key, line, reason))
+            })
     }
 }

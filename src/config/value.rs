@@ -26,12 +26,16 @@ impl<T: FromStr<Err: fmt::Display>> Visitor<'_> for TextVisitor<T> {
     }
 }
 
-pub(super) fn from_text<'de, T: FromStr<Err: fmt::Display>, D: Deserializer<'de>>(yaml: D) -> Result<T, D::Error> {
+pub(super) fn from_text<'de, T: FromStr<Err: fmt::Display>, D: Deserializer<'de>>(
+    yaml: D,
+) -> Result<T, D::Error> {
     yaml.deserialize_string(TextVisitor(PhantomData))
 }
 
 /// A key whose lines are all commented out has no value, which is the same as leaving it out.
-pub(super) fn section<'de, T: Deserialize<'de> + Default, D: Deserializer<'de>>(yaml: D) -> Result<T, D::Error> {
+pub(super) fn section<'de, T: Deserialize<'de> + Default, D: Deserializer<'de>>(
+    yaml: D,
+) -> Result<T, D::Error> {
     Option::deserialize(yaml).map(Option::unwrap_or_default)
 }
 
@@ -108,12 +112,19 @@ impl FromStr for Share {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let (number, whole) = text.trim().strip_suffix('%').map_or((text, 1.0), |number| (number, 100.0));
-        let share =
-            number.trim().parse().ok().map(|number: f64| number / whole).filter(|share| *share > 0.0 && *share <= 1.0);
-        share
-            .map(Self)
-            .ok_or_else(|| format!("{text:?} must be a share above zero and up to 100%, such as 25% or 0.25"))
+        let (number, whole) = text
+            .trim()
+            .strip_suffix('%')
+            .map_or((text, 1.0), |number| (number, 100.0));
+        let share = number
+            .trim()
+            .parse()
+            .ok()
+            .map(|number: f64| number / whole)
+            .filter(|share| *share > 0.0 && *share <= 1.0);
+        share.map(Self).ok_or_else(|| {
+            format!("{text:?} must be a share above zero and up to 100%, such as 25% or 0.25")
+        })
     }
 }
 
@@ -127,10 +138,14 @@ impl FromStr for Span {
     fn from_str(text: &str) -> Result<Self, String> {
         let allowed = Duration::from_millis(1)..=Duration::from_secs(366 * 86_400);
         // A capital M is a month to the parser, and likely a minute to whoever typed it.
-        let span =
-            humantime::parse_duration(&text.trim().to_ascii_lowercase()).ok().filter(|span| allowed.contains(span));
-        span.map(Self)
-            .ok_or_else(|| format!("{text:?} must be a duration above zero (1ms to a year) with a unit, such as 5s"))
+        let span = humantime::parse_duration(&text.trim().to_ascii_lowercase())
+            .ok()
+            .filter(|span| allowed.contains(span));
+        span.map(Self).ok_or_else(|| {
+            format!(
+                "{text:?} must be a duration above zero (1ms to a year) with a unit, such as 5s"
+            )
+        })
     }
 }
 
@@ -142,7 +157,8 @@ impl FromStr for Bytes {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let size = text.parse::<bytesize::ByteSize>();
-        size.map(|size| Self(size.0)).map_err(|_| format!("{text:?} must be a size, such as 24MiB"))
+        size.map(|size| Self(size.0))
+            .map_err(|_| format!("{text:?} must be a size, such as 24MiB"))
     }
 }
 
@@ -154,11 +170,15 @@ impl FromStr for Name {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let plain = text.chars().all(|c| c.is_alphanumeric() || "_-. ".contains(c));
+        let plain = text
+            .chars()
+            .all(|c| c.is_alphanumeric() || "_-. ".contains(c));
         if plain && (1..=64).contains(&text.len()) {
             return Ok(Self(text.to_owned()));
         }
-        Err(format!("{text:?} must be 1 to 64 letters, digits, spaces, _, - or ."))
+        Err(format!(
+            "{text:?} must be 1 to 64 letters, digits, spaces, _, - or ."
+        ))
     }
 }
 
@@ -171,7 +191,10 @@ pub struct Listen {
 
 impl Default for Listen {
     fn default() -> Self {
-        Self { host: "127.0.0.1".into(), port: 10164 }
+        Self {
+            host: "127.0.0.1".into(),
+            port: 10164,
+        }
     }
 }
 
@@ -180,19 +203,31 @@ impl FromStr for Listen {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let parsed = text.trim().rsplit_once(':').and_then(|(host, port)| {
-            let host = host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host);
-            let named = host.chars().all(|c| c.is_ascii_alphanumeric() || ".-".contains(c));
-            (named || host.parse::<std::net::Ipv6Addr>().is_ok())
-                .then_some(Self { host: host.into(), port: port.parse().ok()? })
+            let host = host
+                .strip_prefix('[')
+                .and_then(|host| host.strip_suffix(']'))
+                .unwrap_or(host);
+            let named = host
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || ".-".contains(c));
+            (named || host.parse::<std::net::Ipv6Addr>().is_ok()).then_some(Self {
+                host: host.into(),
+                port: port.parse().ok()?,
+            })
         });
-        parsed.ok_or_else(|| format!("{text:?} must be host:port or :port, such as 127.0.0.1:10164"))
+        parsed
+            .ok_or_else(|| format!("{text:?} must be host:port or :port, such as 127.0.0.1:10164"))
     }
 }
 
 impl fmt::Display for Listen {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { host, port } = self;
-        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
+        if host.contains(':') {
+            write!(f, "[{host}]:{port}")
+        } else {
+            write!(f, "{host}:{port}")
+        }
     }
 }
 
@@ -219,8 +254,10 @@ impl<T: PartialEq> PartialEq for At<T> {
 
 impl<'de, T: Deserialize<'de>> Deserialize<'de> for At<T> {
     fn deserialize<D: Deserializer<'de>>(yaml: D) -> Result<Self, D::Error> {
-        serde_saphyr::Spanned::deserialize(yaml)
-            .map(|spanned| Self { line: spanned.referenced.line(), value: spanned.value })
+        serde_saphyr::Spanned::deserialize(yaml).map(|spanned| Self {
+            line: spanned.referenced.line(),
+            value: spanned.value,
+        })
     }
 }
 
@@ -268,7 +305,9 @@ impl<'de, T: Deserialize<'de>> Visitor<'de> for OneOrMany<T> {
     }
 
     fn visit_str<E: de::Error>(self, text: &str) -> Result<Self, E> {
-        T::deserialize(serde_json::Value::from(text)).map(|item| Self(vec![item])).map_err(E::custom)
+        T::deserialize(serde_json::Value::from(text))
+            .map(|item| Self(vec![item]))
+            .map_err(E::custom)
     }
 
     fn visit_seq<A: de::SeqAccess<'de>>(self, items: A) -> Result<Self, A::Error> {

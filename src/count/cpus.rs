@@ -33,11 +33,16 @@ pub struct Cpus {
 
 impl Cpus {
     pub fn iter(&self) -> impl Iterator<Item = Spell> {
-        self.online.iter().map(|(cpu, online)| Spell { cpu: *cpu, serial: online.serial })
+        self.online.iter().map(|(cpu, online)| Spell {
+            cpu: *cpu,
+            serial: online.serial,
+        })
     }
 
     pub fn holds(&self, spell: Spell) -> bool {
-        self.online.get(&spell.cpu).is_some_and(|online| online.serial == spell.serial)
+        self.online
+            .get(&spell.cpu)
+            .is_some_and(|online| online.serial == spell.serial)
     }
 
     /// Changes whenever a spell begins or ends.
@@ -52,12 +57,15 @@ impl Cpus {
         self.listed = Some(Instant::now());
         let online = node.host.online();
         // With no descriptor free the list reads as empty, which it never is.
-        self.online.retain(|cpu, _| online.contains(*cpu) || online.0.is_empty());
+        self.online
+            .retain(|cpu, _| online.contains(*cpu) || online.0.is_empty());
         for cpu in online.iter() {
             self.online.entry(cpu).or_insert_with(|| {
                 self.serial += 1;
-                let attr =
-                    Attr { read_format: PERF_FORMAT_TOTAL_TIME_ENABLED.into(), ..Attr::software(PERF_COUNT_SW_DUMMY) };
+                let attr = Attr {
+                    read_format: PERF_FORMAT_TOTAL_TIME_ENABLED.into(),
+                    ..Attr::software(PERF_COUNT_SW_DUMMY)
+                };
                 Online {
                     serial: self.serial,
                     sentinel: node.kernel.open(&attr, Target::Cpu(cpu), None).ok(),
@@ -72,7 +80,10 @@ impl Cpus {
         let before = self.online.len();
         self.online.retain(|_, online| {
             let mut words = [0; 2];
-            let read = online.sentinel.as_ref().map(|sentinel| sentinel.read(&mut words));
+            let read = online
+                .sentinel
+                .as_ref()
+                .map(|sentinel| sentinel.read(&mut words));
             read.is_none() || std::mem::replace(&mut online.enabled, words[1]) < words[1]
         });
         let ended = self.online.len() < before;

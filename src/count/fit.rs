@@ -71,13 +71,26 @@ pub fn starved(node: &Node) -> Problem {
 }
 
 fn trial(node: &Node, counters: &[Counter], target: Target) -> Result<(), Problem> {
-    let opened = PerfGroup::open(&*node.kernel, counters.iter().map(|counter| counter.attr), target);
+    let opened = PerfGroup::open(
+        &*node.kernel,
+        counters.iter().map(|counter| counter.attr),
+        target,
+    );
     let mut group = opened.map_err(|error| node.explain(&counters[0].attr, &error))?;
-    if within_trial(|| group.delta().ran > 0) { Ok(()) } else { Err(starved(node)) }
+    if within_trial(|| group.delta().ran > 0) {
+        Ok(())
+    } else {
+        Err(starved(node))
+    }
 }
 
 /// Splits a part into parts that run, in order. What does not run even alone goes to `refused`.
-pub fn fit(node: &Node, part: Part, target: Target, refused: &mut Vec<(Counter, Problem)>) -> Vec<Part> {
+pub fn fit(
+    node: &Node,
+    part: Part,
+    target: Target,
+    refused: &mut Vec<(Counter, Problem)>,
+) -> Vec<Part> {
     if trial(node, &part.counters, target).is_ok() {
         return vec![part];
     }
@@ -89,7 +102,11 @@ pub fn fit(node: &Node, part: Part, target: Target, refused: &mut Vec<(Counter, 
                 last.counters.push(counter)
             }
             _ => match trial(node, &alone, target) {
-                Ok(()) => parts.push(Part { counters: alone, home: part.home.clone(), cpus: part.cpus.clone() }),
+                Ok(()) => parts.push(Part {
+                    counters: alone,
+                    home: part.home.clone(),
+                    cpus: part.cpus.clone(),
+                }),
                 Err(problem) => refused.push((counter, problem)),
             },
         }
@@ -100,15 +117,21 @@ pub fn fit(node: &Node, part: Part, target: Target, refused: &mut Vec<(Counter, 
 /// Some virtual PMUs run but count almost nothing. A loop of known length shows it.
 pub fn self_test(node: &Node) -> Result<(), Problem> {
     const ROUNDS: u64 = 300_000;
-    let attr =
-        Attr::new(PERF_TYPE_HARDWARE, PERF_COUNT_HW_INSTRUCTIONS.into()).with(&[Flag::ExcludeKernel, Flag::ExcludeHv]);
-    let Ok(mut group) = PerfGroup::open(&*node.kernel, [attr], Target::Thread(0, None)) else { return Ok(()) };
+    let attr = Attr::new(PERF_TYPE_HARDWARE, PERF_COUNT_HW_INSTRUCTIONS.into())
+        .with(&[Flag::ExcludeKernel, Flag::ExcludeHv]);
+    let Ok(mut group) = PerfGroup::open(&*node.kernel, [attr], Target::Thread(0, None)) else {
+        return Ok(());
+    };
     (0..ROUNDS).for_each(|round| _ = black_box(round));
     let delta = group.delta();
     // A round is at least one instruction. A counter that had only part of the time says nothing.
     if delta.ran > 0 && delta.missed == 0 && delta.counts[0] < ROUNDS {
-        let cause = "the PMU fails its self-test: it counts fewer instructions than a known loop runs";
-        return Err(Problem::unsupported(cause, "use an instance type or hypervisor whose virtual PMU works"));
+        let cause =
+            "the PMU fails its self-test: it counts fewer instructions than a known loop runs";
+        return Err(Problem::unsupported(
+            cause,
+            "use an instance type or hypervisor whose virtual PMU works",
+        ));
     }
     Ok(())
 }

@@ -56,21 +56,39 @@ impl Counts {
         let now = Instant::now();
         self.start.get_or_insert(interval);
         for (counter, value) in part.counters.iter().zip(values) {
-            self.totals.resize(self.totals.len().max(counter.event + 1), None);
+            self.totals
+                .resize(self.totals.len().max(counter.event + 1), None);
             let total = &mut self.totals[counter.event];
-            *total = Some((total.map_or(0.0, |total| total.0) + value * counter.scale, now));
+            *total = Some((
+                total.map_or(0.0, |total| total.0) + value * counter.scale,
+                now,
+            ));
         }
     }
 
     fn counters(&self, family: Family, labels: impl Fn(usize) -> Labels, out: &mut Vec<Series>) {
         let Some((_, start)) = self.start else { return };
-        let totals = self.totals.iter().enumerate().filter_map(|(event, total)| Some((event, (*total)?.0)));
-        out.extend(totals.map(|(event, total)| Series::counter(family, labels(event), total, start)));
+        let totals = self
+            .totals
+            .iter()
+            .enumerate()
+            .filter_map(|(event, total)| Some((event, (*total)?.0)));
+        out.extend(
+            totals.map(|(event, total)| Series::counter(family, labels(event), total, start)),
+        );
     }
 
     /// Evaluates the formulas over the last minute. An event that did not run in it is missing, not 0.
-    fn derive(&mut self, formulas: &Formulas, extra: &[(&'static str, &str)], out: &mut Vec<Series>) {
-        let (Some((start, _)), now) = (self.start.filter(|_| !formulas.list.is_empty()), Instant::now()) else {
+    fn derive(
+        &mut self,
+        formulas: &Formulas,
+        extra: &[(&'static str, &str)],
+        out: &mut Vec<Series>,
+    ) {
+        let (Some((start, _)), now) = (
+            self.start.filter(|_| !formulas.list.is_empty()),
+            Instant::now(),
+        ) else {
             return;
         };
         if self.checkpoints.is_empty() {
@@ -84,17 +102,39 @@ impl Counts {
             if name == Formula::DURATION {
                 return Some((now - *since).as_secs_f64());
             }
-            let event = formulas.inputs.iter().position(|input| input.eq_ignore_ascii_case(name))?;
+            let event = formulas
+                .inputs
+                .iter()
+                .position(|input| input.eq_ignore_ascii_case(name))?;
             let (total, ran) = (*self.totals.get(event)?)?;
             (ran > *since).then(|| total - before.get(event).unwrap_or(&0.0))
         };
         for (labels, formula) in &formulas.list {
-            let labels = || if extra.is_empty() { labels.clone() } else { labels.and(extra) };
-            out.extend(formula.evaluate(input).map(|value| Series::gauge(Family::Derived, labels(), value)));
+            let labels = || {
+                if extra.is_empty() {
+                    labels.clone()
+                } else {
+                    labels.and(extra)
+                }
+            };
+            out.extend(
+                formula
+                    .evaluate(input)
+                    .map(|value| Series::gauge(Family::Derived, labels(), value)),
+            );
         }
-        if self.checkpoints.back().is_some_and(|last| now - last.0 >= CHECKPOINT) {
-            self.checkpoints
-                .push_back((now, self.totals.iter().map(|total| total.map_or(0.0, |total| total.0)).collect()));
+        if self
+            .checkpoints
+            .back()
+            .is_some_and(|last| now - last.0 >= CHECKPOINT)
+        {
+            self.checkpoints.push_back((
+                now,
+                self.totals
+                    .iter()
+                    .map(|total| total.map_or(0.0, |total| total.0))
+                    .collect(),
+            ));
         }
     }
 }
@@ -130,10 +170,18 @@ impl Ledger {
         let labels = |key, value: &str| Labels::new(&[("group", name), (key, value)]);
         Self {
             name: name.into(),
-            events: recipe.events.iter().map(|event| labels("event", &event.label)).collect(),
+            events: recipe
+                .events
+                .iter()
+                .map(|event| labels("event", &event.label))
+                .collect(),
             user_only: Vec::new(),
             formulas: Formulas {
-                inputs: recipe.events.iter().map(|event| event.label.clone()).collect(),
+                inputs: recipe
+                    .events
+                    .iter()
+                    .map(|event| event.label.clone())
+                    .collect(),
                 list: recipe
                     .derived
                     .iter()
@@ -157,10 +205,14 @@ impl Ledger {
     /// Scales an interval's counts and adds them to the party's totals.
     pub fn credit(&mut self, party: Party, part: &Part, scaler: &mut Scaler, delta: &Delta) {
         self.cover(party.scope(), delta.ran, delta.missed);
-        let (Some(values), interval) = (scaler.scale(delta), self.interval) else { return };
+        let (Some(values), interval) = (scaler.scale(delta), self.interval) else {
+            return;
+        };
         let add = |counts: &mut Counts| counts.add(part, &values, interval);
         match party {
-            Party::Cpu(cpu) => [self.cpus.entry(cpu).or_default(), &mut self.node].into_iter().for_each(add),
+            Party::Cpu(cpu) => [self.cpus.entry(cpu).or_default(), &mut self.node]
+                .into_iter()
+                .for_each(add),
             Party::Process(name) => add(self.processes.entry(name.clone()).or_default()),
             Party::Uncore { pmu, socket } => {
                 add(self.uncores.entry((pmu.into(), socket.into())).or_default());
@@ -197,9 +249,15 @@ impl Ledger {
     fn cgroup_blocks(&mut self, limit: usize, blocks: &mut Vec<Arc<Block>>) {
         let early = self.cgroups.refresh(limit);
         self.dropped("lingering_limit", early as u64);
-        let (total, fade) =
-            (self.cgroups.total_activity(), (-self.interval.0.elapsed().as_secs_f64() / ACTIVITY_FADE).exp());
-        let mut accounts: Vec<_> = self.cgroups.iter_mut().filter(|account| !account.data.shed).collect();
+        let (total, fade) = (
+            self.cgroups.total_activity(),
+            (-self.interval.0.elapsed().as_secs_f64() / ACTIVITY_FADE).exp(),
+        );
+        let mut accounts: Vec<_> = self
+            .cgroups
+            .iter_mut()
+            .filter(|account| !account.data.shed)
+            .collect();
         if accounts.len() > limit {
             // A published cgroup keeps its place until another is twice as busy.
             accounts.sort_by_cached_key(|account| {
@@ -212,8 +270,13 @@ impl Ledger {
             account.data.published = rank < limit;
             if account.data.published {
                 let mut series = Vec::with_capacity(self.events.len());
-                account.data.counters(Family::CgroupEvents, |event| self.events[event].clone(), &mut series);
-                if !account.is_gone() && (&*account.owner.path != "/" || self.node.start.is_none()) {
+                account.data.counters(
+                    Family::CgroupEvents,
+                    |event| self.events[event].clone(),
+                    &mut series,
+                );
+                if !account.is_gone() && (&*account.owner.path != "/" || self.node.start.is_none())
+                {
                     account.data.derive(&self.formulas, &[], &mut series);
                 }
                 blocks.push(account.block(Tier::Counts, total, series));
@@ -258,9 +321,17 @@ impl Ledger {
                 let label = format!(
                     "{}{}",
                     self.formulas.inputs[event],
-                    if self.user_only.contains(&event) { ":u" } else { "" }
+                    if self.user_only.contains(&event) {
+                        ":u"
+                    } else {
+                        ""
+                    }
                 );
-                Labels::new(&[("group", &self.name), ("event", &label), ("process", process)])
+                Labels::new(&[
+                    ("group", &self.name),
+                    ("event", &label),
+                    ("process", process),
+                ])
             };
             counts.counters(Family::ProcessEvents, labels, &mut series);
             counts.derive(&self.formulas, &[("process", process)], &mut series);
@@ -272,10 +343,16 @@ impl Ledger {
         };
         self.node.derive(&self.formulas, &[], &mut node.series);
         let mut health: Vec<_> = self.dropped.series().collect();
-        for (scope, (ran, missed)) in std::mem::take(&mut self.coverage).into_iter().filter(|(_, time)| *time != (0, 0))
+        for (scope, (ran, missed)) in std::mem::take(&mut self.coverage)
+            .into_iter()
+            .filter(|(_, time)| *time != (0, 0))
         {
             let labels = Labels::new(&[("group", &self.name), ("scope", scope)]);
-            health.push(Series::gauge(Family::Coverage, labels, ran as f64 / (ran + missed) as f64));
+            health.push(Series::gauge(
+                Family::Coverage,
+                labels,
+                ran as f64 / (ran + missed) as f64,
+            ));
         }
         blocks.extend([node, Block::unowned(Tier::Health, health)].map(Arc::new));
         self.interval = (Instant::now(), SystemTime::now());

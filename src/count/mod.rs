@@ -70,8 +70,13 @@ pub struct Counting {
 
 impl Counting {
     pub fn new(node: Node, config: &Config) -> Self {
-        let mut counting =
-            Self { node, cpus: Cpus::default(), groups: Vec::new(), config: config.clone(), paused: config.paused };
+        let mut counting = Self {
+            node,
+            cpus: Cpus::default(),
+            groups: Vec::new(),
+            config: config.clone(),
+            paused: config.paused,
+        };
         counting.apply(config);
         counting.pause(config.paused);
         counting
@@ -81,10 +86,16 @@ impl Counting {
     pub fn apply(&mut self, config: &Config) {
         let machine = &self.node.host.machine;
         let mut old = std::mem::take(&mut self.groups);
-        for settings in config.groups().filter(|group| group.when.holds(machine.arch, &machine.cpu_model)) {
-            let kept =
-                old.iter().position(|group| group.is_made_from(settings, config)).map(|index| old.swap_remove(index));
-            self.groups.push(kept.unwrap_or_else(|| Group::new(&self.node, settings, config)));
+        for settings in config
+            .groups()
+            .filter(|group| group.when.holds(machine.arch, &machine.cpu_model))
+        {
+            let kept = old
+                .iter()
+                .position(|group| group.is_made_from(settings, config))
+                .map(|index| old.swap_remove(index));
+            self.groups
+                .push(kept.unwrap_or_else(|| Group::new(&self.node, settings, config)));
         }
         drop(old);
         self.config = config.clone();
@@ -102,11 +113,19 @@ impl Counting {
     }
 
     fn cgroup_room(&self) -> usize {
-        let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX) as usize;
+        let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile)
+            .current
+            .unwrap_or(u64::MAX) as usize;
         let cpus = self.cpus.iter().count().max(1);
-        let costs = || self.groups.iter().flat_map(Group::meters).map(|meter| meter.descriptors());
-        let per_cpu =
-            1 + SESSION_DESCRIPTORS * self.config.sessions().count() + costs().map(|cost| cost.0).sum::<usize>();
+        let costs = || {
+            self.groups
+                .iter()
+                .flat_map(Group::meters)
+                .map(|meter| meter.descriptors())
+        };
+        let per_cpu = 1
+            + SESSION_DESCRIPTORS * self.config.sessions().count()
+            + costs().map(|cost| cost.0).sum::<usize>();
         let free = limit.saturating_sub((limit / 4).min(RESERVE) + per_cpu * cpus);
         free.checked_div(cpus * costs().map(|cost| cost.1).sum::<usize>())
             .unwrap_or(usize::MAX)
@@ -126,16 +145,29 @@ impl Counting {
                 .filter(|group| group.wants_plan())
                 .for_each(|group| group.plan(&self.node, &resolver));
         }
-        let context = Context { node: &self.node, cpus: &self.cpus, cgroup_room: self.cgroup_room() };
-        self.groups.iter_mut().for_each(|group| group.reconcile(&context));
+        let context = Context {
+            node: &self.node,
+            cpus: &self.cpus,
+            cgroup_room: self.cgroup_room(),
+        };
+        self.groups
+            .iter_mut()
+            .for_each(|group| group.reconcile(&context));
     }
 
     pub fn due(&self) -> Option<Instant> {
-        self.groups.iter().flat_map(Group::meters).filter_map(|meter| meter.due()).min()
+        self.groups
+            .iter()
+            .flat_map(Group::meters)
+            .filter_map(|meter| meter.due())
+            .min()
     }
 
     pub fn wakeups(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.groups.iter().flat_map(Group::meters).flat_map(|meter| meter.wakeups())
+        self.groups
+            .iter()
+            .flat_map(Group::meters)
+            .flat_map(|meter| meter.wakeups())
     }
 
     /// Reads every counter.
@@ -143,6 +175,9 @@ impl Counting {
         if self.cpus.check() {
             self.reconcile();
         }
-        self.groups.iter_mut().map(|group| group.read(self.config.limits.cgroups)).collect()
+        self.groups
+            .iter_mut()
+            .map(|group| group.read(self.config.limits.cgroups))
+            .collect()
     }
 }

@@ -37,7 +37,10 @@ pub struct PerProcess {
 }
 
 /// The roots and all their descendants.
-fn with_descendants<'a>(roots: Vec<&'a ProcessInfo>, children: &Map<Pid, Vec<&'a ProcessInfo>>) -> Set<(Pid, u64)> {
+fn with_descendants<'a>(
+    roots: Vec<&'a ProcessInfo>,
+    children: &Map<Pid, Vec<&'a ProcessInfo>>,
+) -> Set<(Pid, u64)> {
     let (mut pending, mut found) = (roots, Set::default());
     while let Some(process) = pending.pop() {
         if found.insert((process.pid, process.started)) {
@@ -57,12 +60,29 @@ impl Clan {
         }
     }
 
-    fn attach(&mut self, label: &str, part: &Part, context: &Context, mut room: usize, ledger: &mut Ledger) {
-        let cpus = part.cpus.as_ref().map_or(vec![None], |cpus| cpus.iter().map(Some).collect());
+    fn attach(
+        &mut self,
+        label: &str,
+        part: &Part,
+        context: &Context,
+        mut room: usize,
+        ledger: &mut Ledger,
+    ) {
+        let cpus = part
+            .cpus
+            .as_ref()
+            .map_or(vec![None], |cpus| cpus.iter().map(Some).collect());
         // All are listed before any is opened: a thread born later must be inherited only, not opened too.
-        let threads: Vec<_> = self.members.iter().flat_map(|(pid, _)| context.node.host.threads(*pid)).collect();
+        let threads: Vec<_> = self
+            .members
+            .iter()
+            .flat_map(|(pid, _)| context.node.host.threads(*pid))
+            .collect();
         self.problem = None;
-        for target in threads.iter().flat_map(|tid| cpus.iter().map(|cpu| Target::Thread(*tid, *cpu))) {
+        for target in threads
+            .iter()
+            .flat_map(|tid| cpus.iter().map(|cpu| Target::Thread(*tid, *cpu)))
+        {
             let Some(left) = room.checked_sub(part.counters.len()) else {
                 ledger.dropped("descriptor_limit", 1);
                 self.problem = Some(Problem::degraded(
@@ -72,11 +92,18 @@ impl Clan {
                 continue;
             };
             room = left;
-            match PerfGroup::open(&*context.node.kernel, part.attrs().map(|attr| attr.with(&[Flag::Inherit])), target) {
+            match PerfGroup::open(
+                &*context.node.kernel,
+                part.attrs().map(|attr| attr.with(&[Flag::Inherit])),
+                target,
+            ) {
                 Ok(group) => self.groups.push((group, Scaler::default())),
                 Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
                 Err(error) => {
-                    self.problem = Some(part.explain(context.node, &error).about(format_args!("process {label}")))
+                    self.problem = Some(
+                        part.explain(context.node, &error)
+                            .about(format_args!("process {label}")),
+                    )
                 }
             }
         }
@@ -84,18 +111,42 @@ impl Clan {
 }
 
 impl PerProcess {
-    pub fn new(part: Part, chosen: Vec<Process>, within: Option<Selection>, linger: Duration) -> Self {
-        Self { part, chosen, within, linger, clans: Map::default(), scanned: None }
+    pub fn new(
+        part: Part,
+        chosen: Vec<Process>,
+        within: Option<Selection>,
+        linger: Duration,
+    ) -> Self {
+        Self {
+            part,
+            chosen,
+            within,
+            linger,
+            clans: Map::default(),
+            scanned: None,
+        }
     }
 
     /// A process chosen by pid is labelled with that, and one chosen by name with its name.
     fn label(&self, process: &ProcessInfo, context: &Context) -> Option<Text> {
-        let choice = self.chosen.iter().find(|choice| choice.matches(process.pid, &process.name))?;
+        let choice = self
+            .chosen
+            .iter()
+            .find(|choice| choice.matches(process.pid, &process.name))?;
         let directory = &context.node.directory;
         if let Some(within) = &self.within {
-            within.owners(directory, &directory.tree.of_thread(&context.node.host, process.pid)?).first()?;
+            within
+                .owners(
+                    directory,
+                    &directory.tree.of_thread(&context.node.host, process.pid)?,
+                )
+                .first()?;
         }
-        Some(if let Process::Pid(pid) = choice { pid.to_string().into() } else { process.name.clone() })
+        Some(if let Process::Pid(pid) = choice {
+            pid.to_string().into()
+        } else {
+            process.name.clone()
+        })
     }
 }
 
@@ -106,7 +157,8 @@ impl Meter for PerProcess {
         }
         self.scanned = Some(Instant::now());
         let processes = context.node.host.processes();
-        let (mut children, mut matched) = (Map::<_, Vec<_>>::default(), Map::<_, Vec<_>>::default());
+        let (mut children, mut matched) =
+            (Map::<_, Vec<_>>::default(), Map::<_, Vec<_>>::default());
         for process in processes.iter().filter(|process| !process.zombie) {
             children.entry(process.parent).or_default().push(process);
             if let Some(label) = self.label(process, context) {
@@ -114,17 +166,21 @@ impl Meter for PerProcess {
                 matched.entry(label).or_default().push(process);
             }
         }
-        let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX) as usize;
+        let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile)
+            .current
+            .unwrap_or(u64::MAX) as usize;
         let room = MAX_DESCRIPTORS.min(limit / 4) / self.clans.len().max(1);
         self.clans.retain(|label, clan| {
-            let known = processes
-                .iter()
-                .filter(|process| !process.zombie && clan.members.contains(&(process.pid, process.started)));
+            let known = processes.iter().filter(|process| {
+                !process.zombie && clan.members.contains(&(process.pid, process.started))
+            });
             let mut roots: Vec<_> = known.collect();
             clan.members = with_descendants(roots.clone(), &children);
             let matched = matched.remove(label).unwrap_or_default();
             // A stranger may be a daemonized heir that already counts. Opening all anew counts nobody twice.
-            let strangers = matched.iter().any(|process| !clan.members.contains(&(process.pid, process.started)));
+            let strangers = matched
+                .iter()
+                .any(|process| !clan.members.contains(&(process.pid, process.started)));
             if strangers || clan.members.is_empty() {
                 clan.read(label, &self.part, ledger);
                 clan.groups.clear();
@@ -132,7 +188,10 @@ impl Meter for PerProcess {
                 clan.members = with_descendants(roots, &children);
                 clan.attach(label, &self.part, context, room, ledger);
             }
-            clan.ended = clan.members.is_empty().then(|| clan.ended.unwrap_or_else(Instant::now));
+            clan.ended = clan
+                .members
+                .is_empty()
+                .then(|| clan.ended.unwrap_or_else(Instant::now));
             let keep = clan.ended.is_none_or(|ended| ended.elapsed() < self.linger);
             if !keep {
                 ledger.forget_process(label);

@@ -29,14 +29,27 @@ impl PerfGroup {
     ) -> io::Result<Self> {
         let mut events: Vec<Box<dyn Event>> = Vec::new();
         for attr in attrs {
-            let attr =
-                Attr { read_format: READ_FORMAT, ..attr.with(if events.is_empty() { &[Flag::Disabled] } else { &[] }) };
+            let attr = Attr {
+                read_format: READ_FORMAT,
+                ..attr.with(if events.is_empty() {
+                    &[Flag::Disabled]
+                } else {
+                    &[]
+                })
+            };
             events.push(kernel.open(&attr, target, events.first().map(|leader| &**leader))?);
         }
-        Ok(Self { last: vec![0; HEADER_WORDS + events.len()], events })
+        Ok(Self {
+            last: vec![0; HEADER_WORDS + events.len()],
+            events,
+        })
     }
 
-    pub fn open(kernel: &dyn Kernel, attrs: impl IntoIterator<Item = Attr>, target: Target) -> io::Result<Self> {
+    pub fn open(
+        kernel: &dyn Kernel,
+        attrs: impl IntoIterator<Item = Attr>,
+        target: Target,
+    ) -> io::Result<Self> {
         let group = Self::open_disabled(kernel, attrs, target)?;
         group.leader().control(Control::Enable)?;
         Ok(group)
@@ -57,7 +70,8 @@ impl PerfGroup {
         if read < now.len() {
             for (index, event) in self.events.iter().enumerate().skip(1) {
                 let mut alone = [0; HEADER_WORDS + 1];
-                now[HEADER_WORDS + index] = event.read(&mut alone).map_or(0, |_| alone[HEADER_WORDS]);
+                now[HEADER_WORDS + index] =
+                    event.read(&mut alone).map_or(0, |_| alone[HEADER_WORDS]);
             }
         }
         let mut grown = self.last.iter_mut().zip(now).skip(1).map(|(last, now)| {
@@ -66,6 +80,10 @@ impl PerfGroup {
             growth
         });
         let (enabled, ran) = (grown.next().unwrap_or(0), grown.next().unwrap_or(0));
-        Delta { counts: grown.collect(), ran, missed: enabled.saturating_sub(ran) }
+        Delta {
+            counts: grown.collect(),
+            ran,
+            missed: enabled.saturating_sub(ran),
+        }
     }
 }

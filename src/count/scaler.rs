@@ -19,7 +19,10 @@ impl Delta {
     #[inline]
     pub fn add(&mut self, counts: impl ExactSizeIterator<Item = u64>, ran: u64, missed: u64) {
         self.counts.resize(self.counts.len().max(counts.len()), 0);
-        self.counts.iter_mut().zip(counts).for_each(|(total, count)| *total += count);
+        self.counts
+            .iter_mut()
+            .zip(counts)
+            .for_each(|(total, count)| *total += count);
         self.ran += ran;
         self.missed += missed;
     }
@@ -39,11 +42,19 @@ impl Scaler {
     /// `None` while nothing is known.
     pub fn scale(&mut self, delta: &Delta) -> Option<Vec<f64>> {
         self.pending.missed = self.pending.missed.min(CARRY_NS);
-        self.pending.add(delta.counts.iter().copied(), delta.ran, delta.missed);
-        let Delta { counts, ran, missed } = &mut self.pending;
+        self.pending
+            .add(delta.counts.iter().copied(), delta.ran, delta.missed);
+        let Delta {
+            counts,
+            ran,
+            missed,
+        } = &mut self.pending;
         let stretch = ran.saturating_mul(MAX_STRETCH);
         if *ran > 0 && stretch >= *missed {
-            self.rates = counts.iter_mut().map(|count| std::mem::take(count) as f64 / *ran as f64).collect();
+            self.rates = counts
+                .iter_mut()
+                .map(|count| std::mem::take(count) as f64 / *ran as f64)
+                .collect();
             self.reach = stretch.min(*missed + CARRY_NS);
             *ran = 0;
         }
@@ -51,7 +62,10 @@ impl Scaler {
         self.reach -= estimated;
         *missed -= estimated;
         let value = |index: usize| {
-            let estimate = self.rates.get(index).map_or(0.0, |rate| (rate * estimated as f64).round());
+            let estimate = self
+                .rates
+                .get(index)
+                .map_or(0.0, |rate| (rate * estimated as f64).round());
             delta.counts.get(index).map_or(0.0, |count| *count as f64) + estimate
         };
         (delta.ran > 0 || estimated > 0).then(|| (0..counts.len()).map(value).collect())
@@ -65,7 +79,13 @@ mod tests {
     const MS: u64 = 1_000_000;
 
     fn step(scaler: &mut Scaler, count: u64, ran: u64, missed: u64) -> Option<f64> {
-        scaler.scale(&Delta { counts: vec![count], ran, missed }).map(|values| values[0])
+        scaler
+            .scale(&Delta {
+                counts: vec![count],
+                ran,
+                missed,
+            })
+            .map(|values| values[0])
     }
 
     #[test]
@@ -95,7 +115,11 @@ mod tests {
     fn a_steady_rate_comes_out_whole_however_the_time_is_cut() {
         let mut rng = fastrand::Rng::with_seed(2);
         let (scaler, mut total, mut time) = (&mut Scaler::default(), 0.0, 0);
-        for ran in (0..2000).map(|_| rng.u64(..3) * 10 * MS).chain([1000 * MS]).collect::<Vec<_>>() {
+        for ran in (0..2000)
+            .map(|_| rng.u64(..3) * 10 * MS)
+            .chain([1000 * MS])
+            .collect::<Vec<_>>()
+        {
             let missed = rng.u64(..50) * MS;
             total += step(scaler, 3 * ran, ran, missed).unwrap_or(0.0);
             time += ran + missed;

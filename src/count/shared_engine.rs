@@ -53,27 +53,59 @@ struct Tap {
 }
 
 impl Tap {
-    fn open(node: &Node, part: &Part, cpu: CpuId, flush: Duration, ring_size: usize) -> Result<Self, Problem> {
+    fn open(
+        node: &Node,
+        part: &Part,
+        cpu: CpuId,
+        flush: Duration,
+        ring_size: usize,
+    ) -> Result<Self, Problem> {
         let refused = |error| node.explain(&Attr::software(PERF_COUNT_SW_CGROUP_SWITCHES), &error);
-        let fields =
-            PERF_SAMPLE_IDENTIFIER | PERF_SAMPLE_CGROUP | if part.is_hardware() { PERF_SAMPLE_TIME } else { 0 };
+        let fields = PERF_SAMPLE_IDENTIFIER
+            | PERF_SAMPLE_CGROUP
+            | if part.is_hardware() {
+                PERF_SAMPLE_TIME
+            } else {
+                0
+            };
         let pair = |fields| {
-            let switches =
-                Attr { period: 1, read_format: READ_FORMAT, ..Attr::software(PERF_COUNT_SW_CGROUP_SWITCHES) };
-            let timer = Attr { period: flush.as_nanos() as u64, ..Attr::software(PERF_COUNT_SW_CPU_CLOCK) };
+            let switches = Attr {
+                period: 1,
+                read_format: READ_FORMAT,
+                ..Attr::software(PERF_COUNT_SW_CGROUP_SWITCHES)
+            };
+            let timer = Attr {
+                period: flush.as_nanos() as u64,
+                ..Attr::software(PERF_COUNT_SW_CPU_CLOCK)
+            };
             [switches.sampling(fields), timer.sampling(fields)]
         };
         let (mut sampled, mut tracking) = (pair(fields | PERF_SAMPLE_READ), pair(fields));
         // CGROUP records name the cgroups that live too briefly to be listed. Only a running event writes them,
         // and only if it asks for another kind of record too: that of kernel symbols is the rarest.
-        let announcer = if part.is_hardware() { &mut tracking[0] } else { &mut sampled[0] };
+        let announcer = if part.is_hardware() {
+            &mut tracking[0]
+        } else {
+            &mut sampled[0]
+        };
         *announcer = announcer.with(&[Flag::Cgroup, Flag::Ksymbol]);
-        let open = |attrs: Vec<Attr>| PerfGroup::open_disabled(&*node.kernel, attrs, Target::Cpu(cpu)).map_err(refused);
+        let open = |attrs: Vec<Attr>| {
+            PerfGroup::open_disabled(&*node.kernel, attrs, Target::Cpu(cpu)).map_err(refused)
+        };
         let group = open(sampled.into_iter().chain(part.attrs()).collect())?;
-        let tracker = part.is_hardware().then(|| open(tracking.to_vec())).transpose()?;
-        let ring = Ring::map(group.leader(), ring_size).map_err(|error| Problem::unmappable(&error))?;
-        for event in group.events[1..OWN_EVENTS].iter().chain(tracker.iter().flat_map(|tracker| &tracker.events)) {
-            event.control(Control::Output(group.leader().fd())).map_err(refused)?;
+        let tracker = part
+            .is_hardware()
+            .then(|| open(tracking.to_vec()))
+            .transpose()?;
+        let ring =
+            Ring::map(group.leader(), ring_size).map_err(|error| Problem::unmappable(&error))?;
+        for event in group.events[1..OWN_EVENTS]
+            .iter()
+            .chain(tracker.iter().flat_map(|tracker| &tracker.events))
+        {
+            event
+                .control(Control::Output(group.leader().fd()))
+                .map_err(refused)?;
         }
         let timer = group.events[1].id().map_err(refused)?;
         let (switches, scaler, judged) = Default::default();
@@ -94,23 +126,41 @@ impl Tap {
     }
 
     fn control(&self, control: Control) -> std::io::Result<()> {
-        self.tracker.iter().chain([&self.group]).try_for_each(|group| group.leader().control(control))
+        self.tracker
+            .iter()
+            .chain([&self.group])
+            .try_for_each(|group| group.leader().control(control))
     }
 
     /// Returns how many records were lost.
     fn drain(&mut self, tree: &Tree, earnings: &mut Earnings) -> u64 {
-        let (mut lost, tracked, resting) = (0, self.tracker.is_some(), self.resting_until.is_some());
+        let (mut lost, tracked, resting) =
+            (0, self.tracker.is_some(), self.resting_until.is_some());
         self.ring.drain(|bytes| {
             // Linux 6.12, among others, gives all samples of one software event the id of whoever sampled it first.
             // So the group's are known by their reading, and only the timer's by its id.
             let own = bytes.len() > TRACKER_SAMPLE;
             match record::parse(&self.layouts[usize::from(!own)], bytes) {
-                Some(Record::Sample(record::Sample { cgroup: Some(cgroup), id, time, read, .. })) if own => {
-                    self.switches.reading(cgroup, tracked.then_some(time), read, id != self.timer, earnings);
+                Some(Record::Sample(record::Sample {
+                    cgroup: Some(cgroup),
+                    id,
+                    time,
+                    read,
+                    ..
+                })) if own => {
+                    self.switches.reading(
+                        cgroup,
+                        tracked.then_some(time),
+                        read,
+                        id != self.timer,
+                        earnings,
+                    );
                 }
-                Some(Record::Sample(record::Sample { cgroup: Some(cgroup), time, .. })) => {
-                    self.switches.turn(cgroup, time)
-                }
+                Some(Record::Sample(record::Sample {
+                    cgroup: Some(cgroup),
+                    time,
+                    ..
+                })) => self.switches.turn(cgroup, time),
                 Some(Record::Cgroup { id, path }) => tree.learn(id, path),
                 Some(Record::Lost(count)) => {
                     lost += count;
@@ -127,7 +177,11 @@ impl Tap {
 
     fn retime(&mut self) {
         let flush = self.switches.next_flush(self.flush);
-        if flush != self.flush && self.group.events[1].control(Control::Period(flush.as_nanos() as u64)).is_ok() {
+        if flush != self.flush
+            && self.group.events[1]
+                .control(Control::Period(flush.as_nanos() as u64))
+                .is_ok()
+        {
             self.flush = flush;
         }
     }
@@ -141,8 +195,11 @@ impl Tap {
             self.switches.lose_track();
             self.judged = progress;
         } else if self.resting_until.is_none() && window >= RATE_WINDOW {
-            let switches = progress.0.saturating_sub(std::mem::replace(&mut self.judged, progress).0);
-            let rest = Duration::from_nanos(switches.saturating_mul(1_000_000_000) / max_rate).saturating_sub(window);
+            let switches = progress
+                .0
+                .saturating_sub(std::mem::replace(&mut self.judged, progress).0);
+            let rest = Duration::from_nanos(switches.saturating_mul(1_000_000_000) / max_rate)
+                .saturating_sub(window);
             if !rest.is_zero() && self.control(Control::Period(NEVER)).is_ok() {
                 self.resting_until = Some(now + rest.min(MAX_REST));
                 return true;
@@ -157,15 +214,23 @@ pub fn probe(node: &Node, part: &Part, cpu: CpuId) -> Result<(), Problem> {
     let remedy = "use `engine: auto` or `engine: kernel`";
     let is_slots = |attr: Attr| attr.is_hardware() && attr.config[0] == 0x400;
     if matches!(node.host.machine.chip, Chip::Intel { .. }) && part.attrs().any(is_slots) {
-        return Err(Problem::unsupported("top-down events need `slots` to lead their group", remedy));
+        return Err(Problem::unsupported(
+            "top-down events need `slots` to lead their group",
+            remedy,
+        ));
     }
     let opened = Tap::open(node, part, cpu, Duration::from_millis(1), 0);
-    let mut tap = opened
-        .map_err(|problem| Problem { remedy: remedy.into(), ..problem.about("the shared engine needs Linux 5.13") })?;
+    let mut tap = opened.map_err(|problem| Problem {
+        remedy: remedy.into(),
+        ..problem.about("the shared engine needs Linux 5.13")
+    })?;
     let mut earnings = Earnings::default();
     let counted = within_trial(|| {
         tap.drain(&node.directory.tree, &mut earnings);
-        earnings.by_cgroup.values().any(|delta| delta.counts.len() == part.counters.len())
+        earnings
+            .by_cgroup
+            .values()
+            .any(|delta| delta.counts.len() == part.counters.len())
     });
     if counted { Ok(()) } else { Err(starved(node)) }
 }
@@ -186,7 +251,13 @@ pub struct SharedEngine {
 }
 
 impl SharedEngine {
-    pub fn new(node: &Node, part: Part, selection: Selection, per_cpu: bool, max_rate: u64) -> Self {
+    pub fn new(
+        node: &Node,
+        part: Part,
+        selection: Selection,
+        per_cpu: bool,
+        max_rate: u64,
+    ) -> Self {
         let (taps, earnings, leaves) = Default::default();
         let directory = node.directory.clone();
         Self {
@@ -206,7 +277,10 @@ impl SharedEngine {
 
     fn drain(&mut self, ledger: &mut Ledger) {
         for tap in self.taps.values_mut() {
-            ledger.dropped("lost_records", tap.drain(&self.directory.tree, &mut self.earnings));
+            ledger.dropped(
+                "lost_records",
+                tap.drain(&self.directory.tree, &mut self.earnings),
+            );
             tap.retime();
             if tap.pace(self.max_rate) {
                 self.rested = tap.resting_until.max(self.rested);
@@ -216,7 +290,8 @@ impl SharedEngine {
     }
 
     fn on_duty_cycle(&self) -> bool {
-        self.rested.is_some_and(|rested| rested.elapsed() < DUTY_NOTICE)
+        self.rested
+            .is_some_and(|rested| rested.elapsed() < DUTY_NOTICE)
     }
 }
 
@@ -228,13 +303,22 @@ impl Meter for SharedEngine {
             self.taps.retain(|spell, _| context.cpus.holds(*spell));
         }
         self.problem = None;
-        let ring_size = (RING_MEMORY / context.cpus.generation().1.max(1)).clamp(RING_BOUNDS.0, RING_BOUNDS.1);
-        for spell in context.cpus.iter().filter(|spell| self.part.runs_on(spell.cpu)) {
-            let Entry::Vacant(slot) = self.taps.entry(spell) else { continue };
+        let ring_size =
+            (RING_MEMORY / context.cpus.generation().1.max(1)).clamp(RING_BOUNDS.0, RING_BOUNDS.1);
+        for spell in context
+            .cpus
+            .iter()
+            .filter(|spell| self.part.runs_on(spell.cpu))
+        {
+            let Entry::Vacant(slot) = self.taps.entry(spell) else {
+                continue;
+            };
             let ring_size = context.node.host.buffer_limit().min(ring_size as u64) as usize;
             match Tap::open(context.node, &self.part, spell.cpu, FLUSH, ring_size) {
                 Ok(tap) => _ = slot.insert(tap),
-                Err(problem) => self.problem = Some(problem.about(format_args!("CPU {}", spell.cpu))),
+                Err(problem) => {
+                    self.problem = Some(problem.about(format_args!("CPU {}", spell.cpu)))
+                }
             }
         }
     }
@@ -247,14 +331,23 @@ impl Meter for SharedEngine {
             ledger.credit(Party::Cpu(spell.cpu), &self.part, &mut tap.scaler, &delta);
         }
         if std::mem::replace(&mut self.generation, self.directory.generation()) != self.generation {
-            self.leaves.retain(|id, (_, owners)| owners.take().is_some() || self.directory.tree.path(*id).is_some());
+            self.leaves.retain(|id, (_, owners)| {
+                owners.take().is_some() || self.directory.tree.path(*id).is_some()
+            });
         }
         ledger.cover("cgroup", 0, std::mem::take(&mut self.earnings.unowned));
-        ledger.dropped("unsampled_switches", std::mem::take(&mut self.earnings.unsampled));
+        ledger.dropped(
+            "unsampled_switches",
+            std::mem::take(&mut self.earnings.unsampled),
+        );
         for (id, delta) in self.earnings.by_cgroup.drain() {
             let (scaler, owners) = self.leaves.entry(id).or_default();
             if owners.is_none() {
-                *owners = self.directory.tree.path(id).map(|path| self.selection.owners(&self.directory, &path));
+                *owners = self
+                    .directory
+                    .tree
+                    .path(id)
+                    .map(|path| self.selection.owners(&self.directory, &path));
             }
             match owners {
                 Some(owners) => ledger.credit(Party::Cgroups(owners), &self.part, scaler, &delta),
@@ -264,12 +357,18 @@ impl Meter for SharedEngine {
         ledger.problems.extend(self.problem.clone());
         if self.on_duty_cycle() {
             let cause = "cgroups switch faster than cgroups.max_switch_rate, so the engine is on a duty cycle and counts a part of the time";
-            ledger.problems.push(Problem::degraded(cause, "divide by pmuscope_coverage_ratio, or raise the rate"));
+            ledger.problems.push(Problem::degraded(
+                cause,
+                "divide by pmuscope_coverage_ratio, or raise the rate",
+            ));
         }
     }
 
     fn descriptors(&self) -> (usize, usize) {
-        (self.part.counters.len() + OWN_EVENTS * (1 + usize::from(self.part.is_hardware())), 0)
+        (
+            self.part.counters.len() + OWN_EVENTS * (1 + usize::from(self.part.is_hardware())),
+            0,
+        )
     }
 
     fn due(&self) -> Option<Instant> {
@@ -277,6 +376,9 @@ impl Meter for SharedEngine {
     }
 
     fn wakeups(&self) -> Vec<BorrowedFd<'_>> {
-        self.taps.values().map(|tap| tap.group.leader().wakeup()).collect()
+        self.taps
+            .values()
+            .map(|tap| tap.group.leader().wakeup())
+            .collect()
     }
 }

@@ -49,13 +49,18 @@ pub struct Switches {
 impl Switches {
     /// The switches so far, and the nanoseconds in which they were counted.
     pub fn progress(&self) -> (u64, u64) {
-        self.last.get(HEADER_WORDS).map_or((0, 0), |switches| (*switches, self.last[2]))
+        self.last
+            .get(HEADER_WORDS)
+            .map_or((0, 0), |switches| (*switches, self.last[2]))
     }
 
     /// The timer's period from now on. Cgroups that switch in step with the PMU's rotation may never do so in view of
     /// this group, and then only the timer gives counts with one owner.
     pub fn next_flush(&mut self, period: Duration) -> Duration {
-        let (ran, mixed) = (std::mem::take(&mut self.ran), std::mem::take(&mut self.mixed));
+        let (ran, mixed) = (
+            std::mem::take(&mut self.ran),
+            std::mem::take(&mut self.mixed),
+        );
         if mixed > ran / 2 {
             QUICK_FLUSH
         } else if mixed < ran / 8 {
@@ -100,7 +105,8 @@ impl Switches {
             self.turn(cgroup, time);
             self.echo = switch.then_some(cgroup);
         }
-        let growth = |index: usize| u64::from_le_bytes(words.0[index]).saturating_sub(self.last[index]);
+        let growth =
+            |index: usize| u64::from_le_bytes(words.0[index]).saturating_sub(self.last[index]);
         let (enabled, ran) = (growth(1), growth(2));
         let missed = enabled.saturating_sub(ran);
         let all_seen = growth(HEADER_WORDS) == u64::from(switch);
@@ -109,18 +115,25 @@ impl Switches {
         }
         if all_seen && (missed == 0 || (self.tracked && self.turns.len() == 1)) {
             let counts = (HEADER_WORDS + OWN_EVENTS..words.0.len()).map(growth);
-            earnings.by_cgroup.entry(cgroup).or_default().add(counts, ran, missed);
+            earnings
+                .by_cgroup
+                .entry(cgroup)
+                .or_default()
+                .add(counts, ran, missed);
         } else if all_seen && self.tracked {
             // The counts could be anyone's, so they are nobody's. Each cgroup's own rate stands in for its turn.
             self.mixed += ran;
-            self.turns
-                .iter()
-                .for_each(|(cgroup, length)| earnings.by_cgroup.entry(*cgroup).or_default().missed += length);
+            self.turns.iter().for_each(|(cgroup, length)| {
+                earnings.by_cgroup.entry(*cgroup).or_default().missed += length
+            });
         } else {
             earnings.unowned += enabled;
         }
         self.ran += ran;
-        self.last.iter_mut().zip(words.iter()).for_each(|(last, word)| *last = word);
+        self.last
+            .iter_mut()
+            .zip(words.iter())
+            .for_each(|(last, word)| *last = word);
         self.turns.clear();
         self.tracked = time.is_some();
     }
@@ -137,16 +150,21 @@ mod tests {
     struct Cpu(Switches, Earnings);
 
     impl Cpu {
-        fn reading(&mut self, cgroup: CgroupId, switch: bool, [enabled, ran, switches, count]: [u64; 4]) {
+        fn reading(
+            &mut self,
+            cgroup: CgroupId,
+            switch: bool,
+            [enabled, ran, switches, count]: [u64; 4],
+        ) {
             let words = [3, enabled, ran, switches, 0, count].map(u64::to_le_bytes);
-            self.0.reading(cgroup, Some(enabled), Words(&words), switch, &mut self.1);
+            self.0
+                .reading(cgroup, Some(enabled), Words(&words), switch, &mut self.1);
         }
 
         fn earned(&self, cgroup: CgroupId) -> (u64, u64, u64) {
-            self.1
-                .by_cgroup
-                .get(&cgroup)
-                .map_or((0, 0, 0), |delta| (delta.counts.iter().sum(), delta.ran, delta.missed))
+            self.1.by_cgroup.get(&cgroup).map_or((0, 0, 0), |delta| {
+                (delta.counts.iter().sum(), delta.ran, delta.missed)
+            })
         }
     }
 
@@ -157,10 +175,16 @@ mod tests {
         cpu.reading(B, false, [20, 20, 1, 130]);
         cpu.reading(B, true, [50, 50, 4, 900]);
         cpu.reading(A, false, [60, 60, 5, 990]);
-        assert_eq!((cpu.earned(A), cpu.earned(B), cpu.1.unowned), ((100, 10, 0), (30, 10, 0), 40));
+        assert_eq!(
+            (cpu.earned(A), cpu.earned(B), cpu.1.unowned),
+            ((100, 10, 0), (30, 10, 0), 40)
+        );
         cpu.0.lose_track();
         cpu.reading(A, true, [70, 70, 50, 999]);
-        assert_eq!(cpu.1.unsampled, 3, "a known gap is reported by its own cause");
+        assert_eq!(
+            cpu.1.unsampled, 3,
+            "a known gap is reported by its own cause"
+        );
     }
 
     #[test]
@@ -190,7 +214,10 @@ mod tests {
             assert_eq!(cpu.earned(B), (30, 10, 20));
             cpu.0.turn(A, 55);
             switch(&mut cpu, B, [60, 30, 3, 999]);
-            assert_eq!((cpu.earned(A), cpu.earned(B)), ((100, 10, 15), (30, 10, 25)));
+            assert_eq!(
+                (cpu.earned(A), cpu.earned(B)),
+                ((100, 10, 15), (30, 10, 25))
+            );
             cpu.0.lose_track();
             switch(&mut cpu, A, [90, 40, 4, 2000]);
             assert_eq!((cpu.earned(A), cpu.1.unowned), ((100, 10, 15), 30));

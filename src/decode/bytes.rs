@@ -37,7 +37,8 @@ impl<'a> Reader<'a> {
 
     #[inline]
     pub fn words(&mut self, count: u64) -> Option<Words<'a>> {
-        self.take(usize::try_from(count).ok()?.checked_mul(8)?).map(Words::new)
+        self.take(usize::try_from(count).ok()?.checked_mul(8)?)
+            .map(Words::new)
     }
 
     /// The bytes up to the first zero.

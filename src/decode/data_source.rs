@@ -24,7 +24,10 @@ pub fn access(word: u64, weight: u64) -> Access {
         5 | 0xC => Level::Lfb,
         0xB => Level::Peer,
         0xD => Level::Dram,
-        0 | 0xF => LEVEL_BITS.iter().find(|(bit, _)| mask & bit != 0).map_or(Level::Unknown, |pair| pair.1),
+        0 | 0xF => LEVEL_BITS
+            .iter()
+            .find(|(bit, _)| mask & bit != 0)
+            .map_or(Level::Unknown, |pair| pair.1),
         _ => Level::Other,
     };
     let missed = mask & 0x6 == 0x4;
@@ -73,18 +76,29 @@ mod tests {
             (load(1, 0xF), Level::Unknown),
             (load(2, 9), Level::Other),
         ] {
-            assert_eq!((access(word, 5).op, access(word, 5).level), (Op::Load, level), "{word:#x}");
+            assert_eq!(
+                (access(word, 5).op, access(word, 5).level),
+                (Op::Load, level),
+                "{word:#x}"
+            );
         }
     }
 
     #[test]
     fn no_weight_is_no_latency() {
-        assert_eq!((access(4, 0).op, access(4, 0).latency, access(2, 9).latency), (Op::Store, None, Some(9)));
+        assert_eq!(
+            (access(4, 0).op, access(4, 0).latency, access(2, 9).latency),
+            (Op::Store, None, Some(9))
+        );
     }
 
     #[test]
     fn hitm_is_contended_and_only_a_second_level_tlb_miss_walks() {
         assert!(access(0x10 << 19, 1).contended && !access(0x4 << 19, 1).contended);
-        assert!(access(0x14 << 26, 1).tlb_walk && !access(0x1A << 26, 1).tlb_walk && !access(0x0C << 26, 1).tlb_walk);
+        assert!(
+            access(0x14 << 26, 1).tlb_walk
+                && !access(0x1A << 26, 1).tlb_walk
+                && !access(0x0C << 26, 1).tlb_walk
+        );
     }
 }

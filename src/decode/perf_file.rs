@@ -39,7 +39,16 @@ pub mod feature {
     pub const CPUID: u64 = 9;
     pub const EVENT_DESC: u64 = 12;
     pub const PMU_MAPPINGS: u64 = 16;
-    pub const READ: [u64; 8] = [TRACING_DATA, BUILD_ID, HOSTNAME, RELEASE, ARCH, CPUID, EVENT_DESC, PMU_MAPPINGS];
+    pub const READ: [u64; 8] = [
+        TRACING_DATA,
+        BUILD_ID,
+        HOSTNAME,
+        RELEASE,
+        ARCH,
+        CPUID,
+        EVENT_DESC,
+        PMU_MAPPINGS,
+    ];
 }
 
 /// Reads a `perf_event_attr` of any age: the fields that it lacks are zero.
@@ -85,8 +94,17 @@ impl AuxTrace {
     pub fn parse(record: &[u8]) -> Option<Self> {
         let reader = &mut Reader::at(record, HEADER_LEN + 8);
         let (offset, _reference, index) = (reader.u64()?, reader.u64()?, reader.u32()?);
-        let mut known = || reader.u32().map(|value| (value != u32::MAX).then_some(value));
-        Some(Self { offset, index, tid: known()?, cpu: known()?.map(CpuId) })
+        let mut known = || {
+            reader
+                .u32()
+                .map(|value| (value != u32::MAX).then_some(value))
+        };
+        Some(Self {
+            offset,
+            index,
+            tid: known()?,
+            cpu: known()?.map(CpuId),
+        })
     }
 }
 
@@ -128,7 +146,9 @@ impl Metadata {
 
     pub fn midr(&self, cpu: Option<CpuId>) -> Option<u64> {
         let any = self.midrs.iter().min().map(|(_, midr)| *midr);
-        cpu.and_then(|cpu| self.midrs.get(&cpu).copied()).or(self.cpuid).or(any)
+        cpu.and_then(|cpu| self.midrs.get(&cpu).copied())
+            .or(self.cpuid)
+            .or(any)
     }
 
     pub fn add_event(&mut self, attr: Attr, ids: Words) -> Option<()> {
@@ -189,7 +209,8 @@ impl Metadata {
             let (_magic, cpu, count) = (reader.u64()?, reader.u64()?, reader.u64()?);
             let parameters = reader.words(count)?;
             self.midrs.insert(CpuId(cpu as u32), parameters.get(0)?);
-            self.spe_pmus.extend(parameters.get(1).map(|pmu| pmu as u32));
+            self.spe_pmus
+                .extend(parameters.get(1).map(|pmu| pmu as u32));
         }
         Some(())
     }
@@ -197,9 +218,21 @@ impl Metadata {
     fn add_build_id(&mut self, record: &[u8]) -> Option<()> {
         const SIZED: u16 = 1 << 15;
         let reader = &mut Reader::at(record, 4);
-        let (misc, _size, _pid, id) = (reader.u16()?, reader.u16()?, reader.u32()?, reader.take(24)?);
-        let len = if misc & SIZED != 0 { usize::from(id[20]).min(20) } else { 20 };
-        self.build_ids.insert(OsStr::from_bytes(reader.c_string()).into(), id[..len].to_vec());
+        let (misc, _size, _pid, id) = (
+            reader.u16()?,
+            reader.u16()?,
+            reader.u32()?,
+            reader.take(24)?,
+        );
+        let len = if misc & SIZED != 0 {
+            usize::from(id[20]).min(20)
+        } else {
+            20
+        };
+        self.build_ids.insert(
+            OsStr::from_bytes(reader.c_string()).into(),
+            id[..len].to_vec(),
+        );
         Some(())
     }
 
@@ -208,7 +241,10 @@ impl Metadata {
         let reader = &mut Reader(bytes);
         match id {
             feature::TRACING_DATA => {
-                self.tracepoints = tracepoint::recorded(bytes)?.into_iter().map(|format| (format.id, format)).collect()
+                self.tracepoints = tracepoint::recorded(bytes)?
+                    .into_iter()
+                    .map(|format| (format.id, format))
+                    .collect()
             }
             feature::BUILD_ID => {
                 while let Some((_, size)) = header(reader.0) {
@@ -224,7 +260,10 @@ impl Metadata {
                 for index in 0..count as usize {
                     reader.take(attr_size as usize)?;
                     let (id_count, name) = (reader.u32()?, string(reader)?);
-                    let by_id = reader.words(id_count.into())?.get(0).and_then(|id| self.ids.get(&id).copied());
+                    let by_id = reader
+                        .words(id_count.into())?
+                        .get(0)
+                        .and_then(|id| self.ids.get(&id).copied());
                     self.events.get_mut(by_id.unwrap_or(index))?.name = Some(name);
                 }
             }
@@ -250,12 +289,22 @@ mod tests {
             let mut metadata = Metadata::default();
             for _ in 0..40 {
                 let mut record = u64::from(rng.u32(64..82)).to_le_bytes().to_vec();
-                (0..rng.usize(..40))
-                    .for_each(|_| record.extend(rng.choice([0, 1, 2, 4, 12, 64, u32::MAX]).unwrap().to_le_bytes()));
+                (0..rng.usize(..40)).for_each(|_| {
+                    record.extend(
+                        rng.choice([0, 1, 2, 4, 12, 64, u32::MAX])
+                            .unwrap()
+                            .to_le_bytes(),
+                    )
+                });
                 metadata.add_record(&record);
                 metadata.add_feature(rng.u64(..17), &record[8..]);
             }
-            assert!(metadata.ids.values().all(|index| *index < metadata.events.len()));
+            assert!(
+                metadata
+                    .ids
+                    .values()
+                    .all(|index| *index < metadata.events.len())
+            );
         }
     }
 }

@@ -47,7 +47,10 @@ pub struct Task {
 impl Task {
     #[inline]
     fn read(reader: &mut Reader) -> Option<Self> {
-        Some(Self { pid: reader.u32()?, tid: reader.u32()? })
+        Some(Self {
+            pid: reader.u32()?,
+            tid: reader.u32()?,
+        })
     }
 }
 
@@ -142,17 +145,31 @@ fn words_of(attr: &Attr, fields: u32) -> usize {
 /// The next word if the attr asks for the field, else 0.
 #[inline]
 fn field(attr: &Attr, reader: &mut Reader, field: u32) -> Option<u64> {
-    if attr.samples(field) { reader.u64() } else { Some(0) }
+    if attr.samples(field) {
+        reader.u64()
+    } else {
+        Some(0)
+    }
 }
 
 fn trailer(attr: &Attr, bytes: &[u8]) -> Option<Trailer> {
     let mut trailer = Trailer::default();
     if attr.has(Flag::SampleIdAll) {
         let reader = &mut Reader::at(bytes, bytes.len().checked_sub(8 * words_of(attr, TRAILER))?);
-        trailer.task = if attr.samples(PERF_SAMPLE_TID) { Some(Task::read(reader)?) } else { None };
-        trailer.time = attr.samples(PERF_SAMPLE_TIME).then_some(field(attr, reader, PERF_SAMPLE_TIME)?);
+        trailer.task = if attr.samples(PERF_SAMPLE_TID) {
+            Some(Task::read(reader)?)
+        } else {
+            None
+        };
+        trailer.time =
+            attr.samples(PERF_SAMPLE_TIME)
+                .then_some(field(attr, reader, PERF_SAMPLE_TIME)?);
         reader.take(8 * words_of(attr, PERF_SAMPLE_ID | PERF_SAMPLE_STREAM_ID))?;
-        trailer.cpu = if attr.samples(PERF_SAMPLE_CPU) { Some(CpuId(reader.u32()?)) } else { None };
+        trailer.cpu = if attr.samples(PERF_SAMPLE_CPU) {
+            Some(CpuId(reader.u32()?))
+        } else {
+            None
+        };
     }
     Some(trailer)
 }
@@ -163,8 +180,13 @@ pub fn time(attr: &Attr, bytes: &[u8]) -> Option<u64> {
     if header(bytes)?.0 != PERF_RECORD_SAMPLE {
         return trailer(attr, bytes)?.time;
     }
-    let before = words_of(attr, PERF_SAMPLE_IDENTIFIER | PERF_SAMPLE_IP | PERF_SAMPLE_TID);
-    Words::new(bytes).get(1 + before).filter(|_| attr.samples(PERF_SAMPLE_TIME))
+    let before = words_of(
+        attr,
+        PERF_SAMPLE_IDENTIFIER | PERF_SAMPLE_IP | PERF_SAMPLE_TID,
+    );
+    Words::new(bytes)
+        .get(1 + before)
+        .filter(|_| attr.samples(PERF_SAMPLE_TIME))
 }
 
 /// The CPU that a record was written on.
@@ -182,15 +204,23 @@ pub fn id(attr: &Attr, bytes: &[u8]) -> Option<u64> {
     let (before, after) = if attr.samples(PERF_SAMPLE_IDENTIFIER) {
         (0, 0)
     } else if attr.samples(PERF_SAMPLE_ID) {
-        let before = words_of(attr, PERF_SAMPLE_IP | PERF_SAMPLE_TID | PERF_SAMPLE_TIME | PERF_SAMPLE_ADDR);
-        (before, words_of(attr, PERF_SAMPLE_STREAM_ID | PERF_SAMPLE_CPU))
+        let before = words_of(
+            attr,
+            PERF_SAMPLE_IP | PERF_SAMPLE_TID | PERF_SAMPLE_TIME | PERF_SAMPLE_ADDR,
+        );
+        (
+            before,
+            words_of(attr, PERF_SAMPLE_STREAM_ID | PERF_SAMPLE_CPU),
+        )
     } else {
         return None;
     };
     if sample {
         words.get(1 + before)
     } else {
-        words.get(words.0.len().checked_sub(1 + after)?).filter(|_| attr.has(Flag::SampleIdAll))
+        words
+            .get(words.0.len().checked_sub(1 + after)?)
+            .filter(|_| attr.has(Flag::SampleIdAll))
     }
 }
 
@@ -199,8 +229,11 @@ fn read_values<'a>(attr: &Attr, reader: &mut Reader<'a>) -> Option<Words<'a>> {
     let count = |bits: u32| u64::from((attr.read_format & u64::from(bits)).count_ones());
     let times = count(PERF_FORMAT_TOTAL_TIME_ENABLED | PERF_FORMAT_TOTAL_TIME_RUNNING);
     let each = 1 + count(PERF_FORMAT_ID | PERF_FORMAT_LOST);
-    let values =
-        if count(PERF_FORMAT_GROUP) == 1 { reader.clone().u64()?.checked_mul(each)?.checked_add(1)? } else { each };
+    let values = if count(PERF_FORMAT_GROUP) == 1 {
+        reader.clone().u64()?.checked_mul(each)?.checked_add(1)?
+    } else {
+        each
+    };
     reader.words(values.checked_add(times)?)
 }
 
@@ -212,7 +245,11 @@ fn registers<'a>(reader: &mut Reader<'a>, mask: u64) -> Option<Words<'a>> {
 
 #[inline]
 fn sample<'a>(attr: &Attr, misc: u32, reader: &mut Reader<'a>) -> Option<Sample<'a>> {
-    let mut sample = Sample { mode: CpuMode::of(misc), period: 1, ..Sample::default() };
+    let mut sample = Sample {
+        mode: CpuMode::of(misc),
+        period: 1,
+        ..Sample::default()
+    };
     sample.id = field(attr, reader, PERF_SAMPLE_IDENTIFIER)?;
     sample.ip = field(attr, reader, PERF_SAMPLE_IP)?;
     if attr.samples(PERF_SAMPLE_TID) {
@@ -259,13 +296,19 @@ fn sample<'a>(attr: &Attr, misc: u32, reader: &mut Reader<'a>) -> Option<Sample<
     if attr.samples(PERF_SAMPLE_WEIGHT_STRUCT) {
         sample.weight &= u64::from(u32::MAX);
     }
-    sample.data_source = attr.samples(PERF_SAMPLE_DATA_SRC).then_some(field(attr, reader, PERF_SAMPLE_DATA_SRC)?);
+    sample.data_source =
+        attr.samples(PERF_SAMPLE_DATA_SRC)
+            .then_some(field(attr, reader, PERF_SAMPLE_DATA_SRC)?);
     field(attr, reader, PERF_SAMPLE_TRANSACTION)?;
     if attr.samples(PERF_SAMPLE_REGS_INTR) {
         registers(reader, attr.regs_intr)?;
     }
     sample.physical = field(attr, reader, PERF_SAMPLE_PHYS_ADDR)?;
-    sample.cgroup = attr.samples(PERF_SAMPLE_CGROUP).then_some(CgroupId(field(attr, reader, PERF_SAMPLE_CGROUP)?));
+    sample.cgroup = attr.samples(PERF_SAMPLE_CGROUP).then_some(CgroupId(field(
+        attr,
+        reader,
+        PERF_SAMPLE_CGROUP,
+    )?));
     Some(sample)
 }
 
@@ -290,8 +333,19 @@ fn mmap<'a>(kind: u32, misc: u32, reader: &mut Reader) -> Option<Record<'a>> {
         return Some(Record::Other);
     }
     let path = OsStr::from_bytes(reader.c_string()).into();
-    let mapping = Mapping { start, end: start.saturating_add(len), offset, path, file, mapped: None };
-    Some(Record::Mmap { pid, mode: CpuMode::of(misc), mapping })
+    let mapping = Mapping {
+        start,
+        end: start.saturating_add(len),
+        offset,
+        path,
+        file,
+        mapped: None,
+    };
+    Some(Record::Mmap {
+        pid,
+        mode: CpuMode::of(misc),
+        mapping,
+    })
 }
 
 /// Parses one whole record, written by an event with this attr. `None` if it is too short for its fields.
@@ -309,24 +363,52 @@ pub fn parse<'a>(attr: &Attr, bytes: &'a [u8]) -> Option<Record<'a>> {
         },
         PERF_RECORD_FORK | PERF_RECORD_EXIT => {
             let (pids, tids) = (Task::read(reader)?, Task::read(reader)?);
-            let (child, parent) = (Task { pid: pids.pid, tid: tids.pid }, Task { pid: pids.tid, tid: tids.tid });
-            if kind == PERF_RECORD_FORK { Record::Fork { child, parent } } else { Record::Exit(child) }
+            let (child, parent) = (
+                Task {
+                    pid: pids.pid,
+                    tid: tids.pid,
+                },
+                Task {
+                    pid: pids.tid,
+                    tid: tids.tid,
+                },
+            );
+            if kind == PERF_RECORD_FORK {
+                Record::Fork { child, parent }
+            } else {
+                Record::Exit(child)
+            }
         }
         PERF_RECORD_LOST => Record::Lost(reader.words(2)?.get(1)?),
         PERF_RECORD_LOST_SAMPLES => Record::LostSamples(reader.u64()?),
         PERF_RECORD_THROTTLE => Record::Throttle,
-        PERF_RECORD_AUX => Record::Aux { offset: reader.u64()?, size: reader.u64()?, flags: reader.u64()? },
+        PERF_RECORD_AUX => Record::Aux {
+            offset: reader.u64()?,
+            size: reader.u64()?,
+            flags: reader.u64()?,
+        },
         PERF_RECORD_SWITCH | PERF_RECORD_SWITCH_CPU_WIDE | PERF_RECORD_ITRACE_START => {
             let Trailer { task, cpu, .. } = trailer(attr, bytes)?;
-            let other = if kind == PERF_RECORD_SWITCH { None } else { Some(Task::read(reader)?) };
+            let other = if kind == PERF_RECORD_SWITCH {
+                None
+            } else {
+                Some(Task::read(reader)?)
+            };
             let (before, running) = match (kind, misc & PERF_RECORD_MISC_SWITCH_OUT != 0) {
                 (PERF_RECORD_ITRACE_START, _) => (other, other),
                 (_, true) => (task, other),
                 (_, false) => (other, task),
             };
-            Record::Switch { cpu, running, before }
+            Record::Switch {
+                cpu,
+                running,
+                before,
+            }
         }
-        PERF_RECORD_CGROUP => Record::Cgroup { id: CgroupId(reader.u64()?), path: reader.c_string() },
+        PERF_RECORD_CGROUP => Record::Cgroup {
+            id: CgroupId(reader.u64()?),
+            path: reader.c_string(),
+        },
         PERF_RECORD_KSYMBOL => Record::KernelSymbol,
         _ => Record::Other,
     })
@@ -338,30 +420,55 @@ mod tests {
 
     fn record(kind: u32, misc: u32, words: &[u64]) -> Vec<u8> {
         let header = u64::from(kind) | u64::from(misc) << 32 | (8 + 8 * words.len() as u64) << 48;
-        [header].iter().chain(words).flat_map(|word| word.to_le_bytes()).collect()
+        [header]
+            .iter()
+            .chain(words)
+            .flat_map(|word| word.to_le_bytes())
+            .collect()
     }
 
     #[test]
     fn fields_after_registers_and_stack_copies_are_found() {
-        let fields =
-            PERF_SAMPLE_IP | PERF_SAMPLE_TIME | PERF_SAMPLE_CALLCHAIN | PERF_SAMPLE_REGS_USER | PERF_SAMPLE_STACK_USER;
-        let attr = Attr { regs_user: 0b101, ..Attr::default() }
-            .sampling(fields | PERF_SAMPLE_WEIGHT_STRUCT | PERF_SAMPLE_CGROUP);
-        let bytes = record(PERF_RECORD_SAMPLE, 1, &[0x40, 99, 1, 0x41, 2, 7, 7, 8, 7, 8, 5 << 32 | 300, 12]);
-        let Some(Record::Sample(sample)) = parse(&attr, &bytes) else { panic!() };
+        let fields = PERF_SAMPLE_IP
+            | PERF_SAMPLE_TIME
+            | PERF_SAMPLE_CALLCHAIN
+            | PERF_SAMPLE_REGS_USER
+            | PERF_SAMPLE_STACK_USER;
+        let attr = Attr {
+            regs_user: 0b101,
+            ..Attr::default()
+        }
+        .sampling(fields | PERF_SAMPLE_WEIGHT_STRUCT | PERF_SAMPLE_CGROUP);
+        let bytes = record(
+            PERF_RECORD_SAMPLE,
+            1,
+            &[0x40, 99, 1, 0x41, 2, 7, 7, 8, 7, 8, 5 << 32 | 300, 12],
+        );
+        let Some(Record::Sample(sample)) = parse(&attr, &bytes) else {
+            panic!()
+        };
         assert_eq!(
             (sample.ip, sample.weight, sample.cgroup, sample.mode),
             (0x40, 300, Some(CgroupId(12)), CpuMode::Kernel)
         );
-        assert_eq!((time(&attr, &bytes), sample.callchain.get(0)), (Some(99), Some(0x41)));
+        assert_eq!(
+            (time(&attr, &bytes), sample.callchain.get(0)),
+            (Some(99), Some(0x41))
+        );
         assert!((0..bytes.len()).all(|cut| parse(&attr, &bytes[..cut]).is_none()));
     }
 
     #[test]
     fn a_preempting_switch_out_names_the_incoming_task() {
-        let attr = Attr::default().with(&[Flag::SampleIdAll]).sampling(PERF_SAMPLE_TID | PERF_SAMPLE_CPU);
+        let attr = Attr::default()
+            .with(&[Flag::SampleIdAll])
+            .sampling(PERF_SAMPLE_TID | PERF_SAMPLE_CPU);
         let misc = PERF_RECORD_MISC_SWITCH_OUT | PERF_RECORD_MISC_SWITCH_OUT_PREEMPT;
-        let bytes = record(PERF_RECORD_SWITCH_CPU_WIDE, misc, &[6 << 32 | 5, 9 << 32 | 9, 3]);
+        let bytes = record(
+            PERF_RECORD_SWITCH_CPU_WIDE,
+            misc,
+            &[6 << 32 | 5, 9 << 32 | 9, 3],
+        );
         assert_eq!(
             parse(&attr, &bytes),
             Some(Record::Switch {
@@ -382,13 +489,35 @@ mod tests {
                 flags: rng.u64(..),
                 ..Attr::default()
             };
-            attr.sample_type &= !u64::from(if rng.bool() { PERF_SAMPLE_ID } else { PERF_SAMPLE_IDENTIFIER });
-            let words: Vec<_> =
-                (0..rng.usize(..40)).map(|_| if rng.u8(..8) == 0 { rng.u64(..) } else { rng.u64(..3) }).collect();
-            let bytes = record(if rng.bool() { PERF_RECORD_SAMPLE } else { rng.u32(..22) }, rng.u16(..).into(), &words);
+            attr.sample_type &= !u64::from(if rng.bool() {
+                PERF_SAMPLE_ID
+            } else {
+                PERF_SAMPLE_IDENTIFIER
+            });
+            let words: Vec<_> = (0..rng.usize(..40))
+                .map(|_| {
+                    if rng.u8(..8) == 0 {
+                        rng.u64(..)
+                    } else {
+                        rng.u64(..3)
+                    }
+                })
+                .collect();
+            let bytes = record(
+                if rng.bool() {
+                    PERF_RECORD_SAMPLE
+                } else {
+                    rng.u32(..22)
+                },
+                rng.u16(..).into(),
+                &words,
+            );
             let (time, id) = (time(&attr, &bytes), id(&attr, &bytes));
             if let Some(Record::Sample(sample)) = parse(&attr, &bytes) {
-                assert_eq!((time.unwrap_or(0), id.unwrap_or(0)), (sample.time, sample.id));
+                assert_eq!(
+                    (time.unwrap_or(0), id.unwrap_or(0)),
+                    (sample.time, sample.id)
+                );
             }
         }
     }

@@ -40,12 +40,20 @@ pub enum Packet {
 pub fn packet(bytes: &[u8]) -> Option<(Packet, usize)> {
     let first = *bytes.first()?;
     let extended = first & 0xFC == 0x20;
-    let (header, skip, high) = if extended { (*bytes.get(1)?, 2, usize::from(first & 3) << 3) } else { (first, 1, 0) };
+    let (header, skip, high) = if extended {
+        (*bytes.get(1)?, 2, usize::from(first & 3) << 3)
+    } else {
+        (first, 1, 0)
+    };
     let index = high | usize::from(header & 7);
     let field = match header {
         0x00 if extended => return Some((Packet::Align(2 << (first & 0xF)), 2)),
-        0xB0..=0xB7 => [Field::Pc, Field::Target, Field::Virtual, Field::Physical].get(index).copied(),
-        0x98..=0x9F => [Field::Total, Field::Issue, Field::Translation].get(index).copied(),
+        0xB0..=0xB7 => [Field::Pc, Field::Target, Field::Virtual, Field::Physical]
+            .get(index)
+            .copied(),
+        0x98..=0x9F => [Field::Total, Field::Issue, Field::Translation]
+            .get(index)
+            .copied(),
         _ if extended => return Some((Packet::Bad, 1)),
         0x00 => return Some((Packet::Padding, 1)),
         0x01 => return Some((Packet::End, 1)),
@@ -57,13 +65,23 @@ pub fn packet(bytes: &[u8]) -> Option<(Packet, usize)> {
         _ => return Some((Packet::Bad, 1)),
     };
     let len = skip + (1 << (header >> 4 & 3));
-    let value =
-        bytes.get(value_start(field, skip)..len)?.iter().rev().fold(0, |value, byte| value << 8 | u64::from(*byte));
-    Some((field.map_or(Packet::Unused, |field| Packet::Value(field, value)), len))
+    let value = bytes
+        .get(value_start(field, skip)..len)?
+        .iter()
+        .rev()
+        .fold(0, |value, byte| value << 8 | u64::from(*byte));
+    Some((
+        field.map_or(Packet::Unused, |field| Packet::Value(field, value)),
+        len,
+    ))
 }
 
 fn value_start(field: Option<Field>, header_len: usize) -> usize {
-    if field == Some(Field::Operation) { 0 } else { header_len }
+    if field == Some(Field::Operation) {
+        0
+    } else {
+        header_len
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -91,13 +109,21 @@ impl Record {
 
     #[inline]
     pub fn pc(&self) -> u64 {
-        self.values[Field::Pc as usize] & ADDRESS_MASK | if self.in_kernel() { !ADDRESS_MASK } else { 0 }
+        self.values[Field::Pc as usize] & ADDRESS_MASK
+            | if self.in_kernel() { !ADDRESS_MASK } else { 0 }
     }
 
     /// Without its tag.
     #[inline]
     pub fn virtual_address(&self) -> Option<u64> {
-        self.get(Field::Virtual).map(|raw| raw & ADDRESS_MASK | if raw >> 52 & 0xF == 0xF { !ADDRESS_MASK } else { 0 })
+        self.get(Field::Virtual).map(|raw| {
+            raw & ADDRESS_MASK
+                | if raw >> 52 & 0xF == 0xF {
+                    !ADDRESS_MASK
+                } else {
+                    0
+                }
+        })
     }
 
     #[inline]
@@ -108,7 +134,8 @@ impl Record {
     /// The class and the payload.
     #[inline]
     pub fn operation(&self) -> Option<(u8, u8)> {
-        self.get(Field::Operation).map(|raw| (raw as u8 & 3, (raw >> 8) as u8))
+        self.get(Field::Operation)
+            .map(|raw| (raw as u8 & 3, (raw >> 8) as u8))
     }
 }
 
@@ -138,7 +165,11 @@ impl Layout {
             let header_len = if window[at] & 0xFC == 0x20 { 2 } else { 1 };
             for (byte, header) in window.iter().enumerate().skip(at).take(header_len) {
                 // Loads and branches differ in the class of the operation, which is read as a value.
-                let mask = if matches!(packet, Packet::Value(Field::Operation, _)) { 0xFC } else { 0xFF };
+                let mask = if matches!(packet, Packet::Value(Field::Operation, _)) {
+                    0xFC
+                } else {
+                    0xFF
+                };
                 layout.mask[byte / 8] |= mask << (byte % 8 * 8);
                 layout.headers[byte / 8] |= (u64::from(*header) & mask) << (byte % 8 * 8);
             }
@@ -162,13 +193,21 @@ impl Layout {
 
     #[inline]
     fn fits(&self, window: &Window) -> bool {
-        let words = window.as_chunks::<8>().0.iter().zip(self.mask).zip(self.headers);
-        words.fold(0, |differs, ((word, mask), headers)| differs | (u64::from_le_bytes(*word) & mask ^ headers)) == 0
+        let words = window
+            .as_chunks::<8>()
+            .0
+            .iter()
+            .zip(self.mask)
+            .zip(self.headers);
+        words.fold(0, |differs, ((word, mask), headers)| {
+            differs | (u64::from_le_bytes(*word) & mask ^ headers)
+        }) == 0
     }
 
     #[inline]
     fn read(&self, window: &Window, record: &mut Record) {
-        let word = |at: usize| u64::from_le_bytes(*window[at % SPAN..].first_chunk().unwrap_or(&[0; 8]));
+        let word =
+            |at: usize| u64::from_le_bytes(*window[at % SPAN..].first_chunk().unwrap_or(&[0; 8]));
         for field in 0..FIELDS {
             record.values[field] = word(self.offsets[field].into()) & self.widths[field];
         }
@@ -197,7 +236,13 @@ impl Decoder {
     /// Drops the unfinished record. The next chunk starts a new one, at this position of the stream.
     pub fn restart(&mut self, position: u64) {
         self.damaged += u64::from(self.begun || self.carried > 0);
-        (self.record, self.begun, self.broken, self.carried, self.skip) = Default::default();
+        (
+            self.record,
+            self.begun,
+            self.broken,
+            self.carried,
+            self.skip,
+        ) = Default::default();
         self.position = position;
     }
 
@@ -208,8 +253,12 @@ impl Decoder {
             if !self.begun && self.carried == 0 && self.skip == 0 {
                 filled += self.fill_by_layouts(bytes, &mut records[filled..]);
             }
-            let Some(slot) = records.get_mut(filled) else { return filled };
-            let Some(record) = self.next_by_packets(bytes) else { return filled };
+            let Some(slot) = records.get_mut(filled) else {
+                return filled;
+            };
+            let Some(record) = self.next_by_packets(bytes) else {
+                return filled;
+            };
             (*slot, filled) = (record, filled + 1);
         }
     }
@@ -218,9 +267,20 @@ impl Decoder {
         let (mut rest, mut filled) = (*bytes, 0);
         while filled < records.len() {
             rest = &rest[rest.iter().take_while(|byte| **byte == 0).count()..];
-            let Some(window) = rest.first_chunk() else { break };
-            let known = self.layouts.iter().take(self.learnt).position(|layout| layout.fits(window));
-            let Some(layout) = known.or_else(|| self.learn(window)).map(|index| self.layouts[index]) else { break };
+            let Some(window) = rest.first_chunk() else {
+                break;
+            };
+            let known = self
+                .layouts
+                .iter()
+                .take(self.learnt)
+                .position(|layout| layout.fits(window));
+            let Some(layout) = known
+                .or_else(|| self.learn(window))
+                .map(|index| self.layouts[index])
+            else {
+                break;
+            };
             while let Some(record) = records.get_mut(filled)
                 && let Some(window) = rest.first_chunk().filter(|window| layout.fits(window))
             {
@@ -292,7 +352,8 @@ impl Decoder {
             }
             self.begun = true;
             if matches!(packet, Packet::End | Packet::Value(Field::Time, _)) {
-                let sound = Some(self.record).filter(|record| !self.broken && record.get(Field::Pc).is_some());
+                let sound = Some(self.record)
+                    .filter(|record| !self.broken && record.get(Field::Pc).is_some());
                 self.begun = sound.is_none();
                 self.restart(self.position);
                 if sound.is_some() {
@@ -310,7 +371,10 @@ mod tests {
     fn decode(stream: &[u8], mut chunk_len: impl FnMut() -> usize) -> (Vec<Record>, u64) {
         let (mut decoder, mut records, mut rest) = (Decoder::default(), Vec::new(), stream);
         let mut batch = [Record::default(); 7];
-        while let Some(mut chunk) = rest.split_off(..chunk_len().min(rest.len())).filter(|chunk| !chunk.is_empty()) {
+        while let Some(mut chunk) = rest
+            .split_off(..chunk_len().min(rest.len()))
+            .filter(|chunk| !chunk.is_empty())
+        {
             while let filled @ 1.. = decoder.fill(&mut chunk, &mut batch) {
                 records.extend(&batch[..filled]);
             }
@@ -322,14 +386,31 @@ mod tests {
 
     #[test]
     fn nothing_carries_over_and_extended_headers_are_read() {
-        let rich = [&PC[..], &[0x20, 0x98, 7, 1, 0x21, 0x98, 9, 9, 0x9E, 5, 5, 0x43, 0, 0x49, 1, 0x65, 42, 0, 0, 0, 1]]
-            .concat();
+        let rich = [
+            &PC[..],
+            &[
+                0x20, 0x98, 7, 1, 0x21, 0x98, 9, 9, 0x9E, 5, 5, 0x43, 0, 0x49, 1, 0x65, 42, 0, 0,
+                0, 1,
+            ],
+        ]
+        .concat();
         let (records, damaged) = decode(&[&rich[..], &PC, &[1]].concat(), || 999);
         let fields = |record: &Record| {
-            (record.get(Field::Total), record.get(Field::DataSource), record.get(Field::Context), record.operation())
+            (
+                record.get(Field::Total),
+                record.get(Field::DataSource),
+                record.get(Field::Context),
+                record.operation(),
+            )
         };
-        assert_eq!((fields(&records[0]), damaged), ((Some(263), Some(0), Some(42), Some((1, 1))), 0));
-        assert_eq!((fields(&records[1]), records[1].pc()), ((None, None, None, None), 0x10));
+        assert_eq!(
+            (fields(&records[0]), damaged),
+            ((Some(263), Some(0), Some(42), Some((1, 1))), 0)
+        );
+        assert_eq!(
+            (fields(&records[1]), records[1].pc()),
+            ((None, None, None, None), 0x10)
+        );
     }
 
     #[test]
@@ -341,10 +422,24 @@ mod tests {
 
     #[test]
     fn damage_costs_only_its_own_record() {
-        let stream = [&PC[..], &[0x06, 1], &PC, &[0x98, 1, 0], &PC, &[0x98, 2, 0, 1]].concat();
+        let stream = [
+            &PC[..],
+            &[0x06, 1],
+            &PC,
+            &[0x98, 1, 0],
+            &PC,
+            &[0x98, 2, 0, 1],
+        ]
+        .concat();
         let (records, damaged) = decode(&stream, || 999);
         assert_eq!(
-            (records.iter().map(|record| record.get(Field::Total)).collect::<Vec<_>>(), damaged),
+            (
+                records
+                    .iter()
+                    .map(|record| record.get(Field::Total))
+                    .collect::<Vec<_>>(),
+                damaged
+            ),
             (vec![Some(2)], 2)
         );
     }
@@ -353,13 +448,42 @@ mod tests {
     fn any_cutting_of_any_stream_gives_the_same_records() {
         let mut rng = fastrand::Rng::with_seed(8);
         let shapes: [&[&[u8]]; 3] = [
-            &[&[0xB0], &[0x49], &[0x52], &[0x98], &[0xB2], &[0x43], &[0x71]],
-            &[&[0x64], &[0x20, 0xB0], &[0x4A], &[0x72], &[0x99], &[0x21, 0xB4], &[0x71]],
-            &[&[0xB0], &[0xB1], &[0xB2], &[0xB3], &[0xB4], &[0x62], &[0x73], &[0x9A], &[0x71]],
+            &[
+                &[0xB0],
+                &[0x49],
+                &[0x52],
+                &[0x98],
+                &[0xB2],
+                &[0x43],
+                &[0x71],
+            ],
+            &[
+                &[0x64],
+                &[0x20, 0xB0],
+                &[0x4A],
+                &[0x72],
+                &[0x99],
+                &[0x21, 0xB4],
+                &[0x71],
+            ],
+            &[
+                &[0xB0],
+                &[0xB1],
+                &[0xB2],
+                &[0xB3],
+                &[0xB4],
+                &[0x62],
+                &[0x73],
+                &[0x9A],
+                &[0x71],
+            ],
         ];
         for round in 0..200 {
             let mut stream = Vec::new();
-            for header in (0..40).flat_map(|_| shapes[rng.usize(..3)]).collect::<Vec<_>>() {
+            for header in (0..40)
+                .flat_map(|_| shapes[rng.usize(..3)])
+                .collect::<Vec<_>>()
+            {
                 stream.extend(*header);
                 (0..1 << (header[header.len() - 1] >> 4 & 3)).for_each(|_| stream.push(rng.u8(..)));
                 stream.resize(stream.len() + usize::from(rng.u8(..30) == 0), 0);

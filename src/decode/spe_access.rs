@@ -35,8 +35,14 @@ const COMMON: Sources = &[
     (0xD, Remote, false),
     (0xE, Dram, false),
 ];
-const AMPERE_ONE: Sources =
-    &[(0x0, Peer, true), (0x3, L3, false), (0x5, Remote, true), (0x7, Dram, false), (0x8, L1, false), (0x9, L2, false)];
+const AMPERE_ONE: Sources = &[
+    (0x0, Peer, true),
+    (0x3, L3, false),
+    (0x5, Remote, true),
+    (0x7, Dram, false),
+    (0x8, L1, false),
+    (0x9, L2, false),
+];
 const HISILICON: Sources = &[
     (0, Peer, true),
     (1, Peer, true),
@@ -58,7 +64,10 @@ const HISILICON: Sources = &[
 const CHIPS: [(u64, &[u64], Sources); 4] = [
     (
         0x41,
-        &[0xD0C, 0xD49, 0xD40, 0xD4F, 0xD84, 0xD4D, 0xD81, 0xD89, 0xD87, 0xD4B, 0xD44, 0xD4C, 0xD4E, 0xD82, 0xD85],
+        &[
+            0xD0C, 0xD49, 0xD40, 0xD4F, 0xD84, 0xD4D, 0xD81, 0xD89, 0xD87, 0xD4B, 0xD44, 0xD4C,
+            0xD4E, 0xD82, 0xD85,
+        ],
         COMMON,
     ),
     (0x4E, &[0x010], COMMON),
@@ -99,13 +108,20 @@ fn level_by_events(op: Op, events: u64) -> Level {
 impl Dialect {
     pub fn new(midr: Option<u64>, counter_bits: Option<u64>) -> Self {
         let chip = midr.and_then(|midr| {
-            CHIPS.iter().find(|chip| chip.0 == midr >> 24 & 0xFF && chip.1.contains(&(midr >> 4 & 0xFFF)))
+            CHIPS
+                .iter()
+                .find(|chip| chip.0 == midr >> 24 & 0xFF && chip.1.contains(&(midr >> 4 & 0xFFF)))
         });
         let mut sources = [None; 32];
         chip.into_iter()
             .flat_map(|chip| chip.2)
-            .for_each(|(source, level, contended)| sources[*source as usize] = Some((*level, *contended)));
-        Self { sources, counter_bits }
+            .for_each(|(source, level, contended)| {
+                sources[*source as usize] = Some((*level, *contended))
+            });
+        Self {
+            sources,
+            counter_bits,
+        }
     }
 
     /// Records of one sort give the same [`Access`], but for the latency's value and the addresses.
@@ -113,9 +129,12 @@ impl Dialect {
     pub fn sort(record: &Record) -> u32 {
         let part = |field| record.get(field).unwrap_or(0) as u32;
         let (events, operation) = (part(Field::Events), part(Field::Operation));
-        let source = record.get(Field::DataSource).map_or(32, |source| (source as u32 & 0xFFFF).min(32));
-        let latency =
-            record.get(Field::Total).map_or(0, |total| 1 + u32::from(total == 0xFFF) + 2 * u32::from(total == 0xFFFF));
+        let source = record
+            .get(Field::DataSource)
+            .map_or(32, |source| (source as u32 & 0xFFFF).min(32));
+        let latency = record.get(Field::Total).map_or(0, |total| {
+            1 + u32::from(total == 0xFFF) + 2 * u32::from(total == 0xFFFF)
+        });
         // The other parts lie in the gaps between the events that matter.
         events & 0xF8_07FF | (operation & 0x103) << 16 | source << 25 | latency << 11
     }
@@ -134,13 +153,15 @@ impl Dialect {
             .get(Field::DataSource)
             .filter(|_| op == Op::Load)
             .and_then(|source| *self.sources.get(source as usize & 0xFFFF)?);
-        let (level, contended) = source.unwrap_or_else(|| (level_by_events(op, events), has(event::SNOOPED)));
+        let (level, contended) =
+            source.unwrap_or_else(|| (level_by_events(op, events), has(event::SNOOPED)));
         let latency = record.get(Field::Total);
         Access {
             op,
             level,
             latency: latency.map(|latency| latency as u32),
-            saturated: latency == Some(0xFFFF) || (latency == Some(0xFFF) && self.counter_bits != Some(16)),
+            saturated: latency == Some(0xFFFF)
+                || (latency == Some(0xFFF) && self.counter_bits != Some(16)),
             tlb_walk: has(event::TLB_WALK),
             llc_miss: has(event::LLC_MISS) || matches!(level, Dram | Remote),
             remote: level == Remote || has(event::REMOTE),
@@ -158,14 +179,32 @@ mod tests {
     use super::*;
 
     fn access(midr: u64, store: u8, events: u64, source: Option<u8>) -> Access {
-        let mut bytes = [&[0xB0][..], &[0; 8], &[0x49, store, 0x98, 0xFF, 0x0F, 0x72], &events.to_le_bytes()].concat();
-        bytes.extend(source.into_iter().flat_map(|source| [0x43, source]).chain([1]));
-        Dialect::new(Some(midr), Some(12)).access(&crate::decode::spe::Decoder::default().next(&mut &*bytes).unwrap())
+        let mut bytes = [
+            &[0xB0][..],
+            &[0; 8],
+            &[0x49, store, 0x98, 0xFF, 0x0F, 0x72],
+            &events.to_le_bytes(),
+        ]
+        .concat();
+        bytes.extend(
+            source
+                .into_iter()
+                .flat_map(|source| [0x43, source])
+                .chain([1]),
+        );
+        Dialect::new(Some(midr), Some(12)).access(
+            &crate::decode::spe::Decoder::default()
+                .next(&mut &*bytes)
+                .unwrap(),
+        )
     }
 
     #[test]
     fn records_of_one_sort_give_one_access() {
-        let (mut rng, dialect) = (fastrand::Rng::with_seed(2), Dialect::new(Some(0x480F_D060), None));
+        let (mut rng, dialect) = (
+            fastrand::Rng::with_seed(2),
+            Dialect::new(Some(0x480F_D060), None),
+        );
         let mut seen = crate::model::Map::default();
         for _ in 0..50_000 {
             let packets = [
@@ -175,21 +214,38 @@ mod tests {
                 (0x63, rng.u64(..40) | rng.u64(..2) << rng.u32(8..20)),
             ];
             let mut bytes = Vec::new();
-            for (header, value) in packets.into_iter().filter(|_| rng.u8(..4) > 0).chain([(0xB0, 0), (0x71, 0)]) {
+            for (header, value) in packets
+                .into_iter()
+                .filter(|_| rng.u8(..4) > 0)
+                .chain([(0xB0, 0), (0x71, 0)])
+            {
                 bytes.extend([&[header], &value.to_le_bytes()[..1 << (header >> 4 & 3)]].concat());
             }
-            let record = crate::decode::spe::Decoder::default().next(&mut &*bytes).unwrap();
+            let record = crate::decode::spe::Decoder::default()
+                .next(&mut &*bytes)
+                .unwrap();
             let access = dialect.access(&record);
-            let access = Access { latency: access.latency.map(|_| 0), ..access };
-            assert_eq!(*seen.entry(Dialect::sort(&record)).or_insert(access), access, "{record:?}");
+            let access = Access {
+                latency: access.latency.map(|_| 0),
+                ..access
+            };
+            assert_eq!(
+                *seen.entry(Dialect::sort(&record)).or_insert(access),
+                access,
+                "{record:?}"
+            );
         }
     }
 
     #[test]
     fn source_zero_depends_on_the_chip() {
-        let levels = [0x410F_D0C0, 0xC00F_AC40, 0x480F_D060, 0x481F_D010].map(|midr| access(midr, 0, 0, Some(0)).level);
+        let levels = [0x410F_D0C0, 0xC00F_AC40, 0x480F_D060, 0x481F_D010]
+            .map(|midr| access(midr, 0, 0, Some(0)).level);
         assert_eq!(levels, [L1, Peer, Peer, Unknown]);
-        assert!(access(0x480F_D060, 0, 0, Some(3)).contended && access(0x480F_D060, 0, 0, Some(3)).saturated);
+        assert!(
+            access(0x480F_D060, 0, 0, Some(3)).contended
+                && access(0x480F_D060, 0, 0, Some(3)).saturated
+        );
     }
 
     #[test]
@@ -206,8 +262,16 @@ mod tests {
             (1, L1D_ACCESS, L1),
             (1, L1D_ACCESS | LLC_ACCESS, L3),
         ] {
-            assert_eq!(access(0x410F_D0C0, store, events, None).level, level, "{events:#x}");
+            assert_eq!(
+                access(0x410F_D0C0, store, events, None).level,
+                level,
+                "{events:#x}"
+            );
         }
-        assert_eq!(access(0x410F_D0C0, 1, LLC_MISS, Some(0)).level, Dram, "a store's data source means nothing");
+        assert_eq!(
+            access(0x410F_D0C0, 1, LLC_MISS, Some(0)).level,
+            Dram,
+            "a store's data source means nothing"
+        );
     }
 }

@@ -12,8 +12,11 @@ pub struct TimeConversion {
 impl TimeConversion {
     #[inline]
     pub fn nanoseconds(&self, ticks: u64) -> u64 {
-        let ticks = self.short.map_or(ticks, |(base, mask)| base.wrapping_add(ticks.wrapping_sub(base) & mask));
-        self.zero.wrapping_add(((u128::from(ticks) * u128::from(self.mult)) >> (self.shift & 63)) as u64)
+        let ticks = self.short.map_or(ticks, |(base, mask)| {
+            base.wrapping_add(ticks.wrapping_sub(base) & mask)
+        });
+        self.zero
+            .wrapping_add(((u128::from(ticks) * u128::from(self.mult)) >> (self.shift & 63)) as u64)
     }
 }
 
@@ -23,9 +26,17 @@ mod tests {
 
     #[test]
     fn a_short_counter_is_extended_past_its_wrap() {
-        let at_25_mhz = TimeConversion { shift: 21, mult: 40 << 21, zero: 7, short: None };
+        let at_25_mhz = TimeConversion {
+            shift: 21,
+            mult: 40 << 21,
+            zero: 7,
+            short: None,
+        };
         assert_eq!(at_25_mhz.nanoseconds(1 << 50), (40 << 50) + 7);
-        let short = TimeConversion { short: Some((0xfff0, 0xffff)), ..at_25_mhz };
+        let short = TimeConversion {
+            short: Some((0xfff0, 0xffff)),
+            ..at_25_mhz
+        };
         assert_eq!(short.nanoseconds(0x10), 0x10010 * 40 + 7);
     }
 }

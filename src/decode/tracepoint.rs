@@ -32,14 +32,27 @@ pub struct Format {
 
 /// One line such as `field:pid_t pid; offset:24; size:4; signed:1;`.
 fn field(line: &str) -> Option<(String, Field)> {
-    let part = |key| line.split(';').find_map(|part| part.trim().strip_prefix(key));
+    let part = |key| {
+        line.split(';')
+            .find_map(|part| part.trim().strip_prefix(key))
+    };
     let name = part("field:")?.rsplit(' ').next()?.split('[').next()?;
-    Some((name.to_owned(), Field { offset: part("offset:")?.parse().ok()?, size: part("size:")?.parse().ok()? }))
+    Some((
+        name.to_owned(),
+        Field {
+            offset: part("offset:")?.parse().ok()?,
+            size: part("size:")?.parse().ok()?,
+        },
+    ))
 }
 
 impl Format {
     pub fn parse(text: &str) -> Option<Self> {
-        let value = |key| text.lines().find_map(|line| line.strip_prefix(key)).map(str::trim);
+        let value = |key| {
+            text.lines()
+                .find_map(|line| line.strip_prefix(key))
+                .map(str::trim)
+        };
         Some(Self {
             id: value("ID:")?.parse().ok()?,
             name: value("name:")?.to_owned(),
@@ -48,7 +61,10 @@ impl Format {
     }
 
     pub fn field(&self, name: &str) -> Option<Field> {
-        self.fields.iter().find(|field| field.0 == name).map(|field| field.1)
+        self.fields
+            .iter()
+            .find(|field| field.0 == name)
+            .map(|field| field.1)
     }
 }
 
@@ -94,16 +110,33 @@ mod tests {
                     \tfield:__data_loc char[] comm;\toffset:4;\tsize:4;\n\tfield:pid_t pid;\toffset:9;\tsize:2;\n";
         let format = Format::parse(text).unwrap();
         let read = |name| format.field(name)?.read(&[1, 0, 0, 0, 2, 0, 0, 0, 9, 3, 1]);
-        assert_eq!((format.id, read("pid"), read("comm"), read("prio")), (7, Some(259), Some(2), None));
+        assert_eq!(
+            (format.id, read("pid"), read("comm"), read("prio")),
+            (7, Some(259), Some(2), None)
+        );
     }
 
     #[test]
     fn no_field_reaches_past_the_data() {
-        let pieces =
-            &["field:int x;", "offset:", "size:", "8", "4", ";", "\n", "99999999999999999999", "offset:6;", "size:4;"];
+        let pieces = &[
+            "field:int x;",
+            "offset:",
+            "size:",
+            "8",
+            "4",
+            ";",
+            "\n",
+            "99999999999999999999",
+            "offset:6;",
+            "size:4;",
+        ];
         for text in crate::syntax::jumbles(pieces) {
-            let field = Format::parse(&format!("name: a\nID: 1\n{text}")).unwrap().field("x");
-            assert!(field.is_none_or(|field| field.read(&[0; 8]).is_none() || field.offset + field.size <= 8));
+            let field = Format::parse(&format!("name: a\nID: 1\n{text}"))
+                .unwrap()
+                .field("x");
+            assert!(field.is_none_or(
+                |field| field.read(&[0; 8]).is_none() || field.offset + field.size <= 8
+            ));
         }
     }
 }

@@ -33,13 +33,19 @@ struct ChipRow {
 impl ChipRow {
     fn matches(&self, chip: Chip) -> bool {
         match chip {
-            Chip::Arm { implementer, part, revision } => {
-                self.arm.contains(&(implementer, part)) && self.max_revision.is_none_or(|max| revision <= max)
+            Chip::Arm {
+                implementer,
+                part,
+                revision,
+            } => {
+                self.arm.contains(&(implementer, part))
+                    && self.max_revision.is_none_or(|max| revision <= max)
             }
             Chip::Intel { family, model } => family == 6 && self.intel.contains(&model),
-            Chip::Amd { family, model } => {
-                self.amd.iter().any(|row| row.0 == family && (row.1..=row.2).contains(&model))
-            }
+            Chip::Amd { family, model } => self
+                .amd
+                .iter()
+                .any(|row| row.0 == family && (row.1..=row.2).contains(&model)),
             Chip::Unknown => false,
         }
     }
@@ -68,26 +74,52 @@ impl Preset {
     pub fn recipe(self, chip: Chip) -> Result<Recipe, Problem> {
         let table: Table = parse_yaml(include_str!("presets.yaml"))
             .map_err(|error| Problem::new(State::Failed, error, "report this bug"))?;
-        let fitting = table.presets.into_iter().filter(|row| row.preset == self).find_map(|row| {
-            let only_pmu = match &row.chips {
-                Some(names) => {
-                    names.iter().filter_map(|name| table.chips.get(name)).find(|row| row.matches(chip))?.pmu.clone()
-                }
-                None => None,
-            };
-            Some(Recipe { events: row.events, derived: row.derived, only_pmu })
-        });
+        let fitting = table
+            .presets
+            .into_iter()
+            .filter(|row| row.preset == self)
+            .find_map(|row| {
+                let only_pmu = match &row.chips {
+                    Some(names) => names
+                        .iter()
+                        .filter_map(|name| table.chips.get(name))
+                        .find(|row| row.matches(chip))?
+                        .pmu
+                        .clone(),
+                    None => None,
+                };
+                Some(Recipe {
+                    events: row.events,
+                    derived: row.derived,
+                    only_pmu,
+                })
+            });
         let remedy = "give this chip's events and formulas in a group of your own";
         fitting.ok_or_else(|| {
-            Problem::unsupported(format!("the preset {} has no events for this CPU model", self.word()), remedy)
+            Problem::unsupported(
+                format!(
+                    "the preset {} has no events for this CPU model",
+                    self.word()
+                ),
+                remedy,
+            )
         })
     }
 }
 
 pub fn recipe(group: &Group, chip: Chip) -> Result<Recipe, Problem> {
-    let mut recipe = group.preset.map_or(Ok(Recipe::default()), |preset| preset.recipe(chip))?;
-    recipe.events.extend(group.events.iter().map(|event| event.value.clone()));
-    recipe.derived.extend(group.derived.iter().map(|(name, formula)| (name.0.clone(), formula.value.clone())));
+    let mut recipe = group
+        .preset
+        .map_or(Ok(Recipe::default()), |preset| preset.recipe(chip))?;
+    recipe
+        .events
+        .extend(group.events.iter().map(|event| event.value.clone()));
+    recipe.derived.extend(
+        group
+            .derived
+            .iter()
+            .map(|(name, formula)| (name.0.clone(), formula.value.clone())),
+    );
     Ok(recipe)
 }
 
@@ -99,11 +131,31 @@ mod tests {
     fn every_row_names_known_chips_and_uses_only_its_own_events() {
         let table: Table = parse_yaml(include_str!("presets.yaml")).unwrap();
         for row in &table.presets {
-            assert!(row.chips.iter().flatten().all(|chip| table.chips.contains_key(chip)), "{:?}", row.chips);
-            for input in row.derived.values().flat_map(Formula::inputs).filter(|input| *input != Formula::DURATION) {
-                assert!(row.events.iter().any(|event| event.label == input), "{input} in {:?}", row.chips);
+            assert!(
+                row.chips
+                    .iter()
+                    .flatten()
+                    .all(|chip| table.chips.contains_key(chip)),
+                "{:?}",
+                row.chips
+            );
+            for input in row
+                .derived
+                .values()
+                .flat_map(Formula::inputs)
+                .filter(|input| *input != Formula::DURATION)
+            {
+                assert!(
+                    row.events.iter().any(|event| event.label == input),
+                    "{input} in {:?}",
+                    row.chips
+                );
             }
         }
-        assert!(Preset::ALL.iter().all(|preset| table.presets.iter().any(|row| row.preset == *preset)));
+        assert!(
+            Preset::ALL
+                .iter()
+                .all(|preset| table.presets.iter().any(|row| row.preset == *preset))
+        );
     }
 }

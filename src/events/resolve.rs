@@ -60,25 +60,40 @@ pub struct Resolver<'a> {
 }
 
 fn hint<S: AsRef<str>>(word: &str, candidates: impl IntoIterator<Item = S>) -> String {
-    nearest(word, candidates).map_or(SEE_LIST.into(), |name| format!("did you mean {}?", name.as_ref()))
+    nearest(word, candidates).map_or(SEE_LIST.into(), |name| {
+        format!("did you mean {}?", name.as_ref())
+    })
 }
 
 /// As in perf, `imc` also finds `uncore_imc_0`. Free-running PMUs count the same traffic again, so they need naming.
 fn pmu_matches(pattern: &str, name: &str) -> bool {
-    let numbered = name.trim_end_matches(|c: char| c.is_ascii_digit()).trim_end_matches('_');
+    let numbered = name
+        .trim_end_matches(|c: char| c.is_ascii_digit())
+        .trim_end_matches('_');
     let glob = NameGlob::new(pattern);
-    let matches =
-        |name: &str| glob.matches(name) || name.strip_prefix("uncore_").is_some_and(|name| glob.matches(name));
-    (matches(name) || matches(numbered)) && (!name.contains("free_running") || pattern.contains("free"))
+    let matches = |name: &str| {
+        glob.matches(name)
+            || name
+                .strip_prefix("uncore_")
+                .is_some_and(|name| glob.matches(name))
+    };
+    (matches(name) || matches(numbered))
+        && (!name.contains("free_running") || pattern.contains("free"))
 }
 
 impl<'a> Resolver<'a> {
     pub fn new(host: &'a Host, files: &'a [PathBuf]) -> Self {
-        Self { host, pmus: host.pmus(), files, vendor: OnceCell::new() }
+        Self {
+            host,
+            pmus: host.pmus(),
+            files,
+            vendor: OnceCell::new(),
+        }
     }
 
     fn vendor(&self) -> &Vendor {
-        self.vendor.get_or_init(|| Vendor::load(self.files, self.host.machine.chip))
+        self.vendor
+            .get_or_init(|| Vendor::load(self.files, self.host.machine.chip))
     }
 
     fn cores(&self) -> impl Iterator<Item = &Pmu> {
@@ -91,59 +106,105 @@ impl<'a> Resolver<'a> {
 
     fn on(&self, pmu: &Pmu, attr: Attr) -> Resolved {
         let home = match (&pmu.cpus, &pmu.cpumask) {
-            (Some(cpus), _) if self.hybrid() => Home::Cores { pmu: pmu.name.clone(), cpus: cpus.clone() },
-            (None, Some(cpus)) => Home::Uncore { pmu: pmu.name.clone(), cpus: cpus.clone() },
+            (Some(cpus), _) if self.hybrid() => Home::Cores {
+                pmu: pmu.name.clone(),
+                cpus: cpus.clone(),
+            },
+            (None, Some(cpus)) => Home::Uncore {
+                pmu: pmu.name.clone(),
+                cpus: cpus.clone(),
+            },
             _ => Home::Anywhere,
         };
-        Resolved { attr, scale: 1.0, home }
+        Resolved {
+            attr,
+            scale: 1.0,
+            home,
+        }
     }
 
     /// One attr for each PMU that counts the event.
     pub fn resolve(&self, spec: &EventSpec) -> Result<Vec<Resolved>, Problem> {
-        let anywhere = |attr| vec![Resolved { attr, scale: 1.0, home: Home::Anywhere }];
+        let anywhere = |attr| {
+            vec![Resolved {
+                attr,
+                scale: 1.0,
+                home: Home::Anywhere,
+            }]
+        };
         let mut found = match &spec.body {
-            Body::Generic { pmu, config } if *pmu != PERF_TYPE_SOFTWARE && self.hybrid() => {
-                self.cores().map(|core| self.on(core, Attr::new(*pmu, config | u64::from(core.kind) << 32))).collect()
-            }
+            Body::Generic { pmu, config } if *pmu != PERF_TYPE_SOFTWARE && self.hybrid() => self
+                .cores()
+                .map(|core| self.on(core, Attr::new(*pmu, config | u64::from(core.kind) << 32)))
+                .collect(),
             Body::Generic { pmu, config } => anywhere(Attr::new(*pmu, *config)),
-            Body::Raw(config) if self.cores().count() == 0 => anywhere(Attr::new(PERF_TYPE_RAW, *config)),
-            Body::Raw(config) => self.on_each(self.cores(), &[Term { key: "config".into(), value: Some(*config) }])?,
+            Body::Raw(config) if self.cores().count() == 0 => {
+                anywhere(Attr::new(PERF_TYPE_RAW, *config))
+            }
+            Body::Raw(config) => self.on_each(
+                self.cores(),
+                &[Term {
+                    key: "config".into(),
+                    value: Some(*config),
+                }],
+            )?,
             Body::Tracepoint { system, name } => anywhere(self.tracepoint(system, name)?),
             Body::Pmu { pmu, terms } => self.on_matching(pmu, terms)?,
             Body::Named(name) => self.named(name)?,
         };
-        found.iter_mut().for_each(|resolved| resolved.attr = spec.modifiers.apply(resolved.attr));
+        found
+            .iter_mut()
+            .for_each(|resolved| resolved.attr = spec.modifiers.apply(resolved.attr));
         Ok(found)
     }
 
     pub fn tracepoint(&self, system: &str, name: &str) -> Result<Attr, Problem> {
-        let remedy =
-            "mount it with `mount -t tracefs tracefs /sys/kernel/tracing`, and in a container mount that folder too";
-        let events = self
-            .host
-            .tracepoints()
-            .ok_or_else(|| Problem::unsupported("tracefs is not mounted, or not readable", remedy))?;
+        let remedy = "mount it with `mount -t tracefs tracefs /sys/kernel/tracing`, and in a container mount that folder too";
+        let events = self.host.tracepoints().ok_or_else(|| {
+            Problem::unsupported("tracefs is not mounted, or not readable", remedy)
+        })?;
         let id = std::fs::read_to_string(events.join(system).join(name).join("id"))
             .ok()
             .and_then(|id| id.trim().parse().ok());
-        id.map(|id| Attr::new(PERF_TYPE_TRACEPOINT, id)).ok_or_else(|| {
-            let whole = format!("{system}:{name}");
-            Problem::unsupported(
-                format!("this kernel has no tracepoint {whole}"),
-                hint(&whole, self.host.tracepoint_names()),
-            )
-        })
+        id.map(|id| Attr::new(PERF_TYPE_TRACEPOINT, id))
+            .ok_or_else(|| {
+                let whole = format!("{system}:{name}");
+                Problem::unsupported(
+                    format!("this kernel has no tracepoint {whole}"),
+                    hint(&whole, self.host.tracepoint_names()),
+                )
+            })
     }
 
     fn named(&self, name: &str) -> Result<Vec<Resolved>, Problem> {
-        let with_alias = |core| self.pmus.iter().filter(move |pmu| pmu.is_core() == core && pmu.alias(name).is_some());
-        if let Some(core) = [true, false].into_iter().find(|core| with_alias(*core).next().is_some()) {
-            return self.on_each(with_alias(core), &[Term { key: name.to_owned(), value: None }]);
+        let with_alias = |core| {
+            self.pmus
+                .iter()
+                .filter(move |pmu| pmu.is_core() == core && pmu.alias(name).is_some())
+        };
+        if let Some(core) = [true, false]
+            .into_iter()
+            .find(|core| with_alias(*core).next().is_some())
+        {
+            return self.on_each(
+                with_alias(core),
+                &[Term {
+                    key: name.to_owned(),
+                    value: None,
+                }],
+            );
         }
         match self.vendor().get(name)? {
             Some((pmu, terms)) => self.on_matching(pmu, terms),
             None => {
-                let bare = |entry: Entry| entry.name.split('/').nth(1).unwrap_or(&entry.name).to_owned();
+                let bare = |entry: Entry| {
+                    entry
+                        .name
+                        .split('/')
+                        .nth(1)
+                        .unwrap_or(&entry.name)
+                        .to_owned()
+                };
                 Err(Problem::unsupported(
                     "no event has this name here",
                     hint(name, self.entries().into_iter().map(bare)),
@@ -154,7 +215,13 @@ impl<'a> Resolver<'a> {
 
     /// `cpu` stands for the core PMUs, whatever their names.
     fn on_matching(&self, pattern: &str, terms: &[Term]) -> Result<Vec<Resolved>, Problem> {
-        let chosen = |pmu: &&Pmu| if pattern == "cpu" { pmu.is_core() } else { pmu_matches(pattern, &pmu.name) };
+        let chosen = |pmu: &&Pmu| {
+            if pattern == "cpu" {
+                pmu.is_core()
+            } else {
+                pmu_matches(pattern, &pmu.name)
+            }
+        };
         if !self.pmus.iter().any(|pmu| chosen(&pmu)) {
             return Err(Problem::unsupported(
                 format!("this host has no PMU {pattern}"),
@@ -165,7 +232,11 @@ impl<'a> Resolver<'a> {
     }
 
     /// The PMUs that lack the event are left out, unless all do.
-    fn on_each<'p>(&self, pmus: impl Iterator<Item = &'p Pmu>, terms: &[Term]) -> Result<Vec<Resolved>, Problem> {
+    fn on_each<'p>(
+        &self,
+        pmus: impl Iterator<Item = &'p Pmu>,
+        terms: &[Term],
+    ) -> Result<Vec<Resolved>, Problem> {
         let results: Vec<_> = pmus.map(|pmu| self.encode(pmu, terms)).collect();
         if results.iter().any(Result::is_ok) {
             Ok(results.into_iter().flatten().collect())
@@ -184,12 +255,20 @@ impl<'a> Resolver<'a> {
             for term in alias.as_deref().unwrap_or(std::slice::from_ref(term)) {
                 // An alias may suggest a sampling period, which is no part of the event.
                 if term.key != "period" {
-                    pmu.set(&mut resolved.attr.config, &term.key, term.value.unwrap_or(1)).map_err(|cause| {
+                    pmu.set(
+                        &mut resolved.attr.config,
+                        &term.key,
+                        term.value.unwrap_or(1),
+                    )
+                    .map_err(|cause| {
                         Problem::unsupported(
                             cause,
                             hint(
                                 &term.key,
-                                pmu.fields().into_iter().chain(pmu.aliases()).filter(|name| *name != term.key),
+                                pmu.fields()
+                                    .into_iter()
+                                    .chain(pmu.aliases())
+                                    .filter(|name| *name != term.key),
                             ),
                         )
                     })?;
@@ -207,8 +286,10 @@ impl<'a> Resolver<'a> {
 
     /// An Arm core opens any code, but lists in sysfs which of the common ones (1 to 0x3f) it really counts.
     fn known_missing(&self, pmu: &Pmu, code: u64) -> bool {
-        let has_code =
-            |alias: &String| pmu.alias(alias).is_some_and(|terms| terms.iter().any(|term| term.value == Some(code)));
+        let has_code = |alias: &String| {
+            pmu.alias(alias)
+                .is_some_and(|terms| terms.iter().any(|term| term.value == Some(code)))
+        };
         matches!(self.host.machine.chip, Chip::Arm { .. })
             && pmu.is_core()
             && (1..0x40).contains(&code)
@@ -217,17 +298,41 @@ impl<'a> Resolver<'a> {
 
     /// The generic names, whether or not they work here, and all that sysfs, tracefs and the vendor files name.
     pub fn entries(&self) -> Vec<Entry> {
-        let entry = |name, origin| Entry { name, origin, unit: None };
-        let generic = generic_events()
-            .map(|(name, pmu, _)| entry(name, if pmu == PERF_TYPE_SOFTWARE { "software" } else { "hardware" }));
-        let aliases = self.pmus.iter().flat_map(|pmu| {
-            pmu.aliases()
-                .into_iter()
-                .map(|alias| Entry { unit: pmu.unit(&alias), ..entry(format!("{}/{alias}/", pmu.name), "pmu") })
+        let entry = |name, origin| Entry {
+            name,
+            origin,
+            unit: None,
+        };
+        let generic = generic_events().map(|(name, pmu, _)| {
+            entry(
+                name,
+                if pmu == PERF_TYPE_SOFTWARE {
+                    "software"
+                } else {
+                    "hardware"
+                },
+            )
         });
-        let vendor = self.vendor().names().map(|name| entry(name.to_owned(), "vendor"));
-        let tracepoints = self.host.tracepoint_names().into_iter().map(|name| entry(name, "tracepoint"));
-        generic.chain(aliases).chain(vendor).chain(tracepoints).collect()
+        let aliases = self.pmus.iter().flat_map(|pmu| {
+            pmu.aliases().into_iter().map(|alias| Entry {
+                unit: pmu.unit(&alias),
+                ..entry(format!("{}/{alias}/", pmu.name), "pmu")
+            })
+        });
+        let vendor = self
+            .vendor()
+            .names()
+            .map(|name| entry(name.to_owned(), "vendor"));
+        let tracepoints = self
+            .host
+            .tracepoint_names()
+            .into_iter()
+            .map(|name| entry(name, "tracepoint"));
+        generic
+            .chain(aliases)
+            .chain(vendor)
+            .chain(tracepoints)
+            .collect()
     }
 
     /// What is wrong with the vendor files.

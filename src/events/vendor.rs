@@ -61,34 +61,67 @@ impl IntelEvent {
     fn encoding(&self) -> Option<Encoding> {
         // Where two counters can count an event, a field lists a value for each.
         let first = |field: &str| field.split(',').next().and_then(number).unwrap_or(0);
-        let (event, umask) =
-            match (&self.unit, first(&self.event_code), first(&self.u_mask), self.counter_type.as_str()) {
-                (_, _, _, "FREERUN") => return None,
-                (Some(_), _, _, "FIXED") => (0xff, 0),
-                // The files give the first two fixed counters codes that only some kernels take.
-                (None, 0, 1, _) if !self.event_name.contains("PREC") => (0xc0, 0),
-                (None, 0, 2, _) => (0x3c, 0),
-                (_, event, umask, _) => (event | first(&self.ext_sel) << 8, umask),
-            };
+        let (event, umask) = match (
+            &self.unit,
+            first(&self.event_code),
+            first(&self.u_mask),
+            self.counter_type.as_str(),
+        ) {
+            (_, _, _, "FREERUN") => return None,
+            (Some(_), _, _, "FIXED") => (0xff, 0),
+            // The files give the first two fixed counters codes that only some kernels take.
+            (None, 0, 1, _) if !self.event_name.contains("PREC") => (0xc0, 0),
+            (None, 0, 2, _) => (0x3c, 0),
+            (_, event, umask, _) => (event | first(&self.ext_sel) << 8, umask),
+        };
         // An I/O event's extension repeats its port and function masks.
-        let extension = if first(&self.port_mask) | first(&self.fc_mask) == 0 { first(&self.u_mask_ext) } else { 0 };
+        let extension = if first(&self.port_mask) | first(&self.fc_mask) == 0 {
+            first(&self.u_mask_ext)
+        } else {
+            0
+        };
         let fields = [
             ("event", event),
             ("umask", umask | extension << 8),
-            (if self.unit.is_some() { "thresh" } else { "cmask" }, first(&self.counter_mask)),
+            (
+                if self.unit.is_some() {
+                    "thresh"
+                } else {
+                    "cmask"
+                },
+                first(&self.counter_mask),
+            ),
             ("inv", first(&self.invert)),
             ("edge", first(&self.edge_detect)),
             ("any", first(&self.any_thread)),
             ("ch_mask", first(&self.port_mask)),
             ("fc_mask", first(&self.fc_mask)),
-            ("config1", if first(&self.msr_index) == 0 { 0 } else { first(&self.msr_value) }),
+            (
+                "config1",
+                if first(&self.msr_index) == 0 {
+                    0
+                } else {
+                    first(&self.msr_value)
+                },
+            ),
         ];
         let terms = fields
             .iter()
             .filter(|field| field.1 != 0)
-            .map(|(key, value)| Term { key: (*key).into(), value: Some(*value) });
-        let unit = self.unit.as_ref().map(|unit| unit.split(' ').next().unwrap_or_default().to_lowercase());
-        Some((unit.map_or("cpu".into(), |unit| format!("uncore_{}", unit.replace("cbo", "cbox"))), terms.collect()))
+            .map(|(key, value)| Term {
+                key: (*key).into(),
+                value: Some(*value),
+            });
+        let unit = self
+            .unit
+            .as_ref()
+            .map(|unit| unit.split(' ').next().unwrap_or_default().to_lowercase());
+        Some((
+            unit.map_or("cpu".into(), |unit| {
+                format!("uncore_{}", unit.replace("cbo", "cbox"))
+            }),
+            terms.collect(),
+        ))
     }
 }
 
@@ -102,22 +135,39 @@ pub struct Vendor {
 /// The events of a file, or none if it is for another chip, so that one config serves a mixed fleet.
 fn read(path: &Path, chip: Chip) -> anyhow::Result<Vec<(String, Encoding)>> {
     let mut text = String::new();
-    let len = std::fs::File::open(path)?.take(MAX_BYTES + 1).read_to_string(&mut text)?;
-    anyhow::ensure!(len as u64 <= MAX_BYTES, "it is larger than the limit of 32 MiB");
+    let len = std::fs::File::open(path)?
+        .take(MAX_BYTES + 1)
+        .read_to_string(&mut text)?;
+    anyhow::ensure!(
+        len as u64 <= MAX_BYTES,
+        "it is larger than the limit of 32 MiB"
+    );
     let file: File = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
     let for_part = |part: u16| {
-        file.product_configuration.as_ref().is_none_or(|product| number(&product.part_num) == Some(part.into()))
+        file.product_configuration
+            .as_ref()
+            .is_none_or(|product| number(&product.part_num) == Some(part.into()))
     };
     Ok(match (file.intel, file.arm, chip) {
         (None, None, _) => anyhow::bail!("it has no list of events"),
-        (Some(events), _, Chip::Intel { .. }) => {
-            events.iter().filter_map(|event| Some((event.event_name.clone(), event.encoding()?))).collect()
-        }
+        (Some(events), _, Chip::Intel { .. }) => events
+            .iter()
+            .filter_map(|event| Some((event.event_name.clone(), event.encoding()?)))
+            .collect(),
         (_, Some(events), Chip::Arm { part, .. }) if for_part(part) => {
             let encoding = |event: ArmEvent| {
-                Some(("cpu".into(), vec![Term { key: "event".into(), value: Some(number(&event.code?)?) }]))
+                Some((
+                    "cpu".into(),
+                    vec![Term {
+                        key: "event".into(),
+                        value: Some(number(&event.code?)?),
+                    }],
+                ))
             };
-            events.into_iter().filter_map(|(name, event)| Some((name, encoding(event)?))).collect()
+            events
+                .into_iter()
+                .filter_map(|(name, event)| Some((name, encoding(event)?)))
+                .collect()
         }
         _ => Vec::new(),
     })
@@ -133,7 +183,10 @@ impl Vendor {
                 Vec::new()
             });
             for (name, encoding) in events {
-                let known = vendor.events.entry(name.to_uppercase()).or_insert_with(|| Some(encoding.clone()));
+                let known = vendor
+                    .events
+                    .entry(name.to_uppercase())
+                    .or_insert_with(|| Some(encoding.clone()));
                 known.take_if(|known| *known != encoding);
             }
         }

@@ -12,12 +12,26 @@ pub fn encode(profiles: &[Arc<Profile>], cgroup: &str) -> String {
         let by_samples = matches!(profile.weight.0, "cpu" | "cycles" | "events");
         for row in profile.rows_of(cgroup) {
             let root = (profiles.len() > 1).then_some(&profile.session);
-            let names = root.into_iter().chain(row.stack.iter().rev().map(|frame| &profile.function(*frame).name));
+            let names = root.into_iter().chain(
+                row.stack
+                    .iter()
+                    .rev()
+                    .map(|frame| &profile.function(*frame).name),
+            );
             let total = stacks
-                .entry(names.map(|name| printable(name).replace(';', ":")).collect::<Vec<_>>().join(";"))
+                .entry(
+                    names
+                        .map(|name| printable(name).replace(';', ":"))
+                        .collect::<Vec<_>>()
+                        .join(";"),
+                )
                 .or_default();
             *total = total.saturating_add(if by_samples { row.samples } else { row.weight });
         }
     }
-    stacks.iter().filter(|(_, weight)| **weight > 0).map(|(stack, weight)| format!("{stack} {weight}\n")).collect()
+    stacks
+        .iter()
+        .filter(|(_, weight)| **weight > 0)
+        .map(|(stack, weight)| format!("{stack} {weight}\n"))
+        .collect()
 }

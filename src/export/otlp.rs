@@ -42,20 +42,28 @@ struct Entry {
 
 impl Entry {
     fn is_stale_marker(&self) -> bool {
-        self.ended && self.delivered.as_ref().is_some_and(|(value, _)| *value == self.value)
+        self.ended
+            && self
+                .delivered
+                .as_ref()
+                .is_some_and(|(value, _)| *value == self.value)
     }
 }
 
 fn attribute(key: &str, value: &str) -> KeyValue {
     KeyValue {
         key: key.into(),
-        value: Some(AnyValue { value: Some(any_value::Value::StringValue(value.into())) }),
+        value: Some(AnyValue {
+            value: Some(any_value::Value::StringValue(value.into())),
+        }),
         ..KeyValue::default()
     }
 }
 
 fn nanoseconds(time: SystemTime) -> u64 {
-    time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_nanos() as u64
+    time.duration_since(SystemTime::UNIX_EPOCH)
+        .unwrap_or_default()
+        .as_nanos() as u64
 }
 
 /// The standard detectors' attributes, among them `OTEL_SERVICE_NAME` and `OTEL_RESOURCE_ATTRIBUTES`, over the agent's own.
@@ -65,8 +73,10 @@ fn resource(instance: &str) -> Resource {
         ("service.version", env!("CARGO_PKG_VERSION")),
         ("service.instance.id", instance),
     ];
-    let mut all: std::collections::BTreeMap<_, _> =
-        own.into_iter().map(|(key, value)| (key.to_owned(), value.to_owned())).collect();
+    let mut all: std::collections::BTreeMap<_, _> = own
+        .into_iter()
+        .map(|(key, value)| (key.to_owned(), value.to_owned()))
+        .collect();
     let detected = opentelemetry_sdk::Resource::builder().build();
     all.extend(
         detected
@@ -74,7 +84,13 @@ fn resource(instance: &str) -> Resource {
             .map(|(key, value)| (key.to_string(), value.to_string()))
             .filter(|(_, value)| !value.starts_with("unknown_service")),
     );
-    Resource { attributes: all.iter().map(|(key, value)| attribute(key, value)).collect(), ..Resource::default() }
+    Resource {
+        attributes: all
+            .iter()
+            .map(|(key, value)| attribute(key, value))
+            .collect(),
+        ..Resource::default()
+    }
 }
 
 pub struct Encoder {
@@ -99,11 +115,20 @@ impl Encoder {
     /// Takes on a snapshot. Returns the series to send, by family, and how many that ended were given up.
     pub fn update(&mut self, snapshot: &Snapshot) -> (Vec<Key>, u64) {
         (self.labels, self.time) = (snapshot.labels.clone(), snapshot.time);
-        self.series.values_mut().for_each(|entry| entry.ended = true);
+        self.series
+            .values_mut()
+            .for_each(|entry| entry.ended = true);
         for (owner, series) in snapshot.series() {
-            let key = (series.family, series.labels.clone(), owner.map(|owner| owner.labels.clone()));
-            let delivered =
-                self.series.remove(&key).filter(|old| old.start == series.start).and_then(|old| old.delivered);
+            let key = (
+                series.family,
+                series.labels.clone(),
+                owner.map(|owner| owner.labels.clone()),
+            );
+            let delivered = self
+                .series
+                .remove(&key)
+                .filter(|old| old.start == series.start)
+                .and_then(|old| old.delivered);
             self.series.insert(
                 key,
                 Entry {
@@ -132,9 +157,14 @@ impl Encoder {
     fn attributes(&self, (_, own, owner): &Key) -> Vec<KeyValue> {
         let (semantic, in_pod) = (
             self.settings.attribute_names == Some(AttributeNames::Semconv),
-            owner.as_ref().is_some_and(|owner| owner.get("pod").is_some()),
+            owner
+                .as_ref()
+                .is_some_and(|owner| owner.get("pod").is_some()),
         );
-        let name = |key| match SEMANTIC_NAMES.iter().find(|names| semantic && names.0 == key) {
+        let name = |key| match SEMANTIC_NAMES
+            .iter()
+            .find(|names| semantic && names.0 == key)
+        {
             Some(("container", _)) if !in_pod => "container.id",
             Some(names) => names.1,
             None => key,
@@ -155,16 +185,21 @@ impl Encoder {
         .into();
         let data = match family.kind() {
             Kind::Gauge => Data::Gauge(wire::Gauge::default()),
-            Kind::Counter => {
-                Data::Sum(wire::Sum { aggregation_temporality, is_monotonic: true, data_points: Vec::new() })
-            }
+            Kind::Counter => Data::Sum(wire::Sum {
+                aggregation_temporality,
+                is_monotonic: true,
+                data_points: Vec::new(),
+            }),
             Kind::Histogram(_) if self.settings.histograms == Some(HistogramStyle::Exponential) => {
                 Data::ExponentialHistogram(wire::ExponentialHistogram {
                     aggregation_temporality,
                     data_points: Vec::new(),
                 })
             }
-            Kind::Histogram(_) => Data::Histogram(wire::Histogram { aggregation_temporality, data_points: Vec::new() }),
+            Kind::Histogram(_) => Data::Histogram(wire::Histogram {
+                aggregation_temporality,
+                data_points: Vec::new(),
+            }),
         };
         wire::Metric {
             name: family.stem().into(),
@@ -182,13 +217,23 @@ impl Encoder {
             points.push(point);
             size
         }
-        let before = entry.delivered.as_ref().filter(|_| self.is_delta() && key.0.kind() != Kind::Gauge);
+        let before = entry
+            .delivered
+            .as_ref()
+            .filter(|_| self.is_delta() && key.0.kind() != Kind::Gauge);
         let stale = entry.is_stale_marker();
-        let (attributes, flags) =
-            (self.attributes(key), if stale { wire::DataPointFlags::NoRecordedValueMask as u32 } else { 0 });
+        let (attributes, flags) = (
+            self.attributes(key),
+            if stale {
+                wire::DataPointFlags::NoRecordedValueMask as u32
+            } else {
+                0
+            },
+        );
         let time_unix_nano = nanoseconds(if stale { self.time } else { entry.time });
         // The wall clock may have been set back.
-        let start_time_unix_nano = nanoseconds(before.map_or(entry.start, |before| before.1)).min(time_unix_nano);
+        let start_time_unix_nano =
+            nanoseconds(before.map_or(entry.start, |before| before.1)).min(time_unix_nano);
         let grown = |histogram: &Histogram| match before {
             Some((Value::Histogram(before), _)) => histogram.since(before),
             _ => histogram.clone(),
@@ -198,7 +243,11 @@ impl Encoder {
                 Value::Number(number),
                 Data::Gauge(wire::Gauge { data_points }) | Data::Sum(wire::Sum { data_points, .. }),
             ) => {
-                let number = if let Some((Value::Number(before), _)) = before { number - before } else { *number };
+                let number = if let Some((Value::Number(before), _)) = before {
+                    number - before
+                } else {
+                    *number
+                };
                 let value = Some(wire::number_data_point::Value::AsDouble(number));
                 push(
                     data_points,
@@ -237,8 +286,12 @@ impl Encoder {
                     offset: histogram.native().0 - 1,
                     bucket_counts: histogram.native().1.to_vec(),
                 });
-                let (count, sum, zero_count, scale) =
-                    (histogram.count(), Some(histogram.sum()), histogram.zeros(), NATIVE_SCALE);
+                let (count, sum, zero_count, scale) = (
+                    histogram.count(),
+                    Some(histogram.sum()),
+                    histogram.zeros(),
+                    NATIVE_SCALE,
+                );
                 let point = wire::ExponentialHistogramDataPoint {
                     attributes,
                     start_time_unix_nano,
@@ -260,11 +313,20 @@ impl Encoder {
     /// A request for the first of these series, and how many it holds.
     pub fn request(&self, keys: &[Key]) -> (ExportMetricsServiceRequest, usize) {
         let (mut metrics, mut size, mut taken) = (Vec::<wire::Metric>::new(), 0, 0);
-        while let Some(key) = keys.get(taken).filter(|_| size < MAX_BYTES && taken < MAX_POINTS) {
-            if metrics.last().is_none_or(|metric| metric.name != key.0.stem()) {
+        while let Some(key) = keys
+            .get(taken)
+            .filter(|_| size < MAX_BYTES && taken < MAX_POINTS)
+        {
+            if metrics
+                .last()
+                .is_none_or(|metric| metric.name != key.0.stem())
+            {
                 metrics.push(self.metric(key.0));
             }
-            let point = self.series.get(key).zip(metrics.last_mut().and_then(|metric| metric.data.as_mut()));
+            let point = self
+                .series
+                .get(key)
+                .zip(metrics.last_mut().and_then(|metric| metric.data.as_mut()));
             size += point.map_or(0, |(entry, data)| self.add_point(key, entry, data));
             taken += 1;
         }
@@ -273,9 +335,16 @@ impl Encoder {
             version: env!("CARGO_PKG_VERSION").into(),
             ..InstrumentationScope::default()
         };
-        let scope_metrics = vec![wire::ScopeMetrics { scope: Some(scope), metrics, ..Default::default() }];
-        let resource_metrics =
-            vec![wire::ResourceMetrics { resource: Some(self.resource.clone()), scope_metrics, ..Default::default() }];
+        let scope_metrics = vec![wire::ScopeMetrics {
+            scope: Some(scope),
+            metrics,
+            ..Default::default()
+        }];
+        let resource_metrics = vec![wire::ResourceMetrics {
+            resource: Some(self.resource.clone()),
+            scope_metrics,
+            ..Default::default()
+        }];
         (ExportMetricsServiceRequest { resource_metrics }, taken)
     }
 
@@ -306,19 +375,33 @@ mod tests {
     }
 
     fn counter(name: &str, value: f64) -> Series {
-        Series::counter(Family::CpuEvents, Labels::new(&[("event", name)]), value, SystemTime::UNIX_EPOCH)
+        Series::counter(
+            Family::CpuEvents,
+            Labels::new(&[("event", name)]),
+            value,
+            SystemTime::UNIX_EPOCH,
+        )
     }
 
     fn push(encoder: &mut Encoder, series: Vec<Series>, delivered: bool) -> Option<Data> {
         let keys = encoder.update(&snapshot(series)).0;
         let mut request = encoder.request(&keys).0;
         encoder.delivered(if delivered { &keys } else { &[] });
-        request.resource_metrics[0].scope_metrics[0].metrics.pop()?.data
+        request.resource_metrics[0].scope_metrics[0]
+            .metrics
+            .pop()?
+            .data
     }
 
     #[test]
     fn deltas_add_up_through_an_outage_in_which_the_series_ends() {
-        let mut encoder = Encoder::new(Otlp { temporality: Some(Temporality::Delta), ..Otlp::default() }, "i");
+        let mut encoder = Encoder::new(
+            Otlp {
+                temporality: Some(Temporality::Delta),
+                ..Otlp::default()
+            },
+            "i",
+        );
         let steps = [
             (Some(5.0), true),
             (Some(8.0), false),
@@ -329,17 +412,29 @@ mod tests {
             (None, true),
         ];
         let sent = steps.map(|(value, delivered)| {
-            match push(&mut encoder, value.map(|value| counter("e", value)).into_iter().collect(), delivered) {
-                Some(Data::Sum(wire::Sum { data_points, .. })) => {
-                    data_points[0].value.map(|value| (value, data_points[0].flags))
-                }
+            match push(
+                &mut encoder,
+                value.map(|value| counter("e", value)).into_iter().collect(),
+                delivered,
+            ) {
+                Some(Data::Sum(wire::Sum { data_points, .. })) => data_points[0]
+                    .value
+                    .map(|value| (value, data_points[0].flags)),
                 _ => None,
             }
         });
         let point = |value, flags| Some((wire::number_data_point::Value::AsDouble(value), flags));
         assert_eq!(
             sent,
-            [point(5.0, 0), point(3.0, 0), point(4.0, 0), point(3.0, 0), point(3.0, 0), point(0.0, 1), None]
+            [
+                point(5.0, 0),
+                point(3.0, 0),
+                point(4.0, 0),
+                point(3.0, 0),
+                point(3.0, 0),
+                point(0.0, 1),
+                None
+            ]
         );
     }
 
@@ -347,25 +442,52 @@ mod tests {
     fn an_exponential_bucket_is_numbered_by_its_lower_end() {
         let mut histogram = Histogram::new(Scale::Cycles);
         histogram.record(300, 2);
-        let series =
-            Series { family: Family::MemoryLatency, value: Value::Histogram(histogram.into()), ..counter("e", 0.0) };
-        let mut encoder = Encoder::new(Otlp { histograms: Some(HistogramStyle::Exponential), ..Otlp::default() }, "i");
-        let Some(Data::ExponentialHistogram(metric)) = push(&mut encoder, vec![series], true) else { panic!() };
-        let (point, buckets) = (&metric.data_points[0], metric.data_points[0].positive.as_ref().unwrap());
+        let series = Series {
+            family: Family::MemoryLatency,
+            value: Value::Histogram(histogram.into()),
+            ..counter("e", 0.0)
+        };
+        let mut encoder = Encoder::new(
+            Otlp {
+                histograms: Some(HistogramStyle::Exponential),
+                ..Otlp::default()
+            },
+            "i",
+        );
+        let Some(Data::ExponentialHistogram(metric)) = push(&mut encoder, vec![series], true)
+        else {
+            panic!()
+        };
+        let (point, buckets) = (
+            &metric.data_points[0],
+            metric.data_points[0].positive.as_ref().unwrap(),
+        );
         let edge = |index: i32| (f64::from(index) / f64::from(point.scale).exp2()).exp2();
-        assert!(edge(buckets.offset) < 300.0 && 300.0 <= edge(buckets.offset + 1) && buckets.bucket_counts == [2]);
+        assert!(
+            edge(buckets.offset) < 300.0
+                && 300.0 <= edge(buckets.offset + 1)
+                && buckets.bucket_counts == [2]
+        );
     }
 
     #[test]
     fn long_labels_split_requests_under_4_mib() {
         let mut encoder = Encoder::new(Otlp::default(), "i");
-        let keys = encoder.update(&snapshot((0..3000).map(|index| counter(&format!("{index:4000}"), 1.0)).collect())).0;
+        let keys = encoder
+            .update(&snapshot(
+                (0..3000)
+                    .map(|index| counter(&format!("{index:4000}"), 1.0))
+                    .collect(),
+            ))
+            .0;
         let (mut rest, mut sizes) = (&keys[..], Vec::new());
         while !rest.is_empty() {
             let (request, taken) = encoder.request(rest);
             sizes.push(request.encoded_len());
             rest = &rest[taken..];
         }
-        assert!(sizes.iter().all(|size| *size < 4 << 20) && sizes.iter().sum::<usize>() > 12_000_000);
+        assert!(
+            sizes.iter().all(|size| *size < 4 << 20) && sizes.iter().sum::<usize>() > 12_000_000
+        );
     }
 }

@@ -6,8 +6,9 @@ use std::sync::Arc;
 
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{
-    DescriptorEncoder, EncodeLabel, EncodeLabelSet, LabelSetEncoder, MetricEncoder, NativeHistogram,
-    NativeHistogramBuckets, NoLabelSet, prometheus_protobuf, prometheus_text, text,
+    DescriptorEncoder, EncodeLabel, EncodeLabelSet, LabelSetEncoder, MetricEncoder,
+    NativeHistogram, NativeHistogramBuckets, NoLabelSet, prometheus_protobuf, prometheus_text,
+    text,
 };
 use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
@@ -30,9 +31,14 @@ pub fn preferred<T>(header: &str, read: impl Fn(&str, &str) -> Option<T>) -> Opt
             .split(';')
             .find_map(|parameter| parameter.trim().strip_prefix("q=")?.parse().ok())
             .unwrap_or(1.0_f32);
-        Some((quality, read(name.trim(), parameters).filter(|_| quality > 0.0)?))
+        Some((
+            quality,
+            read(name.trim(), parameters).filter(|_| quality > 0.0)?,
+        ))
     });
-    offers.min_by(|a, b| b.0.total_cmp(&a.0)).map(|offer| offer.1)
+    offers
+        .min_by(|a, b| b.0.total_cmp(&a.0))
+        .map(|offer| offer.1)
 }
 
 impl Format {
@@ -78,14 +84,22 @@ fn histogram(encoder: &mut MetricEncoder, series: &Series, histogram: &Histogram
     let (first, counts) = histogram.native();
     let deltas: Vec<_> = counts
         .iter()
-        .scan(0, |before, count| Some(count.wrapping_sub(std::mem::replace(before, *count)) as i64))
+        .scan(0, |before, count| {
+            Some(count.wrapping_sub(std::mem::replace(before, *count)) as i64)
+        })
         .collect();
     let native = NativeHistogram {
         schema: NATIVE_SCALE,
         zero_threshold: 0.0,
         zero_count: histogram.zeros(),
-        negative: NativeHistogramBuckets { spans: &[], deltas: &[] },
-        positive: NativeHistogramBuckets { spans: &[(first, counts.len() as u32)], deltas: &deltas },
+        negative: NativeHistogramBuckets {
+            spans: &[],
+            deltas: &[],
+        },
+        positive: NativeHistogramBuckets {
+            spans: &[(first, counts.len() as u32)],
+            deltas: &deltas,
+        },
         created: Some(series.start),
     };
     encoder.encode_histogram_with_native::<NoLabelSet>(
@@ -110,14 +124,22 @@ impl Collector for Exposition {
             };
             let mut metric = encoder.encode_descriptor(family.stem(), family.help(), None, kind)?;
             for (owner, series) in all {
-                let labels = AllLabels([Some(&series.labels), owner.map(|owner| &owner.labels), Some(&self.0.labels)]);
+                let labels = AllLabels([
+                    Some(&series.labels),
+                    owner.map(|owner| &owner.labels),
+                    Some(&self.0.labels),
+                ]);
                 let mut one = metric.encode_family(&labels)?;
                 match (&series.value, family.kind()) {
                     (Value::Histogram(values), _) => histogram(&mut one, series, values),
-                    (Value::Number(number), Kind::Counter) if number.fract() == 0.0 && *number < 1e19 => {
+                    (Value::Number(number), Kind::Counter)
+                        if number.fract() == 0.0 && *number < 1e19 =>
+                    {
                         one.encode_counter::<NoLabelSet, _, f64>(&(*number as u64), None)
                     }
-                    (Value::Number(number), Kind::Counter) => one.encode_counter::<NoLabelSet, _, f64>(number, None),
+                    (Value::Number(number), Kind::Counter) => {
+                        one.encode_counter::<NoLabelSet, _, f64>(number, None)
+                    }
                     (Value::Number(number), _) if number.fract() == 0.0 && number.abs() < 1e15 => {
                         one.encode_gauge(&(*number as i64))
                     }
@@ -143,7 +165,9 @@ fn write(snapshot: &Arc<Snapshot>, format: Format, out: impl Write) -> io::Resul
     match format {
         Format::Classic => prometheus_text::encode(&mut out, &registry).map_err(io::Error::other),
         Format::OpenMetrics => text::encode(&mut out, &registry).map_err(io::Error::other),
-        Format::Protobuf => out.0.write_all(&prometheus_protobuf::encode_to_vec(&registry).map_err(io::Error::other)?),
+        Format::Protobuf => out
+            .0
+            .write_all(&prometheus_protobuf::encode_to_vec(&registry).map_err(io::Error::other)?),
     }?;
     out.0.flush()
 }
@@ -152,7 +176,11 @@ fn write(snapshot: &Arc<Snapshot>, format: Format, out: impl Write) -> io::Resul
 pub fn encode(snapshot: &Arc<Snapshot>, format: Format, gzip: bool) -> io::Result<Vec<u8>> {
     if gzip {
         let mut packed = super::gzipper();
-        write(snapshot, format, BufWriter::with_capacity(64 << 10, &mut packed))?;
+        write(
+            snapshot,
+            format,
+            BufWriter::with_capacity(64 << 10, &mut packed),
+        )?;
         return packed.finish();
     }
     let mut plain = Vec::new();
@@ -169,10 +197,19 @@ mod tests {
         for (accept, format) in [
             ("", Format::Classic),
             ("text/html,*/*;q=0.8", Format::Classic),
-            ("application/openmetrics-text;version=1.0.0;q=0.5,text/plain;version=0.0.4;q=0.3", Format::OpenMetrics),
-            ("application/openmetrics-text; q=0.2, text/plain", Format::Classic),
+            (
+                "application/openmetrics-text;version=1.0.0;q=0.5,text/plain;version=0.0.4;q=0.3",
+                Format::OpenMetrics,
+            ),
+            (
+                "application/openmetrics-text; q=0.2, text/plain",
+                Format::Classic,
+            ),
             ("application/openmetrics-text;q=0", Format::Classic),
-            (&format!("text/plain;q=0.3,{protobuf};q=0.6"), Format::Protobuf),
+            (
+                &format!("text/plain;q=0.3,{protobuf};q=0.6"),
+                Format::Protobuf,
+            ),
             (&protobuf.replace("delimited", "text"), Format::Classic),
         ] {
             assert_eq!(Format::negotiate(accept), format, "{accept}");

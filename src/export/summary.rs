@@ -55,33 +55,58 @@ pub struct Summary<'a> {
 }
 
 fn spelt(labels: &Labels) -> String {
-    let shown = labels.iter().filter(|(key, _)| !["session", "source", "function", "module"].contains(key));
-    shown.map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(" ")
+    let shown = labels
+        .iter()
+        .filter(|(key, _)| !["session", "source", "function", "module"].contains(key));
+    shown
+        .map(|(key, value)| format!("{key}={value}"))
+        .collect::<Vec<_>>()
+        .join(" ")
 }
 
 impl<'a> Summary<'a> {
     /// The node's summary also has what was dropped, and the series of devices.
     pub fn of(snapshot: &'a Snapshot, cgroup: &str) -> Self {
-        let (mut summary, mut hot) = (Self::default(), BTreeMap::<_, BTreeMap<_, HotFunction>>::new());
-        let unowned = |series: &Series| cgroup == "/" && matches!(series.family, Family::Dropped | Family::TscpuEvents);
-        for (_, series) in
-            snapshot.series().filter(|(owner, series)| owner.map_or(unowned(series), |owner| *owner.path == *cgroup))
+        let (mut summary, mut hot) = (
+            Self::default(),
+            BTreeMap::<_, BTreeMap<_, HotFunction>>::new(),
+        );
+        let unowned = |series: &Series| {
+            cgroup == "/" && matches!(series.family, Family::Dropped | Family::TscpuEvents)
+        };
+        for (_, series) in snapshot
+            .series()
+            .filter(|(owner, series)| owner.map_or(unowned(series), |owner| *owner.path == *cgroup))
         {
             let label = |key| series.labels.get(key).unwrap_or_default();
-            let (session, labels) = (series.labels.get("session").unwrap_or(label("source")), spelt(&series.labels));
-            let name = series.family.stem().trim_start_matches("pmuscope_").replace('_', " ");
+            let (session, labels) = (
+                series.labels.get("session").unwrap_or(label("source")),
+                spelt(&series.labels),
+            );
+            let name = series
+                .family
+                .stem()
+                .trim_start_matches("pmuscope_")
+                .replace('_', " ");
             match (&series.value, series.family) {
                 (_, Family::FunctionCpuSeconds) => {}
                 (
                     Value::Number(value),
-                    Family::HotSamples | Family::HotShare | Family::HotInclusiveShare | Family::HotLatency,
+                    Family::HotSamples
+                    | Family::HotShare
+                    | Family::HotInclusiveShare
+                    | Family::HotLatency,
                 ) => {
                     let (function, module) = (label("function"), label("module"));
                     let row = hot
                         .entry((session, labels))
                         .or_default()
                         .entry((function, module))
-                        .or_insert(HotFunction { function, module, ..HotFunction::default() });
+                        .or_insert(HotFunction {
+                            function,
+                            module,
+                            ..HotFunction::default()
+                        });
                     match series.family {
                         Family::HotSamples => row.samples = *value,
                         Family::HotShare => row.share = *value,
@@ -89,7 +114,12 @@ impl<'a> Summary<'a> {
                         _ => row.latency = Some(*value),
                     }
                 }
-                (Value::Number(value), _) => summary.numbers.push(Number { session, name, labels, value: *value }),
+                (Value::Number(value), _) => summary.numbers.push(Number {
+                    session,
+                    name,
+                    labels,
+                    value: *value,
+                }),
                 (Value::Histogram(histogram), family) => summary.distributions.push(Distribution {
                     session,
                     name,
@@ -104,12 +134,20 @@ impl<'a> Summary<'a> {
             }
         }
         for ((session, labels), functions) in hot {
-            let mut functions: Vec<_> =
-                functions.into_values().filter(|row| row.function != Function::OTHER || row.samples > 0.0).collect();
+            let mut functions: Vec<_> = functions
+                .into_values()
+                .filter(|row| row.function != Function::OTHER || row.samples > 0.0)
+                .collect();
             functions.sort_by(|a, b| {
-                (a.function == Function::OTHER).cmp(&(b.function == Function::OTHER)).then(b.share.total_cmp(&a.share))
+                (a.function == Function::OTHER)
+                    .cmp(&(b.function == Function::OTHER))
+                    .then(b.share.total_cmp(&a.share))
             });
-            summary.rankings.push(Ranking { session, labels, functions });
+            summary.rankings.push(Ranking {
+                session,
+                labels,
+                functions,
+            });
         }
         summary
     }
@@ -125,9 +163,14 @@ pub fn busiest(snapshot: &Snapshot) -> Vec<(&str, &Labels, f64)> {
         .filter_map(|block| Some((block.owner.as_ref()?, block.activity)))
     {
         // The first source that knows a cgroup is a counting group, if there is one, whose activity is CPU time.
-        cgroups.entry(&owner.path).or_insert((&owner.labels, activity));
+        cgroups
+            .entry(&owner.path)
+            .or_insert((&owner.labels, activity));
     }
-    let mut cgroups: Vec<_> = cgroups.into_iter().map(|(path, (labels, activity))| (path, labels, activity)).collect();
+    let mut cgroups: Vec<_> = cgroups
+        .into_iter()
+        .map(|(path, (labels, activity))| (path, labels, activity))
+        .collect();
     cgroups.sort_by(|a, b| (b.0 == "/").cmp(&(a.0 == "/")).then(b.2.total_cmp(&a.2)));
     cgroups
 }

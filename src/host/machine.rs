@@ -48,7 +48,14 @@ const ARM_NAMES: [(u8, u16, &str); 10] = [
     (0xc0, 0xac4, "AmpereOne-A"),
 ];
 /// What the firmware of a virtual machine calls its product. Arm has no CPU flag that says so.
-const VIRTUAL_PRODUCTS: [&str; 6] = ["virt", "qemu", "kvm", "google compute", "cloud ecs", "openstack"];
+const VIRTUAL_PRODUCTS: [&str; 6] = [
+    "virt",
+    "qemu",
+    "kvm",
+    "google compute",
+    "cloud ecs",
+    "openstack",
+];
 
 #[derive(Clone, Debug)]
 pub struct Machine {
@@ -60,30 +67,63 @@ pub struct Machine {
 }
 
 pub(super) fn midr(sys: &Path, cpu: CpuId) -> Option<u64> {
-    number(&read(sys.join(format!("devices/system/cpu/cpu{cpu}/regs/identification/midr_el1")))?)
+    number(&read(sys.join(format!(
+        "devices/system/cpu/cpu{cpu}/regs/identification/midr_el1"
+    )))?)
 }
 
 impl Machine {
     pub(super) fn read(sys: &Path, proc: &Path) -> Self {
         let cpuinfo = read(proc.join("cpuinfo")).unwrap_or_default();
-        let field = |key| keyed(&cpuinfo, key).and_then(|value| value.parse().ok()).unwrap_or(0);
+        let field = |key| {
+            keyed(&cpuinfo, key)
+                .and_then(|value| value.parse().ok())
+                .unwrap_or(0)
+        };
         let (family, model) = (field("cpu family"), field("model"));
-        let chip = match (midr(sys, CpuId(field("processor"))), keyed(&cpuinfo, "vendor_id")) {
+        let chip = match (
+            midr(sys, CpuId(field("processor"))),
+            keyed(&cpuinfo, "vendor_id"),
+        ) {
             (Some(midr), _) => Chip::of_midr(midr),
             (_, Some("GenuineIntel")) => Chip::Intel { family, model },
             (_, Some("AuthenticAMD")) => Chip::Amd { family, model },
             _ => Chip::Unknown,
         };
         let (arch, cpu_model) = match chip {
-            Chip::Arm { implementer, part, .. } => {
-                let name = ARM_NAMES.iter().find(|row| (row.0, row.1) == (implementer, part));
-                ("aarch64", name.map_or(format!("{implementer:#x}:{part:#x}"), |row| row.2.to_owned()))
+            Chip::Arm {
+                implementer, part, ..
+            } => {
+                let name = ARM_NAMES
+                    .iter()
+                    .find(|row| (row.0, row.1) == (implementer, part));
+                (
+                    "aarch64",
+                    name.map_or(format!("{implementer:#x}:{part:#x}"), |row| {
+                        row.2.to_owned()
+                    }),
+                )
             }
-            Chip::Unknown => (std::env::consts::ARCH, keyed(&cpuinfo, "model name").unwrap_or("unknown").to_owned()),
-            _ => ("x86_64", keyed(&cpuinfo, "model name").unwrap_or("unknown").to_owned()),
+            Chip::Unknown => (
+                std::env::consts::ARCH,
+                keyed(&cpuinfo, "model name")
+                    .unwrap_or("unknown")
+                    .to_owned(),
+            ),
+            _ => (
+                "x86_64",
+                keyed(&cpuinfo, "model name")
+                    .unwrap_or("unknown")
+                    .to_owned(),
+            ),
         };
-        let dmi = |name| read(sys.join("class/dmi/id").join(name)).unwrap_or_default().to_lowercase();
-        let product = dmi("product_name") + &read(sys.join("firmware/devicetree/base/compatible")).unwrap_or_default();
+        let dmi = |name| {
+            read(sys.join("class/dmi/id").join(name))
+                .unwrap_or_default()
+                .to_lowercase()
+        };
+        let product = dmi("product_name")
+            + &read(sys.join("firmware/devicetree/base/compatible")).unwrap_or_default();
         let virtualized = keyed(&cpuinfo, "flags")
             .is_some_and(|flags| flags.split(' ').any(|flag| flag == "hypervisor"))
             || VIRTUAL_PRODUCTS.iter().any(|name| product.contains(name))
@@ -119,8 +159,12 @@ impl Host {
             link.is_ok_and(|link| link.as_os_str() != format!("{name}:[{initial}]").as_str())
         };
         let status = read(self.proc.join("self/status")).unwrap_or_default();
-        let capabilities = keyed(&status, "CapEff").and_then(|mask| u64::from_str_radix(mask, 16).ok()).unwrap_or(0);
-        let has = |capability| rustix::thread::CapabilitySet::from_bits_retain(capabilities).contains(capability);
+        let capabilities = keyed(&status, "CapEff")
+            .and_then(|mask| u64::from_str_radix(mask, 16).ok())
+            .unwrap_or(0);
+        let has = |capability| {
+            rustix::thread::CapabilitySet::from_bits_retain(capabilities).contains(capability)
+        };
         Privilege {
             paranoid: self.sysctl("perf_event_paranoid").unwrap_or(2),
             perfmon: has(rustix::thread::CapabilitySet::PERFMON),
@@ -140,13 +184,22 @@ impl Host {
         const BUFFERS_A_CPU: u64 = 8;
         let privilege = self.privilege();
         let own = rustix::process::getrlimit(rustix::process::Resource::Memlock).current;
-        let Some(own) = own.filter(|_| !privilege.ipc_lock && privilege.paranoid >= 0) else { return u64::MAX };
-        let free = self.sysctl("perf_event_mlock_kb").unwrap_or(516).clamp(0, 1 << 30) as u64 * 1024;
-        1 << ((free + own / self.online().0.len().max(1) as u64) / BUFFERS_A_CPU).max(32 << 10).ilog2()
+        let Some(own) = own.filter(|_| !privilege.ipc_lock && privilege.paranoid >= 0) else {
+            return u64::MAX;
+        };
+        let free = self
+            .sysctl("perf_event_mlock_kb")
+            .unwrap_or(516)
+            .clamp(0, 1 << 30) as u64
+            * 1024;
+        1 << ((free + own / self.online().0.len().max(1) as u64) / BUFFERS_A_CPU)
+            .max(32 << 10)
+            .ilog2()
     }
 
     /// Whether the kernel unmaps itself while user code runs, which keeps the SPE driver from loading.
     pub fn kpti(&self) -> bool {
-        read(self.sys.join("devices/system/cpu/vulnerabilities/meltdown")).is_some_and(|state| state.contains("PTI"))
+        read(self.sys.join("devices/system/cpu/vulnerabilities/meltdown"))
+            .is_some_and(|state| state.contains("PTI"))
     }
 }

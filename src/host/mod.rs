@@ -26,13 +26,17 @@ pub struct Host {
 
 /// A small file of sysfs or procfs, trimmed. Their absence is ordinary.
 fn read(path: impl AsRef<Path>) -> Option<String> {
-    std::fs::read(path).ok().map(|bytes| String::from_utf8_lossy(&bytes).trim().to_owned())
+    std::fs::read(path)
+        .ok()
+        .map(|bytes| String::from_utf8_lossy(&bytes).trim().to_owned())
 }
 
 /// The names in a folder, sorted.
 fn list(path: impl AsRef<Path>) -> Vec<String> {
     let entries = std::fs::read_dir(path).into_iter().flatten().flatten();
-    let mut names: Vec<_> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+    let mut names: Vec<_> = entries
+        .filter_map(|entry| entry.file_name().into_string().ok())
+        .collect();
     names.sort();
     names
 }
@@ -52,16 +56,24 @@ impl Host {
     /// The host whose `sys` and `proc` are in this folder: `/` for the real one.
     pub fn under(root: &Path) -> Self {
         let (sys, proc) = (root.join("sys"), root.join("proc"));
-        Self { machine: Machine::read(&sys, &proc), sys, proc }
+        Self {
+            machine: Machine::read(&sys, &proc),
+            sys,
+            proc,
+        }
     }
 
     pub fn online(&self) -> CpuList {
-        read(self.sys.join("devices/system/cpu/online")).and_then(|list| list.parse().ok()).unwrap_or_default()
+        read(self.sys.join("devices/system/cpu/online"))
+            .and_then(|list| list.parse().ok())
+            .unwrap_or_default()
     }
 
     pub fn socket(&self, cpu: CpuId) -> String {
-        read(self.sys.join(format!("devices/system/cpu/cpu{cpu}/topology/physical_package_id")))
-            .unwrap_or_else(|| "0".into())
+        read(self.sys.join(format!(
+            "devices/system/cpu/cpu{cpu}/topology/physical_package_id"
+        )))
+        .unwrap_or_else(|| "0".into())
     }
 
     pub fn midr(&self, cpu: CpuId) -> Option<u64> {
@@ -83,14 +95,22 @@ impl Host {
 
     /// Every tracepoint, as `system:name`.
     pub fn tracepoint_names(&self) -> Vec<String> {
-        let names = self.tracepoints().and_then(|events| read(events.with_file_name("available_events")));
-        names.unwrap_or_default().lines().map(str::to_owned).collect()
+        let names = self
+            .tracepoints()
+            .and_then(|events| read(events.with_file_name("available_events")));
+        names
+            .unwrap_or_default()
+            .lines()
+            .map(str::to_owned)
+            .collect()
     }
 }
 
 /// Writes a made-up tree of files, for tests.
 #[cfg(test)]
-pub(crate) fn fake_root<P: AsRef<Path>, T: AsRef<[u8]>>(files: impl IntoIterator<Item = (P, T)>) -> tempfile::TempDir {
+pub(crate) fn fake_root<P: AsRef<Path>, T: AsRef<[u8]>>(
+    files: impl IntoIterator<Item = (P, T)>,
+) -> tempfile::TempDir {
     let root = tempfile::tempdir().unwrap();
     for (path, text) in files {
         let path = root.path().join(path);

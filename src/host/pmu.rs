@@ -59,22 +59,37 @@ impl Pmu {
 
     pub fn aliases(&self) -> Vec<String> {
         let mut names = list(self.folder.join("events"));
-        names.retain(|name| ![".scale", ".unit", ".per-pkg", ".snapshot"].iter().any(|suffix| name.ends_with(suffix)));
+        names.retain(|name| {
+            ![".scale", ".unit", ".per-pkg", ".snapshot"]
+                .iter()
+                .any(|suffix| name.ends_with(suffix))
+        });
         names
     }
 
     fn alias_file(&self, alias: &str, suffix: &str) -> Option<String> {
         let file = |name: &str| read(self.folder.join("events").join(format!("{name}{suffix}")));
-        file(alias).or_else(|| file(self.aliases().iter().find(|name| name.eq_ignore_ascii_case(alias))?))
+        file(alias).or_else(|| {
+            file(
+                self.aliases()
+                    .iter()
+                    .find(|name| name.eq_ignore_ascii_case(alias))?,
+            )
+        })
     }
 
     pub fn alias(&self, alias: &str) -> Option<Vec<Term>> {
-        Term::list(&self.alias_file(alias, "")?).ok().map(|(terms, _)| terms)
+        Term::list(&self.alias_file(alias, "")?)
+            .ok()
+            .map(|(terms, _)| terms)
     }
 
     /// What one count of an alias is worth in its unit.
     pub fn scale(&self, alias: &str) -> Option<f64> {
-        self.alias_file(alias, ".scale")?.parse().ok().filter(|scale: &f64| scale.is_normal() && *scale > 0.0)
+        self.alias_file(alias, ".scale")?
+            .parse()
+            .ok()
+            .filter(|scale: &f64| scale.is_normal() && *scale > 0.0)
     }
 
     pub fn unit(&self, alias: &str) -> Option<String> {
@@ -85,16 +100,39 @@ impl Pmu {
     pub fn set(&self, config: &mut [u64; 5], field: &str, value: u64) -> Result<(), String> {
         let whole = field.starts_with("config").then(|| format!("{field}:0-63"));
         let format = read(self.folder.join("format").join(field)).or(whole);
-        let format =
-            format.ok_or_else(|| format!("{} has no field {field}; it has {}", self.name, self.fields().join(", ")))?;
-        let parsed = format.strip_prefix("config").and_then(|rest| rest.split_once(':')).and_then(|(index, bits)| {
-            let word = config.get_mut(if index.is_empty() { 0 } else { index.parse().ok()? })?;
-            Some((word, bits.parse::<CpuList>().ok().filter(|bits| bits.iter().all(|bit| bit.0 < 64))?))
-        });
-        let (word, bits) =
-            parsed.ok_or_else(|| format!("{} gives {field} the unknown format {format:?}", self.name))?;
-        if value.checked_shr(bits.0.len() as u32).is_some_and(|excess| excess != 0) {
-            return Err(format!("{value:#x} does not fit the {} bits of {field}", bits.0.len()));
+        let format = format.ok_or_else(|| {
+            format!(
+                "{} has no field {field}; it has {}",
+                self.name,
+                self.fields().join(", ")
+            )
+        })?;
+        let parsed = format
+            .strip_prefix("config")
+            .and_then(|rest| rest.split_once(':'))
+            .and_then(|(index, bits)| {
+                let word = config.get_mut(if index.is_empty() {
+                    0
+                } else {
+                    index.parse().ok()?
+                })?;
+                Some((
+                    word,
+                    bits.parse::<CpuList>()
+                        .ok()
+                        .filter(|bits| bits.iter().all(|bit| bit.0 < 64))?,
+                ))
+            });
+        let (word, bits) = parsed
+            .ok_or_else(|| format!("{} gives {field} the unknown format {format:?}", self.name))?;
+        if value
+            .checked_shr(bits.0.len() as u32)
+            .is_some_and(|excess| excess != 0)
+        {
+            return Err(format!(
+                "{value:#x} does not fit the {} bits of {field}",
+                bits.0.len()
+            ));
         }
         for (from, to) in bits.iter().enumerate() {
             *word = *word & !(1 << to.0) | (value >> from & 1) << to.0;
@@ -121,7 +159,15 @@ mod tests {
         pmu.set(&mut config, "ldlat", 30).unwrap();
         pmu.set(&mut config, "config2", u64::MAX).unwrap();
         assert_eq!(config, [0x1_0000_00a0, 30, u64::MAX, 0, 0]);
-        assert!(pmu.set(&mut config, "event", 0x1000).unwrap_err().contains("12 bits"));
-        assert!(pmu.set(&mut config, "umask", 1).unwrap_err().contains("event, ldlat"));
+        assert!(
+            pmu.set(&mut config, "event", 0x1000)
+                .unwrap_err()
+                .contains("12 bits")
+        );
+        assert!(
+            pmu.set(&mut config, "umask", 1)
+                .unwrap_err()
+                .contains("event, ldlat")
+        );
     }
 }

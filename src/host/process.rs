@@ -36,7 +36,14 @@ fn mapping(line: &[u8]) -> Option<Mapping> {
     permissions.contains('x').then_some(())?;
     let (offset, _device, inode) = (hex(field()?)?, field()?, field()?.parse().ok()?);
     let path = OsStr::from_bytes(fields.next().unwrap_or_default().trim_ascii_start()).into();
-    Some(Mapping { start: hex(start)?, end: hex(end)?, offset, path, file: FileId::Inode(inode), mapped: None })
+    Some(Mapping {
+        start: hex(start)?,
+        end: hex(end)?,
+        offset,
+        path,
+        file: FileId::Inode(inode),
+        mapped: None,
+    })
 }
 
 impl Host {
@@ -45,14 +52,23 @@ impl Host {
     }
 
     pub fn processes(&self) -> Vec<ProcessInfo> {
-        list(&self.proc).iter().filter_map(|name| self.process(name.parse().ok()?)).collect()
+        list(&self.proc)
+            .iter()
+            .filter_map(|name| self.process(name.parse().ok()?))
+            .collect()
     }
 
     pub fn process(&self, pid: Pid) -> Option<ProcessInfo> {
         let stat = std::fs::read(self.process_file(pid, "stat")).ok()?;
         // The name may hold anything, parentheses too.
-        let (open, close) = (stat.iter().position(|byte| *byte == b'(')?, stat.iter().rposition(|byte| *byte == b')')?);
-        let fields: Vec<_> = std::str::from_utf8(&stat[close + 1..]).ok()?.split_whitespace().collect();
+        let (open, close) = (
+            stat.iter().position(|byte| *byte == b'(')?,
+            stat.iter().rposition(|byte| *byte == b')')?,
+        );
+        let fields: Vec<_> = std::str::from_utf8(&stat[close + 1..])
+            .ok()?
+            .split_whitespace()
+            .collect();
         Some(ProcessInfo {
             pid,
             parent: fields.get(1)?.parse().ok()?,
@@ -63,12 +79,19 @@ impl Host {
     }
 
     pub fn threads(&self, pid: Pid) -> Vec<Pid> {
-        list(self.process_file(pid, "task")).iter().filter_map(|name| name.parse().ok()).collect()
+        list(self.process_file(pid, "task"))
+            .iter()
+            .filter_map(|name| name.parse().ok())
+            .collect()
     }
 
     /// The last number of a line of `status`.
     fn status(&self, pid: Pid, key: &str) -> Option<Pid> {
-        keyed(&read(self.process_file(pid, "status"))?, key)?.split_whitespace().last()?.parse().ok()
+        keyed(&read(self.process_file(pid, "status"))?, key)?
+            .split_whitespace()
+            .last()?
+            .parse()
+            .ok()
     }
 
     pub fn process_of(&self, tid: Pid) -> Option<Pid> {
@@ -82,12 +105,19 @@ impl Host {
 
     /// The executable mappings.
     pub fn mappings(&self, pid: Pid) -> std::io::Result<Vec<Mapping>> {
-        Ok(std::fs::read(self.process_file(pid, "maps"))?.split(|byte| *byte == b'\n').filter_map(mapping).collect())
+        Ok(std::fs::read(self.process_file(pid, "maps"))?
+            .split(|byte| *byte == b'\n')
+            .filter_map(mapping)
+            .collect())
     }
 
     /// The agent's own executable mappings.
     pub fn own_mappings() -> Vec<Mapping> {
-        std::fs::read("/proc/self/maps").unwrap_or_default().split(|byte| *byte == b'\n').filter_map(mapping).collect()
+        std::fs::read("/proc/self/maps")
+            .unwrap_or_default()
+            .split(|byte| *byte == b'\n')
+            .filter_map(mapping)
+            .collect()
     }
 
     /// The user that owns the files which a process makes.
@@ -98,17 +128,27 @@ impl Host {
     /// The time that all CPUs spent on anything but idling.
     pub fn busy_time(&self) -> Option<Duration> {
         let stat = read(self.proc.join("stat"))?;
-        let ticks: Vec<u64> = stat.lines().next()?.split_whitespace().filter_map(|field| field.parse().ok()).collect();
-        let [user, nice, system, _idle, _iowait, irq, softirq, ..] = ticks[..] else { return None };
+        let ticks: Vec<u64> = stat
+            .lines()
+            .next()?
+            .split_whitespace()
+            .filter_map(|field| field.parse().ok())
+            .collect();
+        let [user, nice, system, _idle, _iowait, irq, softirq, ..] = ticks[..] else {
+            return None;
+        };
         Some(Duration::from_millis(
             (user + nice + system + irq + softirq) * 1000 / rustix::param::clock_ticks_per_second(),
         ))
     }
 
     pub fn usage(&self) -> Usage {
-        let pages = read(self.proc.join("self/statm")).and_then(|statm| statm.split(' ').nth(1)?.parse::<u64>().ok());
+        let pages = read(self.proc.join("self/statm"))
+            .and_then(|statm| statm.split(' ').nth(1)?.parse::<u64>().ok());
         Usage {
-            cpu: rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime).try_into().unwrap_or_default(),
+            cpu: rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime)
+                .try_into()
+                .unwrap_or_default(),
             resident: pages.map(|pages| pages * rustix::param::page_size() as u64),
             // The listing's own descriptor is not counted.
             descriptors: std::fs::read_dir(self.proc.join("self/fd"))
@@ -127,12 +167,19 @@ mod tests {
     fn hostile_names_and_paths_are_read_whole() {
         let stat = format!("7 (a) S 9 (\n) R 3 {} 55 0", "0 ".repeat(17));
         let maps = b"1000-2000 r-xp 00003000 08:01 12     /a b/\xff (deleted)\n2000-3000 rw-p 0 08:01 12 /data\n5000-6000 rwxp 0 00:00 0 \n";
-        let root = crate::host::fake_root([("proc/7/stat", stat.as_bytes()), ("proc/7/maps", maps)]);
+        let root =
+            crate::host::fake_root([("proc/7/stat", stat.as_bytes()), ("proc/7/maps", maps)]);
         let host = Host::under(root.path());
         let process = host.process(7).unwrap();
-        assert_eq!((&*process.name, process.parent, process.started), ("a) S 9 (\n", 3, 55));
+        assert_eq!(
+            (&*process.name, process.parent, process.started),
+            ("a) S 9 (\n", 3, 55)
+        );
         let mappings = host.mappings(7).unwrap();
         assert_eq!((mappings.len(), mappings[0].offset), (2, 0x3000));
-        assert_eq!(mappings[0].path.as_os_str().as_bytes(), b"/a b/\xff (deleted)");
+        assert_eq!(
+            mappings[0].path.as_os_str().as_bytes(),
+            b"/a b/\xff (deleted)"
+        );
     }
 }

@@ -31,8 +31,14 @@ impl Watch {
     /// Fills the tree.
     pub fn new(host: &Host, tree: Arc<Tree>) -> Self {
         let (folders, watches) = Default::default();
-        let mut watch =
-            Self { tree, inotify: Inotify::init().ok(), folders, watches, complete: false, scanned: Instant::now() };
+        let mut watch = Self {
+            tree,
+            inotify: Inotify::init().ok(),
+            folders,
+            watches,
+            complete: false,
+            scanned: Instant::now(),
+        };
         watch.rescan();
         watch.tree.find_namespace(host);
         watch
@@ -45,11 +51,18 @@ impl Watch {
 
     /// When [`Self::update`] is due without news.
     pub fn due(&self) -> Instant {
-        self.scanned + if self.complete { RESCAN } else { RESCAN_UNWATCHED }
+        self.scanned
+            + if self.complete {
+                RESCAN
+            } else {
+                RESCAN_UNWATCHED
+            }
     }
 
     fn path(&self, folder: &Path) -> Option<Text> {
-        let relative = folder.strip_prefix(&self.tree.hierarchy.as_ref().ok()?.mount).ok()?;
+        let relative = folder
+            .strip_prefix(&self.tree.hierarchy.as_ref().ok()?.mount)
+            .ok()?;
         Some(text(&[b"/", relative.as_os_str().as_bytes()].concat()))
     }
 
@@ -59,7 +72,11 @@ impl Watch {
         while let Some(folder) = pending.pop().filter(|_| seen.len() < MAX_CGROUPS) {
             // The watch comes first, so that a child made meanwhile is either listed or reported.
             let mask = WatchMask::CREATE | WatchMask::DELETE | WatchMask::MOVE | WatchMask::ONLYDIR;
-            match self.inotify.as_ref().map(|inotify| inotify.watches().add(&folder, mask)) {
+            match self
+                .inotify
+                .as_ref()
+                .map(|inotify| inotify.watches().add(&folder, mask))
+            {
                 Some(Ok(watch)) if self.folders.len() < MAX_CGROUPS => {
                     if self.watches.get(&folder) != Some(&watch) {
                         self.unwatch(&folder);
@@ -70,16 +87,24 @@ impl Watch {
                 Some(Err(error)) if error.kind() == std::io::ErrorKind::NotFound => continue,
                 _ => self.complete = false,
             }
-            let (Ok(metadata), Some(path)) = (folder.symlink_metadata(), self.path(&folder)) else { continue };
+            let (Ok(metadata), Some(path)) = (folder.symlink_metadata(), self.path(&folder)) else {
+                continue;
+            };
             // A folder with two links has no subfolders, which saves listing its dozens of files.
             if metadata.nlink() != 2 {
                 let entries = folder.read_dir().into_iter().flatten().flatten();
                 pending.extend(
-                    entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|entry| entry.path()),
+                    entries
+                        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+                        .map(|entry| entry.path()),
                 );
             }
             seen.insert(path.clone());
-            self.tree.insert(Cgroup { id: CgroupId(metadata.ino()), path, folder });
+            self.tree.insert(Cgroup {
+                id: CgroupId(metadata.ino()),
+                path,
+                folder,
+            });
         }
         seen
     }
@@ -94,9 +119,16 @@ impl Watch {
 
     fn rescan(&mut self) {
         (self.scanned, self.complete) = (Instant::now(), true);
-        let Ok(hierarchy) = &self.tree.hierarchy else { return };
+        let Ok(hierarchy) = &self.tree.hierarchy else {
+            return;
+        };
         let seen = self.scan(hierarchy.mount.clone());
-        for gone in self.tree.all().iter().filter(|cgroup| !seen.contains(&cgroup.path)) {
+        for gone in self
+            .tree
+            .all()
+            .iter()
+            .filter(|cgroup| !seen.contains(&cgroup.path))
+        {
             self.unwatch(&gone.folder);
             self.tree.remove(&gone.path);
         }
@@ -106,11 +138,23 @@ impl Watch {
     pub fn update(&mut self) {
         let mut buffer = [0; 16 << 10];
         let mut stale = Instant::now() >= self.due();
-        while let Some(Ok(events)) = self.inotify.as_mut().map(|inotify| inotify.read_events(&mut buffer)) {
+        while let Some(Ok(events)) = self
+            .inotify
+            .as_mut()
+            .map(|inotify| inotify.read_events(&mut buffer))
+        {
             for event in events {
-                stale |= event.mask.intersects(EventMask::Q_OVERFLOW | EventMask::MOVED_FROM | EventMask::MOVED_TO);
-                let folder = self.folders.get(&event.wd).zip(event.name).map(|(parent, name)| parent.join(name));
-                let Some(folder) = folder.filter(|_| event.mask.contains(EventMask::ISDIR)) else { continue };
+                stale |= event.mask.intersects(
+                    EventMask::Q_OVERFLOW | EventMask::MOVED_FROM | EventMask::MOVED_TO,
+                );
+                let folder = self
+                    .folders
+                    .get(&event.wd)
+                    .zip(event.name)
+                    .map(|(parent, name)| parent.join(name));
+                let Some(folder) = folder.filter(|_| event.mask.contains(EventMask::ISDIR)) else {
+                    continue;
+                };
                 if event.mask.contains(EventMask::CREATE) {
                     self.scan(folder);
                 } else if let Some(path) = self.path(&folder) {
@@ -133,7 +177,10 @@ mod tests {
     #[test]
     fn cgroups_come_and_go_with_watches_and_without() {
         for watched in [true, false] {
-            let root = crate::host::fake_root([("cg/a/cpu.stat", "usage_usec 1500\n"), ("proc/self/mountinfo", "")]);
+            let root = crate::host::fake_root([
+                ("cg/a/cpu.stat", "usage_usec 1500\n"),
+                ("proc/self/mountinfo", ""),
+            ]);
             let mount = root.path().join("cg");
             std::fs::write(
                 root.path().join("proc/self/mountinfo"),
@@ -152,8 +199,17 @@ mod tests {
                 watch.scanned -= RESCAN_UNWATCHED;
             }
             watch.update();
-            assert_eq!(tree.all().iter().map(|cgroup| &*cgroup.path).collect::<Vec<_>>(), ["/", "/b", "/b/c"]);
-            assert_eq!((tree.path(removed).as_deref(), tree.below("/b").len()), (Some("/a"), 1));
+            assert_eq!(
+                tree.all()
+                    .iter()
+                    .map(|cgroup| &*cgroup.path)
+                    .collect::<Vec<_>>(),
+                ["/", "/b", "/b/c"]
+            );
+            assert_eq!(
+                (tree.path(removed).as_deref(), tree.below("/b").len()),
+                (Some("/a"), 1)
+            );
         }
     }
 }

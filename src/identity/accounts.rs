@@ -22,9 +22,22 @@ impl<T> Account<T> {
 
     /// `total` is the activity of all the source's accounts.
     pub fn block(&self, tier: Tier, total: f64, series: Vec<Series>) -> Arc<Block> {
-        let tier = if self.is_gone() { Tier::Lingering } else { tier };
-        let activity = if total > 0.0 { self.activity / total } else { 0.0 };
-        Arc::new(Block { owner: Some(self.owner.clone()), tier, activity, series })
+        let tier = if self.is_gone() {
+            Tier::Lingering
+        } else {
+            tier
+        };
+        let activity = if total > 0.0 {
+            self.activity / total
+        } else {
+            0.0
+        };
+        Arc::new(Block {
+            owner: Some(self.owner.clone()),
+            tier,
+            activity,
+            series,
+        })
     }
 }
 
@@ -39,7 +52,13 @@ pub struct Accounts<T> {
 
 impl<T: Default> Accounts<T> {
     pub fn new(directory: Arc<Directory>, linger: Duration) -> Self {
-        Self { directory, linger, open: Map::default(), generation: 0, renames: 0 }
+        Self {
+            directory,
+            linger,
+            open: Map::default(),
+            generation: 0,
+            renames: 0,
+        }
     }
 
     pub fn entry(&mut self, path: &Text) -> &mut Account<T> {
@@ -68,7 +87,10 @@ impl<T: Default> Accounts<T> {
     }
 
     pub fn total_activity(&self) -> f64 {
-        self.iter().filter(|account| &*account.owner.path != "/").map(|account| account.activity).sum()
+        self.iter()
+            .filter(|account| &*account.owner.path != "/")
+            .map(|account| account.activity)
+            .sum()
     }
 
     /// Follows the directory, and retires what has lingered. At most `most_lingering` wait, the newest ones.
@@ -77,28 +99,44 @@ impl<T: Default> Accounts<T> {
         let generation = self.directory.generation();
         if std::mem::replace(&mut self.generation, generation) != generation {
             for (path, account) in &mut self.open {
-                account.gone = is_gone(&self.directory, path).then(|| account.gone.unwrap_or_else(Instant::now));
+                account.gone = is_gone(&self.directory, path)
+                    .then(|| account.gone.unwrap_or_else(Instant::now));
             }
         }
         let renames = self.directory.renames();
         if std::mem::replace(&mut self.renames, renames) != renames {
-            for (path, account) in self.open.iter_mut().filter(|(_, account)| !account.is_gone()) {
+            for (path, account) in self
+                .open
+                .iter_mut()
+                .filter(|(_, account)| !account.is_gone())
+            {
                 let owner = self.directory.owner(path);
                 // A cgroup can outlive its log link, and then keeps its names.
-                let lost = |key| account.owner.labels.get(key).is_some() && owner.labels.get(key).is_none();
+                let lost = |key| {
+                    account.owner.labels.get(key).is_some() && owner.labels.get(key).is_none()
+                };
                 if owner != *account.owner && !lost("pod") && !lost("container") {
                     // New labels make new series. They start from zero, or the old total would look like a burst.
                     (account.owner, account.data) = (Arc::new(owner), T::default());
                 }
             }
         }
-        self.open.retain(|_, account| account.gone.is_none_or(|since| since.elapsed() < self.linger));
-        let mut lingering: Vec<_> =
-            self.open.iter().filter_map(|(path, account)| Some((account.gone?, path.clone()))).collect();
+        self.open.retain(|_, account| {
+            account
+                .gone
+                .is_none_or(|since| since.elapsed() < self.linger)
+        });
+        let mut lingering: Vec<_> = self
+            .open
+            .iter()
+            .filter_map(|(path, account)| Some((account.gone?, path.clone())))
+            .collect();
         let excess = lingering.len().saturating_sub(most_lingering);
         if excess > 0 {
             lingering.sort_unstable();
-            lingering[..excess].iter().for_each(|(_, path)| self.remove(path));
+            lingering[..excess]
+                .iter()
+                .for_each(|(_, path)| self.remove(path));
         }
         excess
     }

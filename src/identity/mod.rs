@@ -30,7 +30,12 @@ pub struct Directory {
 
 impl Directory {
     pub fn new(tree: Arc<Tree>) -> Self {
-        Self { tree, links: RwLock::default(), pods: RwLock::default(), renames: AtomicU64::new(0) }
+        Self {
+            tree,
+            links: RwLock::default(),
+            pods: RwLock::default(),
+            renames: AtomicU64::new(0),
+        }
     }
 
     /// Changes whenever a name does.
@@ -65,19 +70,36 @@ impl Directory {
 
     pub fn owner(&self, path: &Text) -> Owner {
         let (shape, links, pods) = (Shape::of(path), self.links.read(), self.pods.read());
-        let (uid, id) = (shape.pod_uid.as_deref(), shape.container_id.map(|id| &id[..SHORT_ID]));
-        let mut labels: Vec<(Cow<_>, _)> =
-            vec![("cgroup".into(), path.clone()), ("cgroup_kind".into(), <&str>::from(shape.kind).into())];
-        let known =
-            [id.and_then(|id| links.get(id)), uid.and_then(|uid| links.get(uid)), uid.and_then(|uid| pods.get(uid))];
-        let known = known.into_iter().flatten().flatten().map(|(key, value)| (key.as_str(), value.as_str()));
-        let from_path =
-            [id.filter(|_| uid.is_none()).map(|id| ("container", id)), shape.unit.map(|unit| ("unit", unit))];
+        let (uid, id) = (
+            shape.pod_uid.as_deref(),
+            shape.container_id.map(|id| &id[..SHORT_ID]),
+        );
+        let mut labels: Vec<(Cow<_>, _)> = vec![
+            ("cgroup".into(), path.clone()),
+            ("cgroup_kind".into(), <&str>::from(shape.kind).into()),
+        ];
+        let known = [
+            id.and_then(|id| links.get(id)),
+            uid.and_then(|uid| links.get(uid)),
+            uid.and_then(|uid| pods.get(uid)),
+        ];
+        let known = known
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|(key, value)| (key.as_str(), value.as_str()));
+        let from_path = [
+            id.filter(|_| uid.is_none()).map(|id| ("container", id)),
+            shape.unit.map(|unit| ("unit", unit)),
+        ];
         for (key, value) in known.chain(from_path.into_iter().flatten()) {
             if labels.iter().all(|label| label.0 != key) {
                 labels.push((key.to_owned().into(), value.into()));
             }
         }
-        Owner { path: path.clone(), labels: Labels::from_iter(labels) }
+        Owner {
+            path: path.clone(),
+            labels: Labels::from_iter(labels),
+        }
     }
 }

@@ -38,12 +38,16 @@ struct OwnerReference {
 impl PodMetadata {
     /// A static pod's cgroup is named by the hash of its file.
     pub fn cgroup_uid(&self) -> &str {
-        self.annotations.get("kubernetes.io/config.mirror").unwrap_or(&self.uid)
+        self.annotations
+            .get("kubernetes.io/config.mirror")
+            .unwrap_or(&self.uid)
     }
 
     /// The Deployment behind a ReplicaSet and the CronJob behind a Job show in their names, so pods are all we read.
     fn workload(&self) -> &str {
-        let Some(owner) = self.owner_references.iter().find(|owner| owner.controller) else { return &self.name };
+        let Some(owner) = self.owner_references.iter().find(|owner| owner.controller) else {
+            return &self.name;
+        };
         let (stem, suffix) = owner.name.rsplit_once('-').unwrap_or_default();
         match owner.kind.as_str() {
             "ReplicaSet"
@@ -54,15 +58,22 @@ impl PodMetadata {
                 stem
             }
             "Job" if suffix.len() >= 8 && suffix.bytes().all(|byte| byte.is_ascii_digit()) => stem,
-            "Node" => self.name.strip_suffix(&format!("-{}", owner.name)).unwrap_or(&self.name),
+            "Node" => self
+                .name
+                .strip_suffix(&format!("-{}", owner.name))
+                .unwrap_or(&self.name),
             _ => &owner.name,
         }
     }
 
     pub fn labels(&self, chosen: &[String]) -> Pairs {
-        let revision = ["pod-template-hash", "rollouts-pod-template-hash", "controller-revision-hash"]
-            .iter()
-            .find_map(|key| self.labels.get(*key));
+        let revision = [
+            "pod-template-hash",
+            "rollouts-pod-template-hash",
+            "controller-revision-hash",
+        ]
+        .iter()
+        .find_map(|key| self.labels.get(*key));
         let own = [
             ("namespace", &*self.namespace),
             ("pod", &self.name),
@@ -78,8 +89,10 @@ impl PodMetadata {
                     .join("_")
             )
         };
-        let chosen: BTreeMap<_, _> =
-            chosen.iter().filter_map(|key| Some((name(key), self.labels.get(key)?.clone()))).collect();
+        let chosen: BTreeMap<_, _> = chosen
+            .iter()
+            .filter_map(|key| Some((name(key), self.labels.get(key)?.clone())))
+            .collect();
         own.into_iter()
             .map(|(key, value)| (key.to_owned(), value.to_owned()))
             .chain(chosen)
@@ -103,7 +116,9 @@ impl Table {
             current.contains_key(key) || gone.get_or_insert_with(Instant::now).elapsed() < REMEMBER
         });
         let changed = current.iter().filter(|(key, labels)| {
-            self.0.insert((*key).clone(), ((*labels).clone(), None)).is_none_or(|old| old.0 != **labels)
+            self.0
+                .insert((*key).clone(), ((*labels).clone(), None))
+                .is_none_or(|old| old.0 != **labels)
         });
         changed.count() > 0
     }
@@ -115,17 +130,37 @@ pub fn read_links(folder: &Path) -> Map<String, Pairs> {
     let mut found = Map::default();
     let link = |entry: std::fs::DirEntry| {
         let file = entry.file_name().into_string().ok()?;
-        let [pod, namespace, rest] = file.strip_suffix(".log")?.splitn(3, '_').collect::<Vec<_>>()[..] else {
+        let [pod, namespace, rest] = file
+            .strip_suffix(".log")?
+            .splitn(3, '_')
+            .collect::<Vec<_>>()[..]
+        else {
             return None;
         };
         let (container, id) = rest.rsplit_once('-')?;
-        let of_pod: Pairs = vec![("namespace".into(), namespace.into()), ("pod".into(), pod.into())];
+        let of_pod: Pairs = vec![
+            ("namespace".into(), namespace.into()),
+            ("pod".into(), pod.into()),
+        ];
         let target = entry.path().read_link().unwrap_or_default();
-        let uid = target.iter().rev().nth(2).and_then(|folder| folder.to_str()?.rsplit('_').next());
+        let uid = target
+            .iter()
+            .rev()
+            .nth(2)
+            .and_then(|folder| folder.to_str()?.rsplit('_').next());
         found.extend(uid.map(|uid| (uid.to_owned(), of_pod.clone())));
-        found.insert(id.get(..SHORT_ID)?.to_owned(), [of_pod, vec![("container".into(), container.into())]].concat())
+        found.insert(
+            id.get(..SHORT_ID)?.to_owned(),
+            [of_pod, vec![("container".into(), container.into())]].concat(),
+        )
     };
-    folder.read_dir().into_iter().flatten().flatten().map(link).for_each(drop);
+    folder
+        .read_dir()
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(link)
+        .for_each(drop);
     found
 }
 
@@ -147,12 +182,18 @@ mod tests {
                 "name": "etcd-node-1", "namespace": "n", "labels": {"pod-template-hash": "7d9f", "app.kubernetes.io/name": "x"},
                 "ownerReferences": [{"kind": "Other", "name": "o"}, {"kind": kind, "name": owner, "controller": true}],
             });
-            let labels =
-                PodMetadata::deserialize(pod).unwrap().labels(&["app.kubernetes.io/name".into(), "absent".into()]);
-            let spelt: Vec<_> = labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
+            let labels = PodMetadata::deserialize(pod)
+                .unwrap()
+                .labels(&["app.kubernetes.io/name".into(), "absent".into()]);
+            let spelt: Vec<_> = labels
+                .iter()
+                .map(|(key, value)| format!("{key}={value}"))
+                .collect();
             assert_eq!(
                 spelt.join(" "),
-                format!("namespace=n pod=etcd-node-1 workload={workload} revision=7d9f label_app_kubernetes_io_name=x")
+                format!(
+                    "namespace=n pod=etcd-node-1 workload={workload} revision=7d9f label_app_kubernetes_io_name=x"
+                )
             );
         }
     }

@@ -33,12 +33,19 @@ fn by_default(directory: &Directory, path: &str) -> bool {
     path.starts_with("/system.slice/")
         && path.ends_with(".service")
         && ancestors(path).all(|ancestor| ancestor.ends_with(".slice"))
-        && !directory.tree.below(path).iter().any(|cgroup| is_container(&cgroup.path))
+        && !directory
+            .tree
+            .below(path)
+            .iter()
+            .any(|cgroup| is_container(&cgroup.path))
 }
 
 impl Selection {
     pub fn new(cgroups: &Cgroups, scope: &Scope) -> Self {
-        let include = scope.cgroups.clone().or_else(|| cgroups.include.as_ref().map(|globs| globs.to_vec()));
+        let include = scope
+            .cgroups
+            .clone()
+            .or_else(|| cgroups.include.as_ref().map(|globs| globs.to_vec()));
         Self {
             include,
             exclude: cgroups.exclude.to_vec(),
@@ -49,7 +56,9 @@ impl Selection {
 
     pub fn selects(&self, directory: &Directory, path: &str) -> bool {
         let any = |globs: &[PathGlob]| globs.iter().any(|glob| glob.matches(path));
-        self.include.as_deref().map_or_else(|| by_default(directory, path), any)
+        self.include
+            .as_deref()
+            .map_or_else(|| by_default(directory, path), any)
             && !any(&self.exclude)
             && self.allows_namespace(directory, path)
     }
@@ -69,13 +78,24 @@ impl Selection {
 
     /// The selected cgroups that exist.
     pub fn selected(&self, directory: &Directory) -> Vec<Arc<Cgroup>> {
-        directory.tree.all().into_iter().filter(|cgroup| self.selects(directory, &cgroup.path)).collect()
+        directory
+            .tree
+            .all()
+            .into_iter()
+            .filter(|cgroup| self.selects(directory, &cgroup.path))
+            .collect()
     }
 
     /// The selected cgroups whose figures include this one's: itself and its ancestors.
     pub fn owners(&self, directory: &Directory, path: &Text) -> Vec<Text> {
-        let above = (&**path != "/").then_some("/").into_iter().chain(ancestors(path));
-        let mut owners: Vec<Text> = above.filter(|path| self.selects(directory, path)).map(Text::from).collect();
+        let above = (&**path != "/")
+            .then_some("/")
+            .into_iter()
+            .chain(ancestors(path));
+        let mut owners: Vec<Text> = above
+            .filter(|path| self.selects(directory, path))
+            .map(Text::from)
+            .collect();
         owners.extend(self.selects(directory, path).then(|| path.clone()));
         owners
     }
@@ -89,21 +109,41 @@ mod tests {
     #[test]
     fn the_default_is_containers_and_services_that_do_not_overlap() {
         let id = "0".repeat(64);
-        let (inner, outer) = (format!("/system.slice/k3s.service/{id}"), format!("/system.slice/docker-{id}.scope"));
-        let getty = "/system.slice/system-getty.slice/getty@1.service";
-        let paths =
-            [&inner, &format!("{outer}/docker/{id}"), &format!("{getty}/sub.service"), "/user.slice/user@0.service"];
-        let root = fake_root(
-            paths.map(|path| (format!("cg{path}/cgroup.procs"), "")).into_iter().chain([("proc/self/x".into(), "")]),
+        let (inner, outer) = (
+            format!("/system.slice/k3s.service/{id}"),
+            format!("/system.slice/docker-{id}.scope"),
         );
-        let mounts = format!("1 0 0:1 / {}/cg rw - cgroup2 none rw", root.path().display());
+        let getty = "/system.slice/system-getty.slice/getty@1.service";
+        let paths = [
+            &inner,
+            &format!("{outer}/docker/{id}"),
+            &format!("{getty}/sub.service"),
+            "/user.slice/user@0.service",
+        ];
+        let root = fake_root(
+            paths
+                .map(|path| (format!("cg{path}/cgroup.procs"), ""))
+                .into_iter()
+                .chain([("proc/self/x".into(), "")]),
+        );
+        let mounts = format!(
+            "1 0 0:1 / {}/cg rw - cgroup2 none rw",
+            root.path().display()
+        );
         std::fs::write(root.path().join("proc/self/mountinfo"), mounts).unwrap();
         let host = Host::under(root.path());
         let directory = Directory::new(Arc::new(Tree::new(Hierarchy::find(&host))));
         Watch::new(&host, directory.tree.clone());
         let selection = Selection::new(&Cgroups::default(), &Scope::default());
-        let selected: Vec<_> = selection.selected(&directory).iter().map(|cgroup| cgroup.path.to_string()).collect();
+        let selected: Vec<_> = selection
+            .selected(&directory)
+            .iter()
+            .map(|cgroup| cgroup.path.to_string())
+            .collect();
         assert_eq!(selected, [&outer, &inner, getty]);
-        assert_eq!(selection.owners(&directory, &format!("{getty}/a/b").into()), [getty.into()]);
+        assert_eq!(
+            selection.owners(&directory, &format!("{getty}/a/b").into()),
+            [getty.into()]
+        );
     }
 }

@@ -3,7 +3,14 @@
 use crate::model::CgroupKind;
 
 /// What runtimes put before a container's id. CRI-O's and Podman's monitors (`crio-conmon-`) match none.
-const RUNTIMES: [&str; 6] = ["cri-containerd-", "crio-", "docker-", "libpod-", "nerdctl-", ""];
+const RUNTIMES: [&str; 6] = [
+    "cri-containerd-",
+    "crio-",
+    "docker-",
+    "libpod-",
+    "nerdctl-",
+    "",
+];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Shape<'a> {
@@ -23,7 +30,10 @@ fn container_id(component: &str) -> Option<&str> {
     // When the kubelet and the runtime disagree on the driver, the name is `pod.slice:runtime:id`.
     let name = component.rsplit(':').next()?;
     let name = name.strip_suffix(".scope").unwrap_or(name);
-    RUNTIMES.iter().filter_map(|prefix| name.strip_prefix(prefix)).find(|id| id.len() == 64 && is_hex(id))
+    RUNTIMES
+        .iter()
+        .filter_map(|prefix| name.strip_prefix(prefix))
+        .find(|id| id.len() == 64 && is_hex(id))
 }
 
 fn pod_uid(component: &str) -> Option<String> {
@@ -39,16 +49,29 @@ fn pod_uid(component: &str) -> Option<String> {
 
 impl<'a> Shape<'a> {
     pub fn of(path: &'a str) -> Self {
-        let mut shape = Self { kind: CgroupKind::Node, pod_uid: None, container_id: None, unit: None };
+        let mut shape = Self {
+            kind: CgroupKind::Node,
+            pod_uid: None,
+            container_id: None,
+            unit: None,
+        };
         for component in path.split('/').filter(|component| !component.is_empty()) {
             shape.kind = CgroupKind::Other;
             if let Some(uid) = pod_uid(component) {
-                shape = Self { kind: CgroupKind::Pod, pod_uid: Some(uid), container_id: None, unit: None };
+                shape = Self {
+                    kind: CgroupKind::Pod,
+                    pod_uid: Some(uid),
+                    container_id: None,
+                    unit: None,
+                };
             }
             if let Some(id) = container_id(component) {
-                (shape.kind, shape.container_id, shape.unit) = (CgroupKind::Container, Some(id), None);
+                (shape.kind, shape.container_id, shape.unit) =
+                    (CgroupKind::Container, Some(id), None);
             } else if shape.container_id.is_none()
-                && [".service", ".scope"].iter().any(|suffix| component.ends_with(suffix))
+                && [".service", ".scope"]
+                    .iter()
+                    .any(|suffix| component.ends_with(suffix))
             {
                 (shape.kind, shape.unit) = (CgroupKind::Unit, Some(component));
             }
@@ -70,20 +93,59 @@ mod tests {
             ("/".into(), Node, false, false),
             (format!("/kubepods/besteffort/pod{uid}"), Pod, true, false),
             (format!("/kubepods/pod{uid}/{id}"), Container, true, true),
-            (format!("/kubepods/pod{uid}/crio-{id}"), Container, true, true),
-            (format!("/kubelet.slice/kubepods.slice/{slice}/cri-containerd-{id}.scope"), Container, true, true),
-            (format!("/kubepods.slice/{slice}/crio-{id}.scope/container"), Other, true, true),
-            (format!("/kubepods.slice/{slice}/crio-conmon-{id}.scope"), Unit, true, false),
-            (format!("/system.slice/containerd.service/{slice}:cri-containerd:{id}"), Container, true, true),
-            (format!("/system.slice/docker-{id}.scope"), Container, false, true),
+            (
+                format!("/kubepods/pod{uid}/crio-{id}"),
+                Container,
+                true,
+                true,
+            ),
+            (
+                format!("/kubelet.slice/kubepods.slice/{slice}/cri-containerd-{id}.scope"),
+                Container,
+                true,
+                true,
+            ),
+            (
+                format!("/kubepods.slice/{slice}/crio-{id}.scope/container"),
+                Other,
+                true,
+                true,
+            ),
+            (
+                format!("/kubepods.slice/{slice}/crio-conmon-{id}.scope"),
+                Unit,
+                true,
+                false,
+            ),
+            (
+                format!("/system.slice/containerd.service/{slice}:cri-containerd:{id}"),
+                Container,
+                true,
+                true,
+            ),
+            (
+                format!("/system.slice/docker-{id}.scope"),
+                Container,
+                false,
+                true,
+            ),
             (format!("/docker/{id}"), Container, false, true),
-            (format!("/user.slice/user@1000.service/libpod-{id}.scope"), Container, false, true),
+            (
+                format!("/user.slice/user@1000.service/libpod-{id}.scope"),
+                Container,
+                false,
+                true,
+            ),
             ("/system.slice/ssh.service".into(), Unit, false, false),
             ("/podcast".into(), Other, false, false),
         ] {
             let shape = Shape::of(&path);
             let expected = (kind, in_pod.then_some(uid), in_container.then_some(&*id));
-            assert_eq!((shape.kind, shape.pod_uid.as_deref(), shape.container_id), expected, "{path}");
+            assert_eq!(
+                (shape.kind, shape.pod_uid.as_deref(), shape.container_id),
+                expected,
+                "{path}"
+            );
         }
     }
 }

@@ -9,7 +9,10 @@ pub struct Bell(OwnedFd);
 
 impl Bell {
     pub fn new() -> std::io::Result<Self> {
-        Ok(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
+        Ok(Self(eventfd(
+            0,
+            EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK,
+        )?))
     }
 
     pub fn ring(&self) {
@@ -27,10 +30,16 @@ impl Bell {
 
 /// Sleeps until one of the descriptors is readable, or the time is up.
 pub fn wait<'a>(descriptors: impl Iterator<Item = BorrowedFd<'a>>, timeout: Duration) {
-    let mut descriptors: Vec<_> = descriptors.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+    let mut descriptors: Vec<_> = descriptors
+        .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
+        .collect();
     let polled = poll(&mut descriptors, Timespec::try_from(timeout).ok().as_ref());
     // A dead event reports a hang-up for ever, which must not become a busy loop.
-    if polled != Ok(0) && !descriptors.iter().any(|fd| fd.revents().contains(PollFlags::IN)) {
+    if polled != Ok(0)
+        && !descriptors
+            .iter()
+            .any(|fd| fd.revents().contains(PollFlags::IN))
+    {
         std::thread::sleep(timeout.min(Duration::from_millis(20)));
     }
 }

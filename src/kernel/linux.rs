@@ -13,7 +13,11 @@ pub struct Linux;
 struct Descriptor(OwnedFd);
 
 fn check(result: i32) -> io::Result<i32> {
-    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+    if result < 0 {
+        Err(io::Error::last_os_error())
+    } else {
+        Ok(result)
+    }
 }
 
 fn encode(attr: &Attr) -> bindings::perf_event_attr {
@@ -40,17 +44,27 @@ fn encode(attr: &Attr) -> bindings::perf_event_attr {
 }
 
 impl Kernel for Linux {
-    fn open(&self, attr: &Attr, target: Target, leader: Option<&dyn Event>) -> io::Result<Box<dyn Event>> {
+    fn open(
+        &self,
+        attr: &Attr,
+        target: Target,
+        leader: Option<&dyn Event>,
+    ) -> io::Result<Box<dyn Event>> {
         let (pid, cpu, flags) = match target {
             Target::Cpu(cpu) => (-1, Some(cpu), 0),
-            Target::Cgroup(folder, cpu) => (folder.as_raw_fd(), Some(cpu), bindings::PERF_FLAG_PID_CGROUP),
+            Target::Cgroup(folder, cpu) => (
+                folder.as_raw_fd(),
+                Some(cpu),
+                bindings::PERF_FLAG_PID_CGROUP,
+            ),
             Target::Thread(tid, cpu) => (i32::try_from(tid).map_err(io::Error::other)?, cpu, 0),
         };
         let cpu = cpu.map_or(-1, |cpu| cpu.0 as i32);
         let leader = leader.map_or(-1, |leader| leader.fd().as_raw_fd());
         let flags = flags | bindings::PERF_FLAG_FD_CLOEXEC;
         // SAFETY: the attr is whole, states its own size and outlives the call.
-        let fd = check(unsafe { perf_event_open(&mut encode(attr), pid, cpu, leader, flags.into()) })?;
+        let fd =
+            check(unsafe { perf_event_open(&mut encode(attr), pid, cpu, leader, flags.into()) })?;
         // SAFETY: the descriptor is new, and nothing else owns it.
         Ok(Box::new(Descriptor(unsafe { OwnedFd::from_raw_fd(fd) })))
     }
@@ -63,7 +77,9 @@ impl Event for Descriptor {
 
     fn read(&self, words: &mut [u64]) -> io::Result<usize> {
         // SAFETY: the same memory, borrowed as long, and any bytes are valid words.
-        let bytes = unsafe { std::slice::from_raw_parts_mut(words.as_mut_ptr().cast::<u8>(), size_of_val(words)) };
+        let bytes = unsafe {
+            std::slice::from_raw_parts_mut(words.as_mut_ptr().cast::<u8>(), size_of_val(words))
+        };
         Ok(rustix::io::read(&self.0, bytes)? / 8)
     }
 
@@ -74,7 +90,9 @@ impl Event for Descriptor {
             match control {
                 Control::Enable => ioctls::ENABLE(fd, 0),
                 Control::Disable => ioctls::DISABLE(fd, 0),
-                Control::Period(period) => libc::ioctl(fd, bindings::PERIOD as _, &raw const period),
+                Control::Period(period) => {
+                    libc::ioctl(fd, bindings::PERIOD as _, &raw const period)
+                }
                 Control::Output(ring) => ioctls::SET_OUTPUT(fd, ring.as_raw_fd()),
                 Control::Filter(filter) => ioctls::SET_FILTER(fd, filter.as_ptr().cast_mut()),
             }

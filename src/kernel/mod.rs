@@ -31,7 +31,14 @@ impl Node {
     pub fn new(host: Host, kernel: Arc<dyn Kernel>) -> (Self, Watch) {
         let tree = Arc::new(Tree::new(Hierarchy::find(&host)));
         let watch = Watch::new(&host, tree.clone());
-        (Self { host: Arc::new(host), kernel, directory: Arc::new(Directory::new(tree)) }, watch)
+        (
+            Self {
+                host: Arc::new(host),
+                kernel,
+                directory: Arc::new(Directory::new(tree)),
+            },
+            watch,
+        )
     }
 
     pub fn real() -> (Self, Watch) {
@@ -67,7 +74,12 @@ pub enum Control<'a> {
 
 /// `perf_event_open`.
 pub trait Kernel: Send + Sync {
-    fn open(&self, attr: &Attr, target: Target, leader: Option<&dyn Event>) -> io::Result<Box<dyn Event>>;
+    fn open(
+        &self,
+        attr: &Attr,
+        target: Target,
+        leader: Option<&dyn Event>,
+    ) -> io::Result<Box<dyn Event>>;
 }
 
 /// An open event. Dropping it closes it.

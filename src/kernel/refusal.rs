@@ -17,7 +17,9 @@ fn denial(host: &Host, errno: Errno) -> Problem {
         )
     } else if privilege.user_namespace {
         (
-            format!("perf_event_paranoid is {level}, and capabilities in a user namespace do not count"),
+            format!(
+                "perf_event_paranoid is {level}, and capabilities in a user namespace do not count"
+            ),
             "run in the host's user namespace",
         )
     } else if level >= 3 && !privilege.sys_admin {
@@ -31,34 +33,49 @@ fn denial(host: &Host, errno: Errno) -> Problem {
             "run as root, or `setcap cap_perfmon,cap_sys_ptrace,cap_syslog,cap_dac_read_search,cap_ipc_lock+ep` on the binary",
         )
     } else {
-        ("the agent has the capability, so a security module or lockdown refuses".to_owned(), "see the audit log")
+        (
+            "the agent has the capability, so a security module or lockdown refuses".to_owned(),
+            "see the audit log",
+        )
     };
     Problem::new(State::Denied, format!("permission denied: {cause}"), remedy)
 }
 
 pub(super) fn explain(host: &Host, attr: &Attr, error: &io::Error) -> Problem {
     let failed = |remedy: &str| Problem::new(State::Failed, error.to_string(), remedy);
-    let no_pmu =
-        attr.is_hardware() && host.core_pmus().is_empty() && !host.pmus().iter().any(|pmu| pmu.kind == attr.pmu);
+    let no_pmu = attr.is_hardware()
+        && host.core_pmus().is_empty()
+        && !host.pmus().iter().any(|pmu| pmu.kind == attr.pmu);
     match Errno::from_io_error(error) {
-        Some(Errno::MFILE | Errno::NFILE) => failed("raise the limit on open files, or select fewer cgroups"),
+        Some(Errno::MFILE | Errno::NFILE) => {
+            failed("raise the limit on open files, or select fewer cgroups")
+        }
         _ if no_pmu => {
-            let place = if host.machine.virtualized { "this virtual machine" } else { "this machine" };
-            let remedy =
-                "use an instance type or hypervisor setting that exposes the PMU; software events work without one";
+            let place = if host.machine.virtualized {
+                "this virtual machine"
+            } else {
+                "this machine"
+            };
+            let remedy = "use an instance type or hypervisor setting that exposes the PMU; software events work without one";
             Problem::unsupported(format!("{place} has no hardware PMU"), remedy)
         }
         Some(errno @ (Errno::ACCESS | Errno::PERM)) => denial(host, errno),
-        Some(Errno::NOSYS) => {
-            Problem::unsupported("the kernel has no perf events", "use a kernel with CONFIG_PERF_EVENTS")
-        }
+        Some(Errno::NOSYS) => Problem::unsupported(
+            "the kernel has no perf events",
+            "use a kernel with CONFIG_PERF_EVENTS",
+        ),
         Some(Errno::BUSY) => failed("another tool holds this PMU exclusively; wait for it to end"),
-        Some(Errno::NOENT | Errno::NODEV | Errno::OPNOTSUPP | Errno::INVAL | Errno::TOOBIG | Errno::NODATA) => {
-            Problem::unsupported(
-                format!("this CPU or kernel lacks it: {error}"),
-                "`pmuscope list` shows the events that it has",
-            )
-        }
+        Some(
+            Errno::NOENT
+            | Errno::NODEV
+            | Errno::OPNOTSUPP
+            | Errno::INVAL
+            | Errno::TOOBIG
+            | Errno::NODATA,
+        ) => Problem::unsupported(
+            format!("this CPU or kernel lacks it: {error}"),
+            "`pmuscope list` shows the events that it has",
+        ),
         _ => failed("run `pmuscope doctor`"),
     }
 }
@@ -67,6 +84,10 @@ impl Problem {
     /// Explains an error of mapping a ring or an AUX buffer.
     pub fn unmappable(error: &io::Error) -> Self {
         let remedy = "grant CAP_IPC_LOCK, or raise the locked-memory limit (`ulimit -l`) or kernel.perf_event_mlock_kb";
-        Self::new(State::Failed, format!("cannot map even the smallest ring: {error}"), remedy)
+        Self::new(
+            State::Failed,
+            format!("cannot map even the smallest ring: {error}"),
+            remedy,
+        )
     }
 }

@@ -37,9 +37,25 @@ impl Region {
             announce(size);
             let (len, protection) = (extra + size, ProtFlags::READ | ProtFlags::WRITE);
             // SAFETY: a new mapping at an address of the kernel's choice touches no other memory.
-            match unsafe { mmap(std::ptr::null_mut(), len, protection, MapFlags::SHARED, event.fd(), offset as u64) } {
-                Ok(base) => return Ok(Self { base: base.cast(), len }),
-                Err(rustix::io::Errno::PERM | rustix::io::Errno::NOMEM) if size > least => size /= 2,
+            match unsafe {
+                mmap(
+                    std::ptr::null_mut(),
+                    len,
+                    protection,
+                    MapFlags::SHARED,
+                    event.fd(),
+                    offset as u64,
+                )
+            } {
+                Ok(base) => {
+                    return Ok(Self {
+                        base: base.cast(),
+                        len,
+                    });
+                }
+                Err(rustix::io::Errno::PERM | rustix::io::Errno::NOMEM) if size > least => {
+                    size /= 2
+                }
                 Err(error) => return Err(error.into()),
             }
         }
@@ -54,7 +70,10 @@ impl Region {
         // SAFETY: both pieces lie within the mapping, and the kernel leaves them alone until the tail passes them.
         unsafe {
             let data = self.base.add(skip);
-            [std::slice::from_raw_parts(data.add(start), first), std::slice::from_raw_parts(data, len - first)]
+            [
+                std::slice::from_raw_parts(data.add(start), first),
+                std::slice::from_raw_parts(data, len - first),
+            ]
         }
     }
 }
@@ -77,7 +96,11 @@ pub struct Ring {
 impl Ring {
     pub fn map(event: &dyn Event, wanted: usize) -> io::Result<Self> {
         let page = page_size();
-        Ok(Self { region: Region::map(event, 0, page, wanted, |_| ())?, page, joined: Vec::new() })
+        Ok(Self {
+            region: Region::map(event, 0, page, wanted, |_| ())?,
+            page,
+            joined: Vec::new(),
+        })
     }
 
     fn word(&self, offset: usize) -> &AtomicU64 {
@@ -88,13 +111,17 @@ impl Ring {
     /// Hands over each waiting record, then frees their room. Says whether the ring was so full that some may be
     /// missing, which the kernel reports only with its next record.
     pub fn drain(&mut self, mut each: impl FnMut(&[u8])) -> bool {
-        let head = self.word(offset_of!(Page, data_head)).load(Ordering::Acquire);
-        let mut tail = self.word(offset_of!(Page, data_tail)).load(Ordering::Relaxed);
+        let head = self
+            .word(offset_of!(Page, data_head))
+            .load(Ordering::Acquire);
+        let mut tail = self
+            .word(offset_of!(Page, data_tail))
+            .load(Ordering::Relaxed);
         let first = tail;
         while tail < head {
             // Records are multiples of 8 bytes, so a header never wraps.
-            let size =
-                record::header(self.region.pieces(self.page, tail, record::HEADER_LEN)[0]).map_or(0, |header| header.1);
+            let size = record::header(self.region.pieces(self.page, tail, record::HEADER_LEN)[0])
+                .map_or(0, |header| header.1);
             if size < record::HEADER_LEN || size as u64 > head - tail {
                 break;
             }
@@ -102,14 +129,20 @@ impl Ring {
                 [whole, []] => each(whole),
                 pieces => {
                     self.joined.clear();
-                    pieces.iter().for_each(|piece| self.joined.extend_from_slice(piece));
+                    pieces
+                        .iter()
+                        .for_each(|piece| self.joined.extend_from_slice(piece));
                     each(&self.joined);
                 }
             }
             tail += size as u64;
         }
-        let filled = self.word(offset_of!(Page, data_head)).load(Ordering::Acquire).wrapping_sub(first) as usize;
-        self.word(offset_of!(Page, data_tail)).store(head, Ordering::Release);
+        let filled = self
+            .word(offset_of!(Page, data_head))
+            .load(Ordering::Acquire)
+            .wrapping_sub(first) as usize;
+        self.word(offset_of!(Page, data_tail))
+            .store(head, Ordering::Release);
         let size = self.region.len - self.page;
         size.saturating_sub(filled) < LARGEST_RECORD.min(size / 4)
     }
@@ -119,14 +152,18 @@ impl Ring {
         const TIME_ZERO: u64 = 1 << 4;
         const TIME_SHORT: u64 = 1 << 5;
         // SAFETY: the sequence lock is an aligned field of the control page.
-        let lock = unsafe { AtomicU32::from_ptr(self.region.base.add(offset_of!(Page, lock)).cast()) };
+        let lock =
+            unsafe { AtomicU32::from_ptr(self.region.base.add(offset_of!(Page, lock)).cast()) };
         let load = |offset| self.word(offset).load(Ordering::Acquire);
         loop {
             let sequence = lock.load(Ordering::Acquire);
             let capabilities = load(offset_of!(Page, __bindgen_anon_1));
             // One word holds the counter's width, the shift and the multiplier.
             let scale = load(offset_of!(Page, pmc_width));
-            let short = (load(offset_of!(Page, time_cycles)), load(offset_of!(Page, time_mask)));
+            let short = (
+                load(offset_of!(Page, time_cycles)),
+                load(offset_of!(Page, time_mask)),
+            );
             let conversion = TimeConversion {
                 shift: (scale >> 16 & 0xffff) as u32,
                 mult: scale >> 32,
@@ -145,17 +182,29 @@ pub struct AuxBuffer(Region);
 
 impl AuxBuffer {
     pub fn map(event: &dyn Event, ring: &Ring, wanted: usize) -> io::Result<Self> {
-        ring.word(offset_of!(Page, aux_offset)).store(ring.region.len as u64, Ordering::Release);
-        let announce = |size| ring.word(offset_of!(Page, aux_size)).store(size as u64, Ordering::Release);
+        ring.word(offset_of!(Page, aux_offset))
+            .store(ring.region.len as u64, Ordering::Release);
+        let announce = |size| {
+            ring.word(offset_of!(Page, aux_size))
+                .store(size as u64, Ordering::Release)
+        };
         Region::map(event, ring.region.len, 0, wanted, announce).map(Self)
     }
 
     /// Copies out what was written, with its position in the stream, and frees the room.
     pub fn drain(&mut self, ring: &Ring) -> (u64, Vec<u8>) {
-        let head = ring.word(offset_of!(Page, aux_head)).load(Ordering::Acquire);
-        let tail = ring.word(offset_of!(Page, aux_tail)).load(Ordering::Relaxed);
-        let bytes = self.0.pieces(0, tail, head.wrapping_sub(tail) as usize).concat();
-        ring.word(offset_of!(Page, aux_tail)).store(head, Ordering::Release);
+        let head = ring
+            .word(offset_of!(Page, aux_head))
+            .load(Ordering::Acquire);
+        let tail = ring
+            .word(offset_of!(Page, aux_tail))
+            .load(Ordering::Relaxed);
+        let bytes = self
+            .0
+            .pieces(0, tail, head.wrapping_sub(tail) as usize)
+            .concat();
+        ring.word(offset_of!(Page, aux_tail))
+            .store(head, Ordering::Release);
         (tail, bytes)
     }
 }

@@ -51,7 +51,11 @@ pub struct Attr {
 
 impl Attr {
     pub fn new(pmu: u32, config: u64) -> Self {
-        Self { pmu, config: [config, 0, 0, 0, 0], ..Self::default() }
+        Self {
+            pmu,
+            config: [config, 0, 0, 0, 0],
+            ..Self::default()
+        }
     }
 
     pub fn software(config: u32) -> Self {
@@ -100,6 +104,9 @@ impl Attr {
 
     /// Whether the event needs a hardware counter, and so may be multiplexed.
     pub fn is_hardware(&self) -> bool {
-        !matches!(self.pmu, sys::PERF_TYPE_SOFTWARE | sys::PERF_TYPE_TRACEPOINT)
+        !matches!(
+            self.pmu,
+            sys::PERF_TYPE_SOFTWARE | sys::PERF_TYPE_TRACEPOINT
+        )
     }
 }

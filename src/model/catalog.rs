@@ -90,7 +90,11 @@ catalog! {
 impl Family {
     /// The name that Prometheus shows.
     pub fn name(self) -> String {
-        let suffix = if self.kind() == Kind::Counter { "_total" } else { "" };
+        let suffix = if self.kind() == Kind::Counter {
+            "_total"
+        } else {
+            ""
+        };
         format!("{}{suffix}", self.stem())
     }
 }
@@ -122,7 +126,11 @@ mod tests {
     fn every_family_is_in_the_manual() {
         let manual = include_str!("../../docs/metrics.md");
         for family in Family::ALL {
-            assert!(manual.contains(&format!("`{}`", family.name())), "{}", family.name());
+            assert!(
+                manual.contains(&format!("`{}`", family.name())),
+                "{}",
+                family.name()
+            );
         }
     }
 }

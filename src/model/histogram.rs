@@ -89,7 +89,14 @@ pub struct Histogram {
 
 impl Histogram {
     pub fn new(scale: Scale) -> Self {
-        Self { scale, sum: 0, classic: [0; 12], zeros: 0, first: 0, native: Vec::new() }
+        Self {
+            scale,
+            sum: 0,
+            classic: [0; 12],
+            zeros: 0,
+            first: 0,
+            native: Vec::new(),
+        }
     }
 
     #[inline(always)]
@@ -100,8 +107,13 @@ impl Histogram {
             self.zeros += times;
             return;
         }
-        let known = FEW_CYCLES.get(value as usize).filter(|_| self.scale == Scale::Cycles);
-        *self.slot(known.map_or_else(|| exponential(self.scale.publish(value)), |index| (*index).into())) += times;
+        let known = FEW_CYCLES
+            .get(value as usize)
+            .filter(|_| self.scale == Scale::Cycles);
+        *self.slot(known.map_or_else(
+            || exponential(self.scale.publish(value)),
+            |index| (*index).into(),
+        )) += times;
     }
 
     #[inline]
@@ -118,10 +130,12 @@ impl Histogram {
             self.first = index;
         }
         if index < self.first {
-            self.native.splice(0..0, std::iter::repeat_n(0, (self.first - index) as usize));
+            self.native
+                .splice(0..0, std::iter::repeat_n(0, (self.first - index) as usize));
             self.first = index;
         }
-        self.native.resize(self.native.len().max((index - self.first) as usize + 1), 0);
+        self.native
+            .resize(self.native.len().max((index - self.first) as usize + 1), 0);
     }
 
     pub fn merge(&mut self, other: &Self) {
@@ -159,7 +173,8 @@ impl Histogram {
 
     /// Each bucket's upper bound and its own count. The last bound is infinite.
     pub fn classic(&self) -> impl Iterator<Item = (f64, u64)> {
-        let bounds = (0..self.scale.bounds()).map(|index| self.scale.publish(self.scale.bound(index)));
+        let bounds =
+            (0..self.scale.bounds()).map(|index| self.scale.publish(self.scale.bound(index)));
         bounds.chain([f64::INFINITY]).zip(self.classic)
     }
 
@@ -206,8 +221,20 @@ mod tests {
                 let mut histogram = Histogram::new(scale);
                 histogram.record(value, 1);
                 let published = scale.publish(value);
-                assert_eq!(histogram.classic().find(|(bound, _)| published <= *bound).unwrap().1, 1, "{value}");
-                assert_eq!(histogram.native().0, (published.log2() * 8.0).ceil() as i32, "{value}");
+                assert_eq!(
+                    histogram
+                        .classic()
+                        .find(|(bound, _)| published <= *bound)
+                        .unwrap()
+                        .1,
+                    1,
+                    "{value}"
+                );
+                assert_eq!(
+                    histogram.native().0,
+                    (published.log2() * 8.0).ceil() as i32,
+                    "{value}"
+                );
             }
         }
     }

@@ -70,7 +70,10 @@ impl Profile {
     /// The rows of a cgroup and its descendants. `/` is all of them.
     pub fn rows_of<'a>(&'a self, cgroup: &'a str) -> impl Iterator<Item = &'a Row> {
         self.rows.iter().filter(move |row| {
-            let rest = row.cgroup.as_deref().and_then(|path| path.strip_prefix(cgroup));
+            let rest = row
+                .cgroup
+                .as_deref()
+                .and_then(|path| path.strip_prefix(cgroup));
             cgroup == "/" || rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
         })
     }
@@ -117,7 +120,10 @@ pub struct ContendedLine {
 impl ContendedLine {
     /// Adds it to a list, in which another event may have the same line.
     pub fn join(self, lines: &mut Vec<Self>) {
-        match lines.iter_mut().find(|line| (line.pid, line.address) == (self.pid, self.address)) {
+        match lines
+            .iter_mut()
+            .find(|line| (line.pid, line.address) == (self.pid, self.address))
+        {
             Some(line) => {
                 line.contended += self.contended;
                 line.uses.extend(self.uses);

@@ -3,7 +3,9 @@
 use std::path::PathBuf;
 use std::time::SystemTime;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, strum::IntoStaticStr, strum::VariantArray)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, strum::IntoStaticStr, strum::VariantArray,
+)]
 #[strum(serialize_all = "lowercase")]
 pub enum Op {
     Load,
@@ -14,7 +16,9 @@ pub enum Op {
 }
 
 /// Where an operation found its data.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, strum::IntoStaticStr, strum::VariantArray)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, strum::IntoStaticStr, strum::VariantArray,
+)]
 #[strum(serialize_all = "lowercase")]
 pub enum Level {
     L1,
@@ -74,7 +78,15 @@ impl Mapping {
     /// No file backs it, so its code was made at run time.
     pub fn is_anonymous(&self) -> bool {
         let path = self.path.as_os_str().as_encoded_bytes();
-        let kinds = ["//anon", "[anon", "/anon_hugepage", "/dev/zero", "/memfd:doublemapper", "[heap]", "[stack"];
+        let kinds = [
+            "//anon",
+            "[anon",
+            "/anon_hugepage",
+            "/dev/zero",
+            "/memfd:doublemapper",
+            "[heap]",
+            "[stack",
+        ];
         path.is_empty() || kinds.iter().any(|kind| path.starts_with(kind.as_bytes()))
     }
 }

@@ -17,7 +17,9 @@ impl Labels {
 
     #[must_use]
     pub fn and(&self, pairs: &[(&'static str, &str)]) -> Self {
-        let more = pairs.iter().map(|(key, value)| (Cow::Borrowed(*key), Text::from(*value)));
+        let more = pairs
+            .iter()
+            .map(|(key, value)| (Cow::Borrowed(*key), Text::from(*value)));
         self.0.iter().cloned().chain(more).collect()
     }
 
@@ -74,7 +76,12 @@ pub struct Series {
 
 impl Series {
     pub fn counter(family: Family, labels: Labels, value: f64, start: SystemTime) -> Self {
-        Self { family, labels, value: Value::Number(value), start }
+        Self {
+            family,
+            labels,
+            value: Value::Number(value),
+            start,
+        }
     }
 
     pub fn gauge(family: Family, labels: Labels, value: f64) -> Self {
@@ -111,7 +118,12 @@ pub struct Block {
 impl Block {
     /// Series that belong to no cgroup.
     pub fn unowned(tier: Tier, series: Vec<Series>) -> Self {
-        Self { owner: None, tier, activity: 1.0, series }
+        Self {
+            owner: None,
+            tier,
+            activity: 1.0,
+            series,
+        }
     }
 
     pub fn lines(&self) -> usize {
@@ -138,7 +150,9 @@ impl Totals {
             .entry((family, labels))
             .and_modify(|(total, _)| match (total, more) {
                 (Value::Number(total), Value::Number(more)) => *total += more,
-                (Value::Histogram(total), Value::Histogram(more)) => Arc::make_mut(total).merge(more),
+                (Value::Histogram(total), Value::Histogram(more)) => {
+                    Arc::make_mut(total).merge(more)
+                }
                 _ => {}
             })
             .or_insert_with(|| (more.clone(), since));
@@ -146,7 +160,11 @@ impl Totals {
 
     pub fn dropped(&mut self, source: &str, reason: &str, count: u64) {
         if count > 0 {
-            self.add(Family::Dropped, Labels::new(&[("source", source), ("reason", reason)]), count as f64);
+            self.add(
+                Family::Dropped,
+                Labels::new(&[("source", source), ("reason", reason)]),
+                count as f64,
+            );
         }
     }
 
@@ -155,11 +173,13 @@ impl Totals {
     }
 
     pub fn series(&self) -> impl Iterator<Item = Series> {
-        self.0.iter().map(|((family, labels), (value, start))| Series {
-            family: *family,
-            labels: labels.clone(),
-            value: value.clone(),
-            start: *start,
-        })
+        self.0
+            .iter()
+            .map(|((family, labels), (value, start))| Series {
+                family: *family,
+                labels: labels.clone(),
+                value: value.clone(),
+                start: *start,
+            })
     }
 }

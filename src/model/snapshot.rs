@@ -28,16 +28,27 @@ pub struct Snapshot {
 
 impl Snapshot {
     pub fn new<'a>(labels: Labels, reports: impl IntoIterator<Item = &'a Report>) -> Self {
-        let mut snapshot = Self { time: SystemTime::now(), labels, sources: vec![], blocks: vec![], profiles: vec![] };
+        let mut snapshot = Self {
+            time: SystemTime::now(),
+            labels,
+            sources: vec![],
+            blocks: vec![],
+            profiles: vec![],
+        };
         let mut states = Vec::new();
         for report in reports {
-            let labels = Labels::new(&[("source", &report.source.name), ("state", report.source.state.into())]);
+            let labels = Labels::new(&[
+                ("source", &report.source.name),
+                ("state", report.source.state.into()),
+            ]);
             states.push(Series::gauge(Family::SourceState, labels, 1.0));
             snapshot.sources.push(report.source.clone());
             snapshot.blocks.extend(report.blocks.iter().cloned());
             snapshot.profiles.extend(report.profile.clone());
         }
-        snapshot.blocks.push(Arc::new(Block::unowned(Tier::Health, states)));
+        snapshot
+            .blocks
+            .push(Arc::new(Block::unowned(Tier::Health, states)));
         snapshot
     }
 
@@ -52,10 +63,16 @@ impl Snapshot {
         let mut activity = Map::<_, f64>::default();
         for block in &self.blocks {
             let of_node = path(block).is_none_or(|path| &*path == "/");
-            *activity.entry(path(block)).or_default() += if of_node { f64::INFINITY } else { block.activity };
+            *activity.entry(path(block)).or_default() += if of_node {
+                f64::INFINITY
+            } else {
+                block.activity
+            };
         }
         // The bits of floats that are not negative sort as the floats do.
-        self.blocks.sort_by_cached_key(|block| (block.tier, activity[&path(block)].to_bits(), path(block)));
+        self.blocks.sort_by_cached_key(|block| {
+            (block.tier, activity[&path(block)].to_bits(), path(block))
+        });
         let mut shed = 0;
         self.blocks.retain(|block| {
             let keep = total - shed <= limit || block.tier == Tier::Health;
@@ -66,12 +83,20 @@ impl Snapshot {
     }
 
     pub fn series(&self) -> impl Iterator<Item = Owned<'_>> {
-        self.blocks.iter().flat_map(|block| block.series.iter().map(|series| (block.owner.as_ref(), series)))
+        self.blocks.iter().flat_map(|block| {
+            block
+                .series
+                .iter()
+                .map(|series| (block.owner.as_ref(), series))
+        })
     }
 
     /// The families that have series, in the catalog's order.
     pub fn families(&self) -> Vec<(Family, Vec<Owned<'_>>)> {
-        let mut families: Vec<_> = Family::ALL.iter().map(|family| (*family, Vec::new())).collect();
+        let mut families: Vec<_> = Family::ALL
+            .iter()
+            .map(|family| (*family, Vec::new()))
+            .collect();
         for (owner, series) in self.series() {
             families[series.family as usize].1.push((owner, series));
         }
@@ -87,9 +112,17 @@ mod tests {
     #[test]
     fn lingering_goes_first_then_detail_then_the_idlest_counts() {
         let block = |path: &str, tier, activity| {
-            let owner = Some(Arc::new(Owner { path: path.into(), labels: Labels::default() }));
+            let owner = Some(Arc::new(Owner {
+                path: path.into(),
+                labels: Labels::default(),
+            }));
             let series = vec![Series::gauge(Family::Derived, Labels::default(), 1.0); 10];
-            Arc::new(Block { owner, tier, activity, series })
+            Arc::new(Block {
+                owner,
+                tier,
+                activity,
+                series,
+            })
         };
         let mut snapshot = Snapshot::new(Labels::default(), []);
         snapshot.blocks = vec![
@@ -102,7 +135,12 @@ mod tests {
         assert_eq!(snapshot.shed(50), 0);
         for (limit, victim) in [(49, "/gone"), (30, "/detail"), (20, "/idle"), (0, "/busy")] {
             assert_eq!(snapshot.shed(limit), 10);
-            assert!(snapshot.series().all(|(owner, _)| &*owner.unwrap().path != victim), "{victim}");
+            assert!(
+                snapshot
+                    .series()
+                    .all(|(owner, _)| &*owner.unwrap().path != victim),
+                "{victim}"
+            );
         }
         assert_eq!(snapshot.blocks.len(), 1);
     }

@@ -2,7 +2,9 @@
 
 use super::Text;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, strum::IntoStaticStr)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, strum::IntoStaticStr,
+)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub enum State {
@@ -23,7 +25,11 @@ pub struct Problem {
 
 impl Problem {
     pub fn new(state: State, cause: impl Into<String>, remedy: impl Into<String>) -> Self {
-        Self { state, cause: cause.into(), remedy: remedy.into() }
+        Self {
+            state,
+            cause: cause.into(),
+            remedy: remedy.into(),
+        }
     }
 
     pub fn unsupported(cause: impl Into<String>, remedy: impl Into<String>) -> Self {
@@ -35,7 +41,10 @@ impl Problem {
     }
 
     pub fn paused() -> Self {
-        Self::degraded("collection is paused", "resume it with SIGUSR2, or remove `paused` from the config")
+        Self::degraded(
+            "collection is paused",
+            "resume it with SIGUSR2, or remove `paused` from the config",
+        )
     }
 
     #[must_use]
@@ -64,12 +73,24 @@ pub struct Source {
 
 impl Source {
     /// A source that yields anything is at worst degraded; one that yields nothing has its worst problem's state.
-    pub fn new(role: &'static str, name: Text, working: bool, detail: String, problems: Vec<Problem>) -> Self {
+    pub fn new(
+        role: &'static str,
+        name: Text,
+        working: bool,
+        detail: String,
+        problems: Vec<Problem>,
+    ) -> Self {
         let state = match problems.iter().map(|problem| problem.state).max() {
             None => State::Ok,
             Some(_) if working => State::Degraded,
             Some(worst) => worst,
         };
-        Self { name, role, state, detail, problems }
+        Self {
+            name,
+            role,
+            state,
+            detail,
+            problems,
+        }
     }
 }

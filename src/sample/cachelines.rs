@@ -33,20 +33,43 @@ impl CacheLines {
     /// For a second pass, which follows the top lines of this one.
     #[must_use]
     pub fn narrowed(&self, top: usize) -> Self {
-        let mut lines: Vec<_> = self.contended.iter().map(|(line, hits)| (*line, *hits)).collect();
+        let mut lines: Vec<_> = self
+            .contended
+            .iter()
+            .map(|(line, hits)| (*line, *hits))
+            .collect();
         lines.sort_unstable_by_key(|(line, hits)| (std::cmp::Reverse(*hits), *line));
-        Self { contended: lines.into_iter().take(top).collect(), touches: Some(Map::default()) }
+        Self {
+            contended: lines.into_iter().take(top).collect(),
+            touches: Some(Map::default()),
+        }
     }
 
     pub fn add(&mut self, pid: Pid, spot: Spot, access: &Access) {
         // The kernel's half of the address space is the same in every process.
-        let virtual_line = access.address.map(|address| (Some(if address >> 63 == 1 { 0 } else { pid }), address));
-        let Some((pid, address)) = access.physical.map(|address| (None, address)).or(virtual_line) else { return };
-        let line = CacheLine { pid, address: address & !(LINE - 1) };
+        let virtual_line = access
+            .address
+            .map(|address| (Some(if address >> 63 == 1 { 0 } else { pid }), address));
+        let Some((pid, address)) = access
+            .physical
+            .map(|address| (None, address))
+            .or(virtual_line)
+        else {
+            return;
+        };
+        let line = CacheLine {
+            pid,
+            address: address & !(LINE - 1),
+        };
         match &mut self.touches {
             Some(touches) if self.contended.contains_key(&line) && touches.len() < MAX_ENTRIES => {
                 let counts = touches
-                    .entry(Touch { line, offset: (address % LINE) as u8, spot, store: access.op == Op::Store })
+                    .entry(Touch {
+                        line,
+                        offset: (address % LINE) as u8,
+                        spot,
+                        store: access.op == Op::Store,
+                    })
                     .or_default();
                 *counts = (counts.0 + 1, counts.1 + u64::from(access.contended));
             }

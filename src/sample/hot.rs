@@ -45,7 +45,10 @@ pub struct Hot {
 }
 
 fn other() -> Function {
-    Function { name: Function::OTHER.into(), module: Function::OTHER.into() }
+    Function {
+        name: Function::OTHER.into(),
+        module: Function::OTHER.into(),
+    }
 }
 
 /// For each function, its own weights and those of all stacks that it is on.
@@ -53,14 +56,20 @@ fn weigh(round: &Round, rows: &[&NamedRow]) -> Map<u32, [Weights; 2]> {
     let (mut functions, mut on_stack) = (Map::<u32, [Weights; 2]>::default(), Vec::new());
     let function = |frame: &u32| round.named.frames[*frame as usize].function;
     for row in rows {
-        add_weights(&mut functions.entry(function(&row.own)).or_default()[0], &row.weights);
+        add_weights(
+            &mut functions.entry(function(&row.own)).or_default()[0],
+            &row.weights,
+        );
         if round.stacks {
             on_stack.splice(.., row.stack.iter().map(function));
             on_stack.sort_unstable();
             on_stack.dedup();
-            on_stack
-                .iter()
-                .for_each(|function| add_weights(&mut functions.entry(*function).or_default()[1], &row.weights));
+            on_stack.iter().for_each(|function| {
+                add_weights(
+                    &mut functions.entry(*function).or_default()[1],
+                    &row.weights,
+                )
+            });
         }
     }
     functions
@@ -77,14 +86,26 @@ impl Hot {
         budget: &mut Budget,
     ) {
         self.gauges.clear();
-        let (functions, name) = (weigh(round, rows), |id: &u32| &round.named.functions[*id as usize]);
+        let (functions, name) = (weigh(round, rows), |id: &u32| {
+            &round.named.functions[*id as usize]
+        });
         let mut total = Weights::default();
-        functions.values().for_each(|weights| add_weights(&mut total, &weights[0]));
+        functions
+            .values()
+            .for_each(|weights| add_weights(&mut total, &weights[0]));
         let mut earned = Vec::new();
-        for ranking in round.style.rankings.iter().filter(|ranking| total[ranking.column] > 0) {
-            let share = |weights: &Weights| weights[ranking.column] as f64 / total[ranking.column] as f64;
+        for ranking in round
+            .style
+            .rankings
+            .iter()
+            .filter(|ranking| total[ranking.column] > 0)
+        {
+            let share =
+                |weights: &Weights| weights[ranking.column] as f64 / total[ranking.column] as f64;
             let mut ranked: Vec<_> = functions.iter().collect();
-            ranked.sort_by_key(|(id, weights)| (std::cmp::Reverse(weights[0][ranking.column]), name(id)));
+            ranked.sort_by_key(|(id, weights)| {
+                (std::cmp::Reverse(weights[0][ranking.column]), name(id))
+            });
             let shares: Vec<_> = ranked
                 .iter()
                 .map(|(id, weights)| (name(id), share(&weights[0])))
@@ -97,8 +118,11 @@ impl Hot {
             let top = self.tops.entry(ranking.by).or_default();
             top.update(&shares, round.settings.top(), series, budget);
             let mut gauges = |function: &Function, own: &Weights, inclusive: Option<&Weights>| {
-                let labels =
-                    labels.and(&[("by", ranking.by), ("function", &function.name), ("module", &function.module)]);
+                let labels = labels.and(&[
+                    ("by", ranking.by),
+                    ("function", &function.name),
+                    ("module", &function.module),
+                ]);
                 let latency = round
                     .style
                     .latency
@@ -110,15 +134,15 @@ impl Hot {
                     (Family::HotInclusiveShare, inclusive.map(share)),
                     (Family::HotLatency, latency),
                 ];
-                self.gauges.extend(
-                    values
-                        .into_iter()
-                        .filter_map(|(family, value)| Some(Series::gauge(family, labels.clone(), value?))),
-                );
+                self.gauges
+                    .extend(values.into_iter().filter_map(|(family, value)| {
+                        Some(Series::gauge(family, labels.clone(), value?))
+                    }));
             };
             let (mut rest, mut watched) = (Weights::default(), 0..MAX_WATCHED);
             for (id, [own, inclusive]) in ranked {
-                let shown = top.contains(name(id)) || (round.watched[*id as usize] && watched.next().is_some());
+                let shown = top.contains(name(id))
+                    || (round.watched[*id as usize] && watched.next().is_some());
                 if shown {
                     gauges(name(id), own, Some(inclusive).filter(|_| round.stacks))
                 } else {
@@ -131,12 +155,18 @@ impl Hot {
             gauges(&other(), &rest, None);
         }
         // A cgroup that was not sampled still used its time.
-        earned.push((other(), (1.0 - earned.iter().map(|earned| earned.1).sum::<f64>()).max(0.0), true));
+        earned.push((
+            other(),
+            (1.0 - earned.iter().map(|earned| earned.1).sum::<f64>()).max(0.0),
+            true,
+        ));
         self.earn(
             round,
-            cpu_time
-                .into_iter()
-                .flat_map(|time| earned.iter().map(move |(function, share, shown)| (function, share * time, *shown))),
+            cpu_time.into_iter().flat_map(|time| {
+                earned
+                    .iter()
+                    .map(move |(function, share, shown)| (function, share * time, *shown))
+            }),
         );
     }
 
@@ -153,7 +183,8 @@ impl Hot {
             seconds.in_top = if shown { now } else { seconds.in_top };
         }
         for seconds in self.seconds.values_mut().filter(|seconds| {
-            round.exposed > Some(seconds.start.0) && seconds.start.0 < now || now - seconds.start.0 >= ZERO_FOR
+            round.exposed > Some(seconds.start.0) && seconds.start.0 < now
+                || now - seconds.start.0 >= ZERO_FOR
         }) {
             seconds.total += std::mem::take(&mut seconds.owed);
         }
@@ -165,17 +196,27 @@ impl Hot {
             .collect();
         left.sort_unstable_by(|a, b| b.cmp(a));
         let expired = left.iter().enumerate().filter(|(index, (since, _))| {
-            *index >= 2 * round.settings.top() || now - *since > RETIRE_AFTER.max(3 * round.settings.every())
+            *index >= 2 * round.settings.top()
+                || now - *since > RETIRE_AFTER.max(3 * round.settings.every())
         });
-        let owed: f64 =
-            expired.filter_map(|(_, (_, function))| self.seconds.remove(function)).map(|seconds| seconds.owed).sum();
-        self.seconds.entry(other()).and_modify(|seconds| seconds.owed += owed);
+        let owed: f64 = expired
+            .filter_map(|(_, (_, function))| self.seconds.remove(function))
+            .map(|seconds| seconds.owed)
+            .sum();
+        self.seconds
+            .entry(other())
+            .and_modify(|seconds| seconds.owed += owed);
     }
 
     pub fn counters(&self, labels: &Labels) -> impl Iterator<Item = Series> {
         self.seconds.iter().map(move |(function, seconds)| {
             let labels = labels.and(&[("function", &function.name), ("module", &function.module)]);
-            Series::counter(Family::FunctionCpuSeconds, labels, seconds.total, seconds.start.1)
+            Series::counter(
+                Family::FunctionCpuSeconds,
+                labels,
+                seconds.total,
+                seconds.start.1,
+            )
         })
     }
 }

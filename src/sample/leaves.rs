@@ -47,7 +47,14 @@ impl Leaves {
             Some(leaf) => *leaf,
             None if self.all.len() >= MAX_LEAVES => NODE,
             None => {
-                let leaf = Self::add(&mut self.all, Leaf { cgroup: id.and_then(|id| self.tree.path(id)), part }, id);
+                let leaf = Self::add(
+                    &mut self.all,
+                    Leaf {
+                        cgroup: id.and_then(|id| self.tree.path(id)),
+                        part,
+                    },
+                    id,
+                );
                 *self.by_id.entry((id, part)).or_insert(leaf)
             }
         }
@@ -68,7 +75,11 @@ impl Leaves {
 
     /// All leaves, with the paths of cgroups that were too new to have one at first.
     pub fn end_run(&mut self) -> Vec<Leaf> {
-        for (leaf, id) in self.all.iter_mut().filter(|(leaf, _)| leaf.cgroup.is_none()) {
+        for (leaf, id) in self
+            .all
+            .iter_mut()
+            .filter(|(leaf, _)| leaf.cgroup.is_none())
+        {
             leaf.cgroup = id.and_then(|id| self.tree.path(id));
         }
         self.all.iter().map(|(leaf, _)| leaf.clone()).collect()

@@ -40,7 +40,10 @@ pub struct Refusal {
 
 impl From<Problem> for Refusal {
     fn from(problem: Problem) -> Self {
-        Self { problem, busy: false }
+        Self {
+            problem,
+            busy: false,
+        }
     }
 }
 
@@ -73,21 +76,36 @@ pub struct Live {
 }
 
 fn monotonic() -> Duration {
-    rustix::time::clock_gettime(rustix::time::ClockId::Monotonic).try_into().unwrap_or_default()
+    rustix::time::clock_gettime(rustix::time::ClockId::Monotonic)
+        .try_into()
+        .unwrap_or_default()
 }
 
 /// What kernels before 5.7 and 5.1 refuse.
 fn for_old_kernel(attr: Attr) -> Attr {
-    Attr { sample_type: attr.sample_type & !u64::from(PERF_SAMPLE_CGROUP), ..attr }
-        .without(Flag::Cgroup)
-        .without(Flag::Ksymbol)
+    Attr {
+        sample_type: attr.sample_type & !u64::from(PERF_SAMPLE_CGROUP),
+        ..attr
+    }
+    .without(Flag::Cgroup)
+    .without(Flag::Ksymbol)
 }
 
 impl Live {
     pub fn open(node: &Node, settings: &Session, plan: Plan) -> Result<Self, Refusal> {
-        let (style, online, privilege) = (plan.lane.style.clone(), node.host.online(), node.host.privilege());
-        let mut pipeline =
-            Pipeline::new(Tasks::new(Some(node.host.clone()), node.directory.tree.clone(), settings), vec![plan.lane]);
+        let (style, online, privilege) = (
+            plan.lane.style.clone(),
+            node.host.online(),
+            node.host.privilege(),
+        );
+        let mut pipeline = Pipeline::new(
+            Tasks::new(
+                Some(node.host.clone()),
+                node.directory.tree.clone(),
+                settings,
+            ),
+            vec![plan.lane],
+        );
         pipeline.state.skip_idle = !privilege.pid_namespace;
         let monotonic = plan.probes.iter().all(|probe| probe.spe.is_none());
         let mut live = Self {
@@ -102,14 +120,20 @@ impl Live {
             stopped: None,
         };
         if privilege.pid_namespace {
-            let cause =
-                "the agent is in a pid namespace of its own, so it cannot see other processes or name their functions";
-            live.problems.push(Problem::degraded(cause, "run it with hostPID: true, or --pid=host"));
+            let cause = "the agent is in a pid namespace of its own, so it cannot see other processes or name their functions";
+            live.problems.push(Problem::degraded(
+                cause,
+                "run it with hostPID: true, or --pid=host",
+            ));
         }
         // A pair can start on one CPU and end on another, so `cpus` then narrows only what is counted.
-        let narrowed = settings.scope().cpus.filter(|_| live.style.mechanism != "tracepoint");
+        let narrowed = settings
+            .scope()
+            .cpus
+            .filter(|_| live.style.mechanism != "tracepoint");
         let cpus = live.online.within(narrowed.as_ref());
-        let share = (BUFFER_MEMORY / cpus.0.len().max(1) as u64).clamp(BUFFER_BOUNDS.0, BUFFER_BOUNDS.1);
+        let share =
+            (BUFFER_MEMORY / cpus.0.len().max(1) as u64).clamp(BUFFER_BOUNDS.0, BUFFER_BOUNDS.1);
         let share = share.min(node.host.buffer_limit());
         let size = |wanted: u64| 1 << wanted.clamp(BUFFER_BOUNDS.0, share).ilog2();
         let sizes = if monotonic {
@@ -130,14 +154,31 @@ impl Live {
                 Err(Refusal { problem, .. }) => _ = refusal.get_or_insert((cpu, problem)),
             }
         }
-        if live.pipeline.events.all.iter().all(|(_, lanes)| lanes.is_empty()) || live.taps.is_empty() {
-            let none =
-                Problem::new(State::Failed, "none of the session's CPUs is online and has the event", "correct `cpus`");
-            return Err(refusal.map_or(none, |(_, problem)| problem.about(&live.style.event)).into());
+        if live
+            .pipeline
+            .events
+            .all
+            .iter()
+            .all(|(_, lanes)| lanes.is_empty())
+            || live.taps.is_empty()
+        {
+            let none = Problem::new(
+                State::Failed,
+                "none of the session's CPUs is online and has the event",
+                "correct `cpus`",
+            );
+            return Err(refusal
+                .map_or(none, |(_, problem)| problem.about(&live.style.event))
+                .into());
         }
-        live.problems.extend(refusal.map(|(cpu, problem)| problem.about(format_args!("CPU {cpu}"))));
+        live.problems
+            .extend(refusal.map(|(cpu, problem)| problem.about(format_args!("CPU {cpu}"))));
         let events = &mut live.pipeline.events;
-        events.sole = events.all.iter().position(|(_, lanes)| !lanes.is_empty()).filter(|_| plan.probes.len() == 1);
+        events.sole = events
+            .all
+            .iter()
+            .position(|(_, lanes)| !lanes.is_empty())
+            .filter(|_| plan.probes.len() == 1);
         live.control(Control::Enable);
         Ok(live)
     }
@@ -153,7 +194,10 @@ impl Live {
                 "use a CPU with LBR or BRBE, and a `branch_filter` that it has",
             );
         }
-        Refusal { problem, busy: errno == Some(Errno::BUSY) }
+        Refusal {
+            problem,
+            busy: errno == Some(Errno::BUSY),
+        }
     }
 
     /// Opens an event whose records the pipeline will know.
@@ -168,22 +212,42 @@ impl Live {
             .sampling(PERF_SAMPLE_IDENTIFIER | PERF_SAMPLE_TID | PERF_SAMPLE_TIME | PERF_SAMPLE_CPU)
             .with(&[Flag::SampleIdAll]);
         if self.monotonic {
-            attr = Attr { clockid: libc::CLOCK_MONOTONIC, ..attr }.with(&[Flag::UseClockid]);
+            attr = Attr {
+                clockid: libc::CLOCK_MONOTONIC,
+                ..attr
+            }
+            .with(&[Flag::UseClockid]);
         }
         if leader.is_none() {
             attr = attr.with(&[Flag::Disabled]);
         }
-        let open = |attr: Attr| self.node.kernel.open(&attr, Target::Cpu(cpu), leader).map(|event| (attr, event));
+        let open = |attr: Attr| {
+            self.node
+                .kernel
+                .open(&attr, Target::Cpu(cpu), leader)
+                .map(|event| (attr, event))
+        };
         let opened = open(attr).or_else(|error| {
-            if error.kind() == io::ErrorKind::InvalidInput { open(for_old_kernel(attr)) } else { Err(error) }
+            if error.kind() == io::ErrorKind::InvalidInput {
+                open(for_old_kernel(attr))
+            } else {
+                Err(error)
+            }
         });
         let (attr, event) = opened.map_err(|error| self.refusal(&attr, &error))?;
-        let (id, events) = (event.id().map_err(|error| self.refusal(&attr, &error))?, &mut self.pipeline.events);
+        let (id, events) = (
+            event.id().map_err(|error| self.refusal(&attr, &error))?,
+            &mut self.pipeline.events,
+        );
         let entry = (attr, role.map(|role| (0, role)).into_iter().collect());
-        let index = events.all.iter().position(|known| *known == entry).unwrap_or_else(|| {
-            events.all.push(entry);
-            events.all.len() - 1
-        });
+        let index = events
+            .all
+            .iter()
+            .position(|known| *known == entry)
+            .unwrap_or_else(|| {
+                events.all.push(entry);
+                events.all.len() - 1
+            });
         events.ids.insert(id, index);
         Ok(event)
     }
@@ -194,33 +258,59 @@ impl Live {
         probes: &[(usize, &Probe)],
         (ring_size, aux_size): (usize, usize),
     ) -> Result<Tap, Refusal> {
-        let dummy = Attr { read_format: PERF_FORMAT_TOTAL_TIME_ENABLED.into(), ..Attr::software(PERF_COUNT_SW_DUMMY) };
-        let names: &[_] = if self.style.rankings.is_empty() { &[] } else { &[Flag::Mmap, Flag::Mmap2, Flag::Ksymbol] };
+        let dummy = Attr {
+            read_format: PERF_FORMAT_TOTAL_TIME_ENABLED.into(),
+            ..Attr::software(PERF_COUNT_SW_DUMMY)
+        };
+        let names: &[_] = if self.style.rankings.is_empty() {
+            &[]
+        } else {
+            &[Flag::Mmap, Flag::Mmap2, Flag::Ksymbol]
+        };
         let mut events = Vec::new();
         for (role, probe) in probes {
-            let leader = probe.leader.map(|attr| self.open_event(attr, None, cpu, None)).transpose()?;
-            let attr = if probe.spe.is_some() { probe.attr } else { probe.attr.sampling(PERF_SAMPLE_CGROUP) };
+            let leader = probe
+                .leader
+                .map(|attr| self.open_event(attr, None, cpu, None))
+                .transpose()?;
+            let attr = if probe.spe.is_some() {
+                probe.attr
+            } else {
+                probe.attr.sampling(PERF_SAMPLE_CGROUP)
+            };
             let event = self.open_event(attr, Some(*role), cpu, leader.as_deref())?;
             if let Some(filter) = &probe.filter {
-                event.control(Control::Filter(filter)).map_err(|error| self.refusal(&attr, &error))?;
+                event
+                    .control(Control::Filter(filter))
+                    .map_err(|error| self.refusal(&attr, &error))?;
             }
             events.extend([event].into_iter().chain(leader));
         }
-        events.push(self.open_event(
-            dummy.with(&[Flag::Comm, Flag::CommExec, Flag::Task, Flag::Cgroup]).with(names),
-            None,
-            cpu,
-            None,
-        )?);
+        events.push(
+            self.open_event(
+                dummy
+                    .with(&[Flag::Comm, Flag::CommExec, Flag::Task, Flag::Cgroup])
+                    .with(names),
+                None,
+                cpu,
+                None,
+            )?,
+        );
         let spe = probes.first().and_then(|(_, probe)| probe.spe);
-        let switches = spe.map(|_| self.open_event(dummy.with(&[Flag::ContextSwitch]), None, cpu, None)).transpose()?;
-        let ring = Ring::map(&*events[0], ring_size).map_err(|error| Problem::unmappable(&error))?;
+        let switches = spe
+            .map(|_| self.open_event(dummy.with(&[Flag::ContextSwitch]), None, cpu, None))
+            .transpose()?;
+        let ring =
+            Ring::map(&*events[0], ring_size).map_err(|error| Problem::unmappable(&error))?;
         for event in events[1..].iter().chain(&switches) {
-            event.control(Control::Output(events[0].fd())).map_err(|error| self.refusal(&dummy, &error))?;
+            event
+                .control(Control::Output(events[0].fd()))
+                .map_err(|error| self.refusal(&dummy, &error))?;
         }
         let mut aux = None;
         if let Some(counter_bits) = spe {
-            let buffer = AuxBuffer::map(&*events[0], &ring, aux_size).map_err(|error| Problem::unmappable(&error))?;
+            let buffer = AuxBuffer::map(&*events[0], &ring, aux_size)
+                .map_err(|error| Problem::unmappable(&error))?;
             let traces = &mut self.pipeline.state.traces;
             traces.push(Trace::new(
                 Some(cpu),
@@ -230,24 +320,47 @@ impl Live {
             ));
             aux = Some((buffer, traces.len() - 1));
         }
-        Ok(Tap { cpu, events, ring, aux, switches, last: 0 })
+        Ok(Tap {
+            cpu,
+            events,
+            ring,
+            aux,
+            switches,
+            last: 0,
+        })
     }
 
     /// All CPUs report mappings before any samples.
     fn control(&self, control: Control) {
-        let side_band = self.taps.iter().flat_map(|tap| tap.events.last().into_iter().chain(&tap.switches));
-        let sampling = self.taps.iter().flat_map(|tap| tap.events.iter().rev().skip(1));
-        side_band.chain(sampling).for_each(|event| _ = event.control(control));
+        let side_band = self
+            .taps
+            .iter()
+            .flat_map(|tap| tap.events.last().into_iter().chain(&tap.switches));
+        let sampling = self
+            .taps
+            .iter()
+            .flat_map(|tap| tap.events.iter().rev().skip(1));
+        side_band
+            .chain(sampling)
+            .for_each(|event| _ = event.control(control));
     }
 
     /// Drains every ring. With `aux` it drains the AUX buffers too, which the hardware hands over only when stopped.
     fn drain(&mut self, aux: bool, full_since: &mut Option<u64>) {
         for tap in &mut self.taps {
-            let mut aux = tap.aux.as_mut().filter(|_| aux).inspect(|_| _ = tap.events[0].control(Control::Disable));
+            let mut aux = tap
+                .aux
+                .as_mut()
+                .filter(|_| aux)
+                .inspect(|_| _ = tap.events[0].control(Control::Disable));
             let (pipeline, last) = (&mut self.pipeline, &mut tap.last);
             let full = tap.ring.drain(|bytes| {
                 if record::header(bytes).is_some_and(|header| header.0 == PERF_RECORD_AUX)
-                    && let Some(Record::Aux { offset, size, flags }) = record::parse(&Attr::default(), bytes)
+                    && let Some(Record::Aux {
+                        offset,
+                        size,
+                        flags,
+                    }) = record::parse(&Attr::default(), bytes)
                     && flags & u64::from(PERF_AUX_FLAG_PARTIAL) != 0
                 {
                     pipeline
@@ -290,7 +403,11 @@ impl Feed for Live {
     }
 
     fn tick(&self) -> Duration {
-        if self.style.rankings.is_empty() { 5 * TICK } else { TICK }
+        if self.style.rankings.is_empty() {
+            5 * TICK
+        } else {
+            TICK
+        }
     }
 
     fn poll(&mut self) -> Vec<(PlaceId, Place)> {
@@ -298,16 +415,34 @@ impl Feed for Live {
         // Whatever is older than the moment between the two rounds has been drained by their end.
         self.drain(false, &mut full_since);
         let now = monotonic();
-        let between = if self.monotonic { now.as_nanos() as u64 } else { self.pipeline.latest() };
+        let between = if self.monotonic {
+            now.as_nanos() as u64
+        } else {
+            self.pipeline.latest()
+        };
         self.drain(true, &mut full_since);
         if let Some(since) = full_since {
-            self.pipeline
-                .state
-                .gap(since, if self.monotonic { monotonic().as_nanos() as u64 } else { self.pipeline.latest() });
+            self.pipeline.state.gap(
+                since,
+                if self.monotonic {
+                    monotonic().as_nanos() as u64
+                } else {
+                    self.pipeline.latest()
+                },
+            );
         }
-        self.pipeline.state.epoch = SystemTime::now().checked_sub(monotonic()).filter(|_| self.monotonic);
+        self.pipeline.state.epoch = SystemTime::now()
+            .checked_sub(monotonic())
+            .filter(|_| self.monotonic);
         self.released = between.saturating_sub(LATE).max(before);
-        self.pipeline.release(if self.stopped.is_some() { u64::MAX } else { self.released }, true);
+        self.pipeline.release(
+            if self.stopped.is_some() {
+                u64::MAX
+            } else {
+                self.released
+            },
+            true,
+        );
         self.pipeline.state.tasks.places.take_fresh()
     }
 
@@ -332,7 +467,10 @@ impl Feed for Live {
     fn is_whole(&mut self) -> bool {
         let enabled = |tap: &Tap| {
             let mut words = [0; 2];
-            tap.events.last().and_then(|event| event.read(&mut words).ok()).map(|_| words[1])
+            tap.events
+                .last()
+                .and_then(|event| event.read(&mut words).ok())
+                .map(|_| words[1])
         };
         self.node.host.online() == self.online
             && self.taps.len() == self.online.0.len()

@@ -30,7 +30,12 @@ impl Request {
             Self::Read(job) => return Some(job),
         };
         if depth != SymbolDepth::None {
-            places.retain(|(id, place)| holder.open(host, place).map(|file| opened.lock().insert(*id, file)).is_none());
+            places.retain(|(id, place)| {
+                holder
+                    .open(host, place)
+                    .map(|file| opened.lock().insert(*id, file))
+                    .is_none()
+            });
         }
         (!places.is_empty()).then(|| -> Job {
             Box::new(move |symbolizer| {
@@ -58,23 +63,29 @@ impl Namer {
             let (host, holder) = (host.clone(), holder.clone());
             move |settings| Symbolizer::new(host.clone(), settings).holding(holder.clone())
         };
-        std::thread::Builder::new().name("files".into()).spawn(move || {
-            for request in asked {
-                if let Ok(Some(job)) = catch_unwind(AssertUnwindSafe(|| request.begin(&host, &holder))) {
-                    let _ = jobs.send(job);
+        std::thread::Builder::new()
+            .name("files".into())
+            .spawn(move || {
+                for request in asked {
+                    if let Ok(Some(job)) =
+                        catch_unwind(AssertUnwindSafe(|| request.begin(&host, &holder)))
+                    {
+                        let _ = jobs.send(job);
+                    }
                 }
-            }
-        })?;
+            })?;
         let shared = memory.clone();
-        std::thread::Builder::new().name("symbols".into()).spawn(move || {
-            let mut symbolizer = fresh(settings);
-            for job in queue {
-                if catch_unwind(AssertUnwindSafe(|| job(&mut symbolizer))).is_err() {
-                    symbolizer = fresh(symbolizer.settings.clone());
+        std::thread::Builder::new()
+            .name("symbols".into())
+            .spawn(move || {
+                let mut symbolizer = fresh(settings);
+                for job in queue {
+                    if catch_unwind(AssertUnwindSafe(|| job(&mut symbolizer))).is_err() {
+                        symbolizer = fresh(symbolizer.settings.clone());
+                    }
+                    shared.store(symbolizer.memory(), Ordering::Relaxed);
                 }
-                shared.store(symbolizer.memory(), Ordering::Relaxed);
-            }
-        })?;
+            })?;
         Ok(Self { requests, memory })
     }
 
@@ -102,13 +113,30 @@ mod tests {
 
     #[test]
     fn a_file_is_opened_while_another_is_still_being_read() {
-        let settings = Settings { memory: 1 << 20, debug_dirs: Vec::new(), symfs: None };
+        let settings = Settings {
+            memory: 1 << 20,
+            debug_dirs: Vec::new(),
+            symfs: None,
+        };
         let namer = Namer::start(Arc::new(Host::under("/".as_ref())), settings).unwrap();
         let (_reading, finished) = mpsc::channel::<()>();
         namer.ask(move |_| finished.recv().unwrap_or_default());
-        let mapping = Arc::new(Mapping { path: std::env::current_exe().unwrap(), ..Mapping::default() });
+        let mapping = Arc::new(Mapping {
+            path: std::env::current_exe().unwrap(),
+            ..Mapping::default()
+        });
         let opened = Opened::default();
-        namer.open(vec![(7, Place::File { mapping, lineage: Vec::new() })], SymbolDepth::Elf, opened.clone());
+        namer.open(
+            vec![(
+                7,
+                Place::File {
+                    mapping,
+                    lineage: Vec::new(),
+                },
+            )],
+            SymbolDepth::Elf,
+            opened.clone(),
+        );
         let module = (0..3000).find_map(|_| {
             std::thread::sleep(Duration::from_millis(10));
             opened.lock().remove(&7)

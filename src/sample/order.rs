@@ -23,7 +23,12 @@ impl Order {
     /// A record's header limits it to 16 bits of length.
     #[inline]
     pub fn push(&mut self, time: u64, event: usize, record: &[u8]) {
-        self.entries.push(Entry { time, at: self.bytes.len() as u32, len: record.len() as u16, event: event as u16 });
+        self.entries.push(Entry {
+            time,
+            at: self.bytes.len() as u32,
+            len: record.len() as u16,
+            event: event as u16,
+        });
         self.bytes.extend_from_slice(record);
         self.latest = self.latest.max(time);
     }
@@ -42,12 +47,19 @@ impl Order {
         self.entries.sort_by_key(|entry| entry.time);
         let due = self.entries.partition_point(|entry| entry.time <= until);
         for entry in self.entries.drain(..due) {
-            each(entry.time, entry.event.into(), &self.bytes[entry.at as usize..][..entry.len.into()]);
+            each(
+                entry.time,
+                entry.event.into(),
+                &self.bytes[entry.at as usize..][..entry.len.into()],
+            );
         }
         self.entries.sort_by_key(|entry| entry.at);
         let mut end = 0;
         for entry in &mut self.entries {
-            self.bytes.copy_within(entry.at as usize..entry.at as usize + usize::from(entry.len), end);
+            self.bytes.copy_within(
+                entry.at as usize..entry.at as usize + usize::from(entry.len),
+                end,
+            );
             entry.at = end as u32;
             end += usize::from(entry.len);
         }
@@ -61,13 +73,20 @@ mod tests {
 
     #[test]
     fn records_come_out_whole_and_in_order_over_many_rounds() {
-        let (mut rng, mut order, mut seen) = (fastrand::Rng::with_seed(2), Order::default(), Vec::new());
+        let (mut rng, mut order, mut seen) =
+            (fastrand::Rng::with_seed(2), Order::default(), Vec::new());
         for round in 0..=50u64 {
-            for time in (0..40).filter(|_| round < 50).map(|_| round * 100 + rng.u64(1..200)) {
+            for time in (0..40)
+                .filter(|_| round < 50)
+                .map(|_| round * 100 + rng.u64(1..200))
+            {
                 order.push(time, 3, &vec![time as u8; 8 + time as usize % 40]);
             }
             order.release(round * 100 + 100, |time, event, bytes| {
-                assert_eq!((event, bytes), (3, &vec![time as u8; 8 + time as usize % 40][..]));
+                assert_eq!(
+                    (event, bytes),
+                    (3, &vec![time as u8; 8 + time as usize % 40][..])
+                );
                 seen.push(time);
             });
         }

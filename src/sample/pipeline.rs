@@ -35,11 +35,13 @@ impl Events {
     pub fn of(&self, bytes: &[u8]) -> Option<(usize, &Attr)> {
         let first = &self.all.first()?.0;
         let index = match record::id(first, bytes).filter(|_| self.all.len() > 1) {
-            Some(id) => self
-                .ids
-                .get(&id)
-                .copied()
-                .or_else(|| if record::header(bytes)?.0 == PERF_RECORD_SAMPLE { self.sole } else { Some(0) })?,
+            Some(id) => self.ids.get(&id).copied().or_else(|| {
+                if record::header(bytes)?.0 == PERF_RECORD_SAMPLE {
+                    self.sole
+                } else {
+                    Some(0)
+                }
+            })?,
             None => 0,
         };
         Some((index, &self.all[index].0))
@@ -80,9 +82,16 @@ impl State {
 
     /// Decodes the SPE streams of one CPU, or of all, up to a time.
     fn catch_up(&mut self, cpu: Option<CpuId>, until: u64, timeless: bool) {
-        for trace in self.traces.iter_mut().filter(|trace| cpu.is_none() || trace.cpu == cpu) {
-            let sink =
-                &mut Sink { tasks: &mut self.tasks, tally: &mut self.lanes[trace.lane].1, skip_idle: self.skip_idle };
+        for trace in self
+            .traces
+            .iter_mut()
+            .filter(|trace| cpu.is_none() || trace.cpu == cpu)
+        {
+            let sink = &mut Sink {
+                tasks: &mut self.tasks,
+                tally: &mut self.lanes[trace.lane].1,
+                skip_idle: self.skip_idle,
+            };
             trace.advance(until, timeless, sink);
         }
     }
@@ -90,11 +99,18 @@ impl State {
     fn map(&mut self, time: u64, pid: u32, mode: CpuMode, mut mapping: Mapping) {
         if mode == CpuMode::User {
             mapping.mapped = self.epoch.map(|epoch| epoch + Duration::from_nanos(time));
-            if let Some(id) = self.build_ids.get(&mapping.path).filter(|_| !matches!(mapping.file, FileId::Build(_))) {
+            if let Some(id) = self
+                .build_ids
+                .get(&mapping.path)
+                .filter(|_| !matches!(mapping.file, FileId::Build(_)))
+            {
                 mapping.file = FileId::Build(id.clone());
             }
             self.tasks.map(pid, mapping);
-        } else if let Some(anchor) = mapping.path.to_str().and_then(|path| path.strip_prefix("[kernel.kallsyms]"))
+        } else if let Some(anchor) = mapping
+            .path
+            .to_str()
+            .and_then(|path| path.strip_prefix("[kernel.kallsyms]"))
             && let Some(kernel) = self.kernel.as_mut().filter(|_| mode == CpuMode::Kernel)
         {
             kernel.anchor = Some((mapping.offset, anchor == "_stext"));
@@ -121,7 +137,11 @@ impl State {
                         lane.decoder.sample(
                             *role,
                             &sample,
-                            &mut Sink { tasks: &mut self.tasks, tally, skip_idle: self.skip_idle },
+                            &mut Sink {
+                                tasks: &mut self.tasks,
+                                tally,
+                                skip_idle: self.skip_idle,
+                            },
                         );
                     }
                 }
@@ -132,7 +152,10 @@ impl State {
     }
 
     fn apply_side_band(&mut self, time: u64, lanes: &[(usize, usize)], record: Record) {
-        if matches!(record, Record::Mmap { .. } | Record::Comm { .. } | Record::Fork { .. } | Record::Exit(_)) {
+        if matches!(
+            record,
+            Record::Mmap { .. } | Record::Comm { .. } | Record::Fork { .. } | Record::Exit(_)
+        ) {
             self.catch_up(None, time, false);
         }
         match record {
@@ -140,9 +163,16 @@ impl State {
             Record::Comm { task, name, exec } => self.tasks.rename(task, name, exec),
             Record::Fork { child, parent } => self.tasks.fork(child, parent),
             Record::Exit(task) => self.tasks.exit(task),
-            Record::Switch { cpu: cpu @ Some(_), running, .. } => {
+            Record::Switch {
+                cpu: cpu @ Some(_),
+                running,
+                ..
+            } => {
                 self.catch_up(cpu, time, false);
-                self.traces.iter_mut().filter(|trace| trace.cpu == cpu).for_each(|trace| trace.running = running);
+                self.traces
+                    .iter_mut()
+                    .filter(|trace| trace.cpu == cpu)
+                    .for_each(|trace| trace.running = running);
             }
             Record::Lost(count) => {
                 self.drop(lanes, "lost_records", count);
@@ -156,9 +186,9 @@ impl State {
                     (PERF_AUX_FLAG_PARTIAL, "aux_partial"),
                     (PERF_AUX_FLAG_COLLISION, "aux_collision"),
                 ];
-                reasons
-                    .into_iter()
-                    .for_each(|(flag, reason)| self.drop(lanes, reason, (flags & u64::from(flag) != 0).into()));
+                reasons.into_iter().for_each(|(flag, reason)| {
+                    self.drop(lanes, reason, (flags & u64::from(flag) != 0).into())
+                });
             }
             Record::Cgroup { id, path } => self.tasks.tree().learn(id, path),
             Record::KernelSymbol => self.kernel_changed = true,
@@ -168,7 +198,8 @@ impl State {
 
     /// Notes that some records between two times are missing. No pair is matched across that span.
     pub fn gap(&mut self, from: u64, until: u64) {
-        self.gaps.insert(self.gaps.partition_point(|gap| gap.0 > from), (from, until));
+        self.gaps
+            .insert(self.gaps.partition_point(|gap| gap.0 > from), (from, until));
     }
 }
 
@@ -180,7 +211,10 @@ pub struct Pipeline {
 
 impl Pipeline {
     pub fn new(tasks: Tasks, lanes: Vec<Lane>) -> Self {
-        let lanes = lanes.into_iter().map(|lane| (lane, Tally::default())).collect();
+        let lanes = lanes
+            .into_iter()
+            .map(|lane| (lane, Tally::default()))
+            .collect();
         let (traces, build_ids, gaps) = Default::default();
         let (skip_idle, kernel_changed) = Default::default();
         let state = State {
@@ -196,11 +230,18 @@ impl Pipeline {
             kernel_changed,
             now: 0,
         };
-        Self { events: Events::default(), state, order: Order::default() }
+        Self {
+            events: Events::default(),
+            state,
+            order: Order::default(),
+        }
     }
 
     pub fn watch_cachelines(&mut self, lines: &CacheLines) {
-        self.state.lanes.iter_mut().for_each(|(_, tally)| tally.cachelines = Some(lines.clone()));
+        self.state
+            .lanes
+            .iter_mut()
+            .for_each(|(_, tally)| tally.cachelines = Some(lines.clone()));
     }
 
     /// The time of the newest record so far.
@@ -216,7 +257,9 @@ impl Pipeline {
             return None;
         };
         if record::header(bytes)?.0 == PERF_RECORD_COMM
-            && let Some(Record::Comm { task, exec: true, .. }) = record::parse(attr, bytes)
+            && let Some(Record::Comm {
+                task, exec: true, ..
+            }) = record::parse(attr, bytes)
         {
             self.state.tasks.expect_exec(task.pid);
         }
@@ -233,7 +276,9 @@ impl Pipeline {
 
     /// Processes all up to a time, and if `timeless`, the SPE records that have none.
     pub fn release(&mut self, until: u64, timeless: bool) {
-        self.order.release(until, |time, event, bytes| self.state.apply(time, &self.events.all[event], bytes));
+        self.order.release(until, |time, event, bytes| {
+            self.state.apply(time, &self.events.all[event], bytes)
+        });
         self.state.catch_up(None, until, timeless);
     }
 
@@ -241,30 +286,54 @@ impl Pipeline {
     pub fn harvest(&mut self, end: Option<u64>, last: bool) -> Vec<Run> {
         let state = &mut self.state;
         for trace in &mut state.traces {
-            state.lanes[trace.lane].1.drop("damaged_records", trace.take_damaged(last));
+            state.lanes[trace.lane]
+                .1
+                .drop("damaged_records", trace.take_damaged(last));
         }
         for (lane, tally) in &mut state.lanes {
             lane.decoder.settle(
                 end.unwrap_or(state.now),
-                &mut Sink { tasks: &mut state.tasks, tally, skip_idle: state.skip_idle },
+                &mut Sink {
+                    tasks: &mut state.tasks,
+                    tally,
+                    skip_idle: state.skip_idle,
+                },
             );
         }
         let (places, leaves) = (state.tasks.places.end_run(), state.tasks.leaves.end_run());
         let denied = state.tasks.denied.then(|| {
-            Problem::degraded("the memory maps of other users' processes cannot be read", "grant CAP_SYS_PTRACE")
+            Problem::degraded(
+                "the memory maps of other users' processes cannot be read",
+                "grant CAP_SYS_PTRACE",
+            )
         });
         let run = |(lane, tally): &mut (Lane, Tally)| {
             let mut tally = std::mem::take(tally);
-            let histograms = tally.histograms.drain().map(|(key, histogram)| (key, Value::Histogram(histogram.into())));
-            let counters = tally.counters.drain().map(|(key, count)| (key, Value::Number(count as f64)));
-            let measures = histograms.chain(counters).filter_map(|((leaf, slot), value)| {
-                let (family, labels) = lane.decoder.describe(slot)?;
-                let value = match value {
-                    Value::Number(nanoseconds) if family.unit() == "s" => Value::Number(nanoseconds / 1e9),
-                    value => value,
-                };
-                Some(Measure { leaf: Some(leaf), family, labels, value })
-            });
+            let histograms = tally
+                .histograms
+                .drain()
+                .map(|(key, histogram)| (key, Value::Histogram(histogram.into())));
+            let counters = tally
+                .counters
+                .drain()
+                .map(|(key, count)| (key, Value::Number(count as f64)));
+            let measures = histograms
+                .chain(counters)
+                .filter_map(|((leaf, slot), value)| {
+                    let (family, labels) = lane.decoder.describe(slot)?;
+                    let value = match value {
+                        Value::Number(nanoseconds) if family.unit() == "s" => {
+                            Value::Number(nanoseconds / 1e9)
+                        }
+                        value => value,
+                    };
+                    Some(Measure {
+                        leaf: Some(leaf),
+                        family,
+                        labels,
+                        value,
+                    })
+                });
             Run {
                 measures: measures.collect(),
                 places: places.clone(),

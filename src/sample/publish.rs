@@ -13,8 +13,8 @@ use super::top::Budget;
 use crate::config::{Config, Limits, Per, Session};
 use crate::identity::{Accounts, Directory, Selection};
 use crate::model::{
-    Block, Family, Function, Labels, Map, Problem, Profile, Report, Row, Series, Source, State, Text, Tier, Totals,
-    Value,
+    Block, Family, Function, Labels, Map, Problem, Profile, Report, Row, Series, Source, State,
+    Text, Tier, Totals, Value,
 };
 
 /// The weight that a cgroup's past activity keeps at each run.
@@ -89,9 +89,13 @@ pub struct Publisher {
 impl Publisher {
     pub fn new(name: &str, directory: Arc<Directory>, settings: &Session, config: &Config) -> Self {
         let mut own = Totals::default();
-        ["ok", "skipped", "failed"]
-            .into_iter()
-            .for_each(|result| own.add(Family::Sessions, Labels::new(&[("session", name), ("result", result)]), 0.0));
+        ["ok", "skipped", "failed"].into_iter().for_each(|result| {
+            own.add(
+                Family::Sessions,
+                Labels::new(&[("session", name), ("result", result)]),
+                0.0,
+            )
+        });
         Self {
             name: name.into(),
             settings: settings.clone(),
@@ -115,11 +119,19 @@ impl Publisher {
 
     /// Takes on new settings. The totals go on.
     pub fn configure(&mut self, settings: &Session, config: &Config) {
-        let old = std::mem::replace(self, Self::new(&self.name.clone(), self.directory.clone(), settings, config));
+        let old = std::mem::replace(
+            self,
+            Self::new(&self.name.clone(), self.directory.clone(), settings, config),
+        );
         (self.own, self.tried) = (old.own, old.tried);
         if old.settings.kind == settings.kind && settings.path.is_none() {
-            (self.accounts, self.budget, self.style, self.last, self.working) =
-                (old.accounts, old.budget, old.style, old.last, old.working);
+            (
+                self.accounts,
+                self.budget,
+                self.style,
+                self.last,
+                self.working,
+            ) = (old.accounts, old.budget, old.style, old.last, old.working);
             self.accounts.linger = config.cgroups.linger.0;
         } else {
             self.own.remove(Family::TscpuEvents);
@@ -141,8 +153,15 @@ impl Publisher {
 
     /// Notes that the session is not running, and if a run was due, its result.
     pub fn idle(&mut self, result: Option<&str>, problem: Problem, working: bool) {
-        result.inspect(|result| self.own.add(Family::Sessions, self.labels().and(&[("result", result)]), 1.0));
-        self.own.dropped(&self.name, "failed_runs", (result == Some("failed")).into());
+        result.inspect(|result| {
+            self.own.add(
+                Family::Sessions,
+                self.labels().and(&[("result", result)]),
+                1.0,
+            )
+        });
+        self.own
+            .dropped(&self.name, "failed_runs", (result == Some("failed")).into());
         (self.problems, self.working, self.tried) = ([vec![problem], Vec::new()], working, true);
     }
 
@@ -150,8 +169,11 @@ impl Publisher {
     fn scopes(&self, run: &Run) -> Vec<Vec<Scope>> {
         let (narrowed, node) = (self.settings.scope().cgroups.is_some(), Text::from("/"));
         let of_leaf = |leaf: &super::leaves::Leaf| {
-            let owners =
-                leaf.cgroup.as_ref().map(|path| self.selection.owners(&self.directory, path)).unwrap_or_default();
+            let owners = leaf
+                .cgroup
+                .as_ref()
+                .map(|path| self.selection.owners(&self.directory, path))
+                .unwrap_or_default();
             if narrowed && owners.is_empty() {
                 return Vec::new();
             }
@@ -160,22 +182,43 @@ impl Publisher {
                 .filter(|path| *path != node && self.settings.per(Per::Cgroup))
                 .map(|path| (path, None));
             let whole = (!run.style.by_device).then(|| (node.clone(), None));
-            cgroups.chain(whole).chain(leaf.part.map(|part| (node.clone(), Some(part)))).collect()
+            cgroups
+                .chain(whole)
+                .chain(leaf.part.map(|part| (node.clone(), Some(part))))
+                .collect()
         };
         run.leaves.iter().map(of_leaf).collect()
     }
 
     /// Chooses the busiest cgroups. One that is shown keeps its place until another is twice as busy.
     fn choose(&mut self, style: &Style, shares: &Map<Scope, Share>, clocks: &Clocks) {
-        self.accounts.iter_mut().for_each(|account| account.activity *= DECAY);
-        for ((path, _), share) in shares.iter().filter(|(scope, _)| scope.1.is_none() || style.by_device) {
+        self.accounts
+            .iter_mut()
+            .for_each(|account| account.activity *= DECAY);
+        for ((path, _), share) in shares
+            .iter()
+            .filter(|(scope, _)| scope.1.is_none() || style.by_device)
+        {
             let weight = style.rankings.first().map(|_| {
-                share.rows.iter().map(|row| row.weights[if style.blocking { 1 } else { SAMPLES }] as f64).sum()
+                share
+                    .rows
+                    .iter()
+                    .map(|row| row.weights[if style.blocking { 1 } else { SAMPLES }] as f64)
+                    .sum()
             });
-            self.accounts.entry(path).activity +=
-                weight.unwrap_or_else(|| share.measures.iter().map(|measure| size(measure)).sum::<f64>());
+            self.accounts.entry(path).activity += weight.unwrap_or_else(|| {
+                share
+                    .measures
+                    .iter()
+                    .map(|measure| size(measure))
+                    .sum::<f64>()
+            });
         }
-        clocks.throttled.iter().filter(|(_, time)| !time.is_zero()).for_each(|(path, _)| _ = self.accounts.entry(path));
+        clocks
+            .throttled
+            .iter()
+            .filter(|(_, time)| !time.is_zero())
+            .for_each(|(path, _)| _ = self.accounts.entry(path));
         let most = self
             .settings
             .busiest
@@ -189,9 +232,15 @@ impl Publisher {
             .collect();
         live.sort_by_cached_key(|account| {
             let activity = account.activity * if account.data.shown { 2.0 } else { 1.0 };
-            (&*account.owner.path != "/", std::cmp::Reverse(activity.to_bits()), account.owner.path.clone())
+            (
+                &*account.owner.path != "/",
+                std::cmp::Reverse(activity.to_bits()),
+                account.owner.path.clone(),
+            )
         });
-        live.into_iter().enumerate().for_each(|(rank, account)| account.data.shown = rank <= most);
+        live.into_iter()
+            .enumerate()
+            .for_each(|(rank, account)| account.data.shown = rank <= most);
     }
 
     fn add_measures(detail: &mut Detail, labels: &Labels, share: &mut Share, run: &Run) {
@@ -200,7 +249,10 @@ impl Publisher {
         for measure in &share.measures {
             let mut own = measure.labels.clone();
             if let Some((key, most)) = run.style.bounded
-                && let Some(name) = own.get(key).map(Text::from).filter(|name| !detail.names.contains(name))
+                && let Some(name) = own
+                    .get(key)
+                    .map(Text::from)
+                    .filter(|name| !detail.names.contains(name))
             {
                 if detail.names.len() < most {
                     detail.names.push(name)
@@ -215,16 +267,34 @@ impl Publisher {
                 run.start,
             );
         }
-        for family in run.style.zeroed.iter().filter(|_| !share.measures.is_empty()) {
-            detail.totals.merge(*family, labels.clone(), &Value::Number(0.0), run.start);
+        for family in run
+            .style
+            .zeroed
+            .iter()
+            .filter(|_| !share.measures.is_empty())
+        {
+            detail
+                .totals
+                .merge(*family, labels.clone(), &Value::Number(0.0), run.start);
         }
     }
 
-    fn add_details(&mut self, run: &Run, named: &Named, clocks: &Clocks, mut shares: Map<Scope, Share>) {
+    fn add_details(
+        &mut self,
+        run: &Run,
+        named: &Named,
+        clocks: &Clocks,
+        mut shares: Map<Scope, Share>,
+    ) {
         let watched: Vec<_> = named
             .functions
             .iter()
-            .map(|function| self.settings.watch.iter().any(|glob| glob.matches(&function.name)))
+            .map(|function| {
+                self.settings
+                    .watch
+                    .iter()
+                    .any(|glob| glob.matches(&function.name))
+            })
             .collect();
         let stacks = self.settings.stacks() && named.rows.iter().any(|row| row.stack.len() > 1);
         let round = Round {
@@ -239,7 +309,15 @@ impl Publisher {
         shares
             .keys()
             .filter(|scope| scope.1.is_some())
-            .for_each(|(path, part)| _ = self.accounts.entry(path).data.details.entry(*part).or_default());
+            .for_each(|(path, part)| {
+                _ = self
+                    .accounts
+                    .entry(path)
+                    .data
+                    .details
+                    .entry(*part)
+                    .or_default()
+            });
         let mut accounts: Vec<_> = self.accounts.iter_mut().collect();
         // If the budget of new series runs out, the busiest have had their turn.
         accounts.sort_by(|a, b| b.activity.total_cmp(&a.activity));
@@ -250,13 +328,30 @@ impl Publisher {
                 let labels = part_labels(&session, &run.style, *part);
                 let mut share = shares.remove(&(path.clone(), *part)).unwrap_or_default();
                 Self::add_measures(detail, &labels, &mut share, run);
-                let clock =
-                    |times: &Map<Text, Duration>| times.get(path).filter(|_| part.is_none()).map(Duration::as_secs_f64);
+                let clock = |times: &Map<Text, Duration>| {
+                    times
+                        .get(path)
+                        .filter(|_| part.is_none())
+                        .map(Duration::as_secs_f64)
+                };
                 if let Some(time) = clock(&clocks.throttled) {
-                    detail.totals.merge(Family::RunqueueThrottled, labels.clone(), &Value::Number(time), run.start);
+                    detail.totals.merge(
+                        Family::RunqueueThrottled,
+                        labels.clone(),
+                        &Value::Number(time),
+                        run.start,
+                    );
                 }
-                let old = gone.then(|| std::mem::take(&mut detail.hot.gauges)).filter(|_| share.rows.is_empty());
-                detail.hot.update(&round, &labels, &share.rows, clock(&clocks.cpu), &mut self.budget);
+                let old = gone
+                    .then(|| std::mem::take(&mut detail.hot.gauges))
+                    .filter(|_| share.rows.is_empty());
+                detail.hot.update(
+                    &round,
+                    &labels,
+                    &share.rows,
+                    clock(&clocks.cpu),
+                    &mut self.budget,
+                );
                 detail.hot.gauges.extend(old.into_iter().flatten());
             }
         }
@@ -268,16 +363,27 @@ impl Publisher {
         self.accounts.refresh(self.limits.cgroups);
         let (scopes, mut shares) = (self.scopes(run), Map::<Scope, Share>::default());
         for row in &named.rows {
-            scopes[row.leaf as usize].iter().for_each(|scope| shares.entry(scope.clone()).or_default().rows.push(row));
+            scopes[row.leaf as usize]
+                .iter()
+                .for_each(|scope| shares.entry(scope.clone()).or_default().rows.push(row));
         }
         for measure in &run.measures {
             match measure.leaf {
-                Some(leaf) => scopes[leaf as usize]
-                    .iter()
-                    .for_each(|scope| shares.entry(scope.clone()).or_default().measures.push(measure)),
+                Some(leaf) => scopes[leaf as usize].iter().for_each(|scope| {
+                    shares
+                        .entry(scope.clone())
+                        .or_default()
+                        .measures
+                        .push(measure)
+                }),
                 None => self.own.merge(
                     measure.family,
-                    self.labels().pairs().iter().chain(measure.labels.pairs()).cloned().collect(),
+                    self.labels()
+                        .pairs()
+                        .iter()
+                        .chain(measure.labels.pairs())
+                        .cloned()
+                        .collect(),
                     &measure.value,
                     run.start,
                 ),
@@ -290,9 +396,14 @@ impl Publisher {
             (Family::SessionSamples, run.tally.samples as f64),
             (Family::SessionActiveSeconds, run.duration.as_secs_f64()),
         ] {
-            self.own.merge(family, self.labels(), &Value::Number(amount), run.start);
+            self.own
+                .merge(family, self.labels(), &Value::Number(amount), run.start);
         }
-        self.own.add(Family::Sessions, self.labels().and(&[("result", "ok")]), 1.0);
+        self.own.add(
+            Family::Sessions,
+            self.labels().and(&[("result", "ok")]),
+            1.0,
+        );
         let churn = ("new_series_limit", std::mem::take(&mut self.budget.refused));
         run.tally
             .dropped
@@ -300,14 +411,33 @@ impl Publisher {
             .map(|(reason, count)| (*reason, *count))
             .chain([churn])
             .for_each(|(reason, count)| self.own.dropped(&self.name, reason, count));
-        let Named { functions, frames, rows, problems, .. } = named;
+        let Named {
+            functions,
+            frames,
+            rows,
+            problems,
+            ..
+        } = named;
         let profile = run.style.rankings.first().map(|ranking| {
             let row = |row: NamedRow| {
-                let (cgroup, samples, weight) =
-                    (run.leaves[row.leaf as usize].cgroup.clone(), row.weights[SAMPLES], row.weights[ranking.column]);
-                Row { cgroup, stack: row.stack, own: row.own, samples, weight }
+                let (cgroup, samples, weight) = (
+                    run.leaves[row.leaf as usize].cgroup.clone(),
+                    row.weights[SAMPLES],
+                    row.weights[ranking.column],
+                );
+                Row {
+                    cgroup,
+                    stack: row.stack,
+                    own: row.own,
+                    samples,
+                    weight,
+                }
             };
-            let rows = rows.into_iter().filter(|row| !scopes[row.leaf as usize].is_empty()).map(row).collect();
+            let rows = rows
+                .into_iter()
+                .filter(|row| !scopes[row.leaf as usize].is_empty())
+                .map(row)
+                .collect();
             Arc::new(Profile {
                 session: self.name.clone(),
                 weight: ranking.weight,
@@ -318,70 +448,146 @@ impl Publisher {
                 rows,
             })
         });
-        self.last = Some((Instant::now(), profile.clone(), profile.and_then(|profile| profile.named_ratio())));
-        self.problems = [Vec::new(), run.problems.iter().cloned().chain(problems).collect()];
-        (self.style, self.working, self.tried, self.blocks) = (Some(run.style.clone()), true, true, None);
+        self.last = Some((
+            Instant::now(),
+            profile.clone(),
+            profile.and_then(|profile| profile.named_ratio()),
+        ));
+        self.problems = [
+            Vec::new(),
+            run.problems.iter().cloned().chain(problems).collect(),
+        ];
+        (self.style, self.working, self.tried, self.blocks) =
+            (Some(run.style.clone()), true, true, None);
     }
 
     fn cgroup_blocks(&mut self, fresh: bool) -> Vec<Arc<Block>> {
         let early = self.accounts.refresh(self.limits.cgroups);
-        self.own.dropped(&self.name, "lingering_limit", early as u64);
-        let (Some(style), session, total) = (&self.style, self.labels(), self.accounts.total_activity()) else {
+        self.own
+            .dropped(&self.name, "lingering_limit", early as u64);
+        let (Some(style), session, total) =
+            (&self.style, self.labels(), self.accounts.total_activity())
+        else {
             return Vec::new();
         };
         let block = |account: &crate::identity::Account<Book>| {
             let mut series = Vec::new();
             for (part, detail) in &account.data.details {
-                series.extend(detail.totals.series().chain(detail.hot.counters(&part_labels(&session, style, *part))));
+                series.extend(
+                    detail
+                        .totals
+                        .series()
+                        .chain(detail.hot.counters(&part_labels(&session, style, *part))),
+                );
                 series.extend(detail.hot.gauges.iter().filter(|_| fresh).cloned());
             }
             // A kind that covers every cgroup ranks with the counts.
-            account.block(if style.busiest.is_none() { Tier::Counts } else { Tier::Detail }, total, series)
+            account.block(
+                if style.busiest.is_none() {
+                    Tier::Counts
+                } else {
+                    Tier::Detail
+                },
+                total,
+                series,
+            )
         };
-        self.accounts.iter().filter(|account| account.data.shown).map(block).collect()
+        self.accounts
+            .iter()
+            .filter(|account| account.data.shown)
+            .map(block)
+            .collect()
     }
 
     /// `exposed` says that the series go to a store, which then has seen the new counters at 0.
     pub fn report(&mut self, exposed: bool) -> Report {
-        let fresh = self.last.as_ref().is_some_and(|last| self.lasting || last.0.elapsed() < 3 * self.settings.every());
-        if self.blocks.as_ref().is_none_or(|(made, _)| made.elapsed() > Duration::from_secs(1)) {
+        let fresh = self
+            .last
+            .as_ref()
+            .is_some_and(|last| self.lasting || last.0.elapsed() < 3 * self.settings.every());
+        if self
+            .blocks
+            .as_ref()
+            .is_none_or(|(made, _)| made.elapsed() > Duration::from_secs(1))
+        {
             self.blocks = Some((Instant::now(), self.cgroup_blocks(fresh)));
         }
-        self.exposed = if exposed { Some(Instant::now()) } else { self.exposed };
-        let (mut series, last): (Vec<_>, _) = (self.own.series().collect(), self.last.as_ref().filter(|_| fresh));
+        self.exposed = if exposed {
+            Some(Instant::now())
+        } else {
+            self.exposed
+        };
+        let (mut series, last): (Vec<_>, _) = (
+            self.own.series().collect(),
+            self.last.as_ref().filter(|_| fresh),
+        );
         series.extend(
-            last.and_then(|last| last.2).map(|ratio| Series::gauge(Family::SessionNamed, self.labels(), ratio)),
+            last.and_then(|last| last.2)
+                .map(|ratio| Series::gauge(Family::SessionNamed, self.labels(), ratio)),
         );
         let kind = self.settings.kind.word();
         if let Some(style) = &self.style {
-            let labels = self.labels().and(&[("kind", kind), ("mechanism", style.mechanism), ("event", &style.event)]);
+            let labels = self.labels().and(&[
+                ("kind", kind),
+                ("mechanism", style.mechanism),
+                ("event", &style.event),
+            ]);
             series.push(Series::gauge(Family::SessionInfo, labels, 1.0));
-            series
-                .extend(style.period.map(|period| Series::gauge(Family::SessionPeriod, self.labels(), period as f64)));
+            series.extend(
+                style.period.map(|period| {
+                    Series::gauge(Family::SessionPeriod, self.labels(), period as f64)
+                }),
+            );
         }
-        let mut blocks = self.blocks.as_ref().map(|blocks| blocks.1.clone()).unwrap_or_default();
+        let mut blocks = self
+            .blocks
+            .as_ref()
+            .map(|blocks| blocks.1.clone())
+            .unwrap_or_default();
         blocks.push(Arc::new(Block::unowned(Tier::Health, series)));
-        Report { source: self.source(), blocks, profile: last.and_then(|last| last.1.clone()) }
+        Report {
+            source: self.source(),
+            blocks,
+            profile: last.and_then(|last| last.1.clone()),
+        }
     }
 
     pub fn source(&self) -> Source {
-        let mut problems = if self.paused { vec![Problem::paused()] } else { self.problems[0].clone() };
+        let mut problems = if self.paused {
+            vec![Problem::paused()]
+        } else {
+            self.problems[0].clone()
+        };
         problems.extend(
-            self.problems[1].iter().filter(|problem| !self.paused && !self.problems[0].contains(problem)).cloned(),
+            self.problems[1]
+                .iter()
+                .filter(|problem| !self.paused && !self.problems[0].contains(problem))
+                .cloned(),
         );
         let kind = self.settings.kind.word();
-        let detail = self
-            .style
-            .as_ref()
-            .map_or(kind.to_owned(), |style| format!("{kind}: {} by {}", style.event, style.mechanism));
+        let detail = self.style.as_ref().map_or(kind.to_owned(), |style| {
+            format!("{kind}: {} by {}", style.event, style.mechanism)
+        });
         // A folder that cannot be read yields nothing, though its session is open.
-        let unread = self.settings.path.is_some() && problems.iter().any(|problem| problem.state == State::Failed);
-        Source::new("session", self.name.clone(), self.working && !unread, detail, problems)
+        let unread = self.settings.path.is_some()
+            && problems
+                .iter()
+                .any(|problem| problem.state == State::Failed);
+        Source::new(
+            "session",
+            self.name.clone(),
+            self.working && !unread,
+            detail,
+            problems,
+        )
     }
 }
 
 fn part_labels(session: &Labels, style: &Style, part: Option<u32>) -> Labels {
     part.map_or(session.clone(), |part| {
-        session.and(&[(if style.by_device { "device" } else { "cpu" }, &part.to_string())])
+        session.and(&[(
+            if style.by_device { "device" } else { "cpu" },
+            &part.to_string(),
+        )])
     })
 }

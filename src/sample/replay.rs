@@ -38,10 +38,23 @@ pub struct Replayed {
 
 fn contended_lines(run: &Run, named: &Named) -> Vec<ContendedLine> {
     let mut lines = Map::<_, Vec<LineUse>>::default();
-    for (touch, (samples, contended)) in run.tally.cachelines.iter().flat_map(|lines| lines.touches.iter().flatten()) {
-        let Some(frame) = named.frame_of.get(&touch.spot).map(|frame| &named.frames[*frame as usize]) else { continue };
-        let (function, code) =
-            (named.functions[frame.function as usize].clone(), frame.offset.unwrap_or(frame.address));
+    for (touch, (samples, contended)) in run
+        .tally
+        .cachelines
+        .iter()
+        .flat_map(|lines| lines.touches.iter().flatten())
+    {
+        let Some(frame) = named
+            .frame_of
+            .get(&touch.spot)
+            .map(|frame| &named.frames[*frame as usize])
+        else {
+            continue;
+        };
+        let (function, code) = (
+            named.functions[frame.function as usize].clone(),
+            frame.offset.unwrap_or(frame.address),
+        );
         let uses = lines.entry(touch.line).or_default();
         uses.push(LineUse {
             offset: touch.offset,
@@ -66,42 +79,66 @@ fn contended_lines(run: &Run, named: &Named) -> Vec<ContendedLine> {
 
 impl Replay<'_> {
     fn settings(&self, kind: SessionKind) -> Session {
-        let mut settings =
-            self.config.sessions().find(|session| session.kind == kind).cloned().unwrap_or_else(|| Session::of(kind));
+        let mut settings = self
+            .config
+            .sessions()
+            .find(|session| session.kind == kind)
+            .cloned()
+            .unwrap_or_else(|| Session::of(kind));
         settings.symbols = self.symbols.or(settings.symbols);
         settings.for_recording(self.top, self.firmware.clone())
     }
 
-    fn runs(&self, path: &Path, tree: &Arc<Tree>, replayed: &mut Replayed) -> Result<Vec<(String, Run)>, String> {
+    fn runs(
+        &self,
+        path: &Path,
+        tree: &Arc<Tree>,
+        replayed: &mut Replayed,
+    ) -> Result<Vec<(String, Run)>, String> {
         if path.is_dir() {
-            return Ok(vec![("tscpu".into(), Folder::new(path, &self.settings(SessionKind::Tscpu)).read_all()?)]);
+            return Ok(vec![(
+                "tscpu".into(),
+                Folder::new(path, &self.settings(SessionKind::Tscpu)).read_all()?,
+            )]);
         }
         let recording = Recording::open(path)?;
         let (metadata, here) = (&recording.metadata, rustix::system::uname());
-        let foreign = metadata.hostname.as_ref().is_some_and(|name| name.as_bytes() != here.nodename().to_bytes());
-        replayed.unverified |= foreign && metadata.build_ids.is_empty() && self.symfs == Path::new("/");
+        let foreign = metadata
+            .hostname
+            .as_ref()
+            .is_some_and(|name| name.as_bytes() != here.nodename().to_bytes());
+        replayed.unverified |=
+            foreign && metadata.build_ids.is_empty() && self.symfs == Path::new("/");
         replayed.hostname = replayed.hostname.take().or(metadata.hostname.clone());
-        let pass = |lines: Option<&CacheLines>| recording.replay(tree.clone(), &|kind| self.settings(kind), lines);
+        let pass = |lines: Option<&CacheLines>| {
+            recording.replay(tree.clone(), &|kind| self.settings(kind), lines)
+        };
         let runs = pass(self.cachelines.then(CacheLines::default).as_ref());
         if !self.cachelines {
             return Ok(runs);
         }
         let mut lines = CacheLines::default();
-        for (line, hits) in
-            runs.into_iter().filter_map(|(_, run)| run.tally.cachelines).flat_map(|lines| lines.contended)
+        for (line, hits) in runs
+            .into_iter()
+            .filter_map(|(_, run)| run.tally.cachelines)
+            .flat_map(|lines| lines.contended)
         {
             *lines.contended.entry(line).or_default() += hits;
         }
-        Ok(pass(Some(&lines.narrowed(self.settings(SessionKind::Memory).top()))))
+        Ok(pass(Some(
+            &lines.narrowed(self.settings(SessionKind::Memory).top()),
+        )))
     }
 
     pub fn run(&self) -> Result<Replayed, String> {
-        let directory = Arc::new(Directory::new(Arc::new(Tree::new(Err(Problem::unsupported(
-            "this is a recording",
-            "run the agent",
-        ))))));
+        let directory = Arc::new(Directory::new(Arc::new(Tree::new(Err(
+            Problem::unsupported("this is a recording", "run the agent"),
+        )))));
         let mut config = self.config.clone();
-        config.cgroups.include.get_or_insert_with(|| OneOrMany("/**".parse().into_iter().collect()));
+        config
+            .cgroups
+            .include
+            .get_or_insert_with(|| OneOrMany("/**".parse().into_iter().collect()));
         config.limits.new_series_per_hour = usize::MAX;
         let (mut replayed, mut runs) = (Replayed::default(), Vec::new());
         for path in self.paths {
@@ -111,13 +148,29 @@ impl Replay<'_> {
             );
         }
         let runs = Run::merge(runs);
-        let settings = Settings { symfs: Some(self.symfs.clone()), ..Settings::live(&config) };
-        let (mut symbolizer, alone) = (Symbolizer::new(Arc::new(Host::under("/".as_ref())), settings), runs.len() == 1);
+        let settings = Settings {
+            symfs: Some(self.symfs.clone()),
+            ..Settings::live(&config)
+        };
+        let (mut symbolizer, alone) = (
+            Symbolizer::new(Arc::new(Host::under("/".as_ref())), settings),
+            runs.len() == 1,
+        );
         for (event, mut run) in runs {
-            let (name, settings) =
-                (if alone { "replay".into() } else { format!("replay/{event}") }, self.settings(run.style.kind));
-            let named =
-                Named::of(&mut run, Map::default(), settings.symbols.unwrap_or(config.symbols), &mut symbolizer);
+            let (name, settings) = (
+                if alone {
+                    "replay".into()
+                } else {
+                    format!("replay/{event}")
+                },
+                self.settings(run.style.kind),
+            );
+            let named = Named::of(
+                &mut run,
+                Map::default(),
+                settings.symbols.unwrap_or(config.symbols),
+                &mut symbolizer,
+            );
             for line in contended_lines(&run, &named) {
                 line.join(&mut replayed.lines);
             }
@@ -126,7 +179,9 @@ impl Replay<'_> {
             publisher.add(&run, named, &Clocks::default());
             replayed.reports.push(publisher.report(false));
         }
-        replayed.lines.sort_by_key(|line| (std::cmp::Reverse(line.contended), line.address));
+        replayed
+            .lines
+            .sort_by_key(|line| (std::cmp::Reverse(line.contended), line.address));
         Ok(replayed)
     }
 }

@@ -60,9 +60,17 @@ impl Run {
         let spot = |spot: &Spot| match &other.places[spot.place as usize] {
             Place::Kernel if same_kernel => *spot,
             _ if spot.place == STACK_WORD => *spot,
-            _ => Spot { place: spot.place + places, ..*spot },
+            _ => Spot {
+                place: spot.place + places,
+                ..*spot
+            },
         };
-        let callers: Map<_, _> = other.tally.callers.iter().map(|(callers, id)| (*id, callers)).collect();
+        let callers: Map<_, _> = other
+            .tally
+            .callers
+            .iter()
+            .map(|(callers, id)| (*id, callers))
+            .collect();
         for (key, weights) in &other.tally.cells {
             let stack: Vec<_> = [&key.spot]
                 .into_iter()
@@ -71,24 +79,45 @@ impl Run {
                 .collect();
             self.tally.add(key.leaf + leaves, &stack, weights);
         }
-        if let Some(touches) = self.tally.cachelines.as_mut().and_then(|lines| lines.touches.as_mut()) {
-            let others = other.tally.cachelines.iter().flat_map(|lines| lines.touches.iter().flatten());
-            touches.extend(others.map(|(touch, counts)| (Touch { spot: spot(&touch.spot), ..*touch }, *counts)));
+        if let Some(touches) = self
+            .tally
+            .cachelines
+            .as_mut()
+            .and_then(|lines| lines.touches.as_mut())
+        {
+            let others = other
+                .tally
+                .cachelines
+                .iter()
+                .flat_map(|lines| lines.touches.iter().flatten());
+            touches.extend(others.map(|(touch, counts)| {
+                (
+                    Touch {
+                        spot: spot(&touch.spot),
+                        ..*touch
+                    },
+                    *counts,
+                )
+            }));
         }
         self.tally.samples += other.tally.samples;
-        other.tally.dropped.iter().for_each(|(reason, count)| self.tally.drop(reason, *count));
-        self.measures.extend(
-            other
-                .measures
-                .into_iter()
-                .map(|measure| Measure { leaf: measure.leaf.map(|leaf| leaf + leaves), ..measure }),
-        );
-        self.places.extend(
-            other
-                .places
-                .into_iter()
-                .map(|place| if matches!(place, Place::Kernel) { Place::Opaque("[kernel]".into()) } else { place }),
-        );
+        other
+            .tally
+            .dropped
+            .iter()
+            .for_each(|(reason, count)| self.tally.drop(reason, *count));
+        self.measures
+            .extend(other.measures.into_iter().map(|measure| Measure {
+                leaf: measure.leaf.map(|leaf| leaf + leaves),
+                ..measure
+            }));
+        self.places.extend(other.places.into_iter().map(|place| {
+            if matches!(place, Place::Kernel) {
+                Place::Opaque("[kernel]".into())
+            } else {
+                place
+            }
+        }));
         self.leaves.extend(other.leaves);
         self.problems.extend(other.problems);
         self.duration += other.duration;
@@ -98,7 +127,10 @@ impl Run {
     pub fn merge(runs: Vec<(String, Self)>) -> Vec<(String, Self)> {
         let mut merged: Vec<(String, Self)> = Vec::new();
         for (mut name, run) in runs {
-            if merged.iter().any(|other| other.0 == name && other.1.style.kind != run.style.kind) {
+            if merged
+                .iter()
+                .any(|other| other.0 == name && other.1.style.kind != run.style.kind)
+            {
                 name = format!("{name}/{}", run.style.kind.word());
             }
             match merged.iter_mut().find(|other| other.0 == name) {

@@ -31,21 +31,38 @@ pub struct Controls {
 
 pub fn open(node: &Node, config: &Config, settings: &Session) -> Result<Box<dyn Feed>, Refusal> {
     let resolver = Resolver::new(&node.host, &config.event_files);
-    Ok(match kinds::plan(&Setup { node, resolver: &resolver, settings }) {
-        Some(plan) => Box::new(Live::open(node, settings, plan?)?),
-        None => Box::new(Folder::new(settings.path.as_ref().map_or("".as_ref(), |path| path), settings)),
-    })
+    Ok(
+        match kinds::plan(&Setup {
+            node,
+            resolver: &resolver,
+            settings,
+        }) {
+            Some(plan) => Box::new(Live::open(node, settings, plan?)?),
+            None => Box::new(Folder::new(
+                settings.path.as_ref().map_or("".as_ref(), |path| path),
+                settings,
+            )),
+        },
+    )
 }
 
 fn thread_time() -> Duration {
-    rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime).try_into().unwrap_or_default()
+    rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime)
+        .try_into()
+        .unwrap_or_default()
 }
 
 /// The growth of each time. A cgroup that is new, or was made anew, began at zero.
 fn growth(now: &Map<Text, Duration>, before: &Map<Text, Duration>) -> Map<Text, Duration> {
     now.iter()
         .map(|(path, time)| {
-            (path.clone(), before.get(path).and_then(|before| time.checked_sub(*before)).unwrap_or(*time))
+            (
+                path.clone(),
+                before
+                    .get(path)
+                    .and_then(|before| time.checked_sub(*before))
+                    .unwrap_or(*time),
+            )
         })
         .collect()
 }
@@ -80,13 +97,23 @@ impl Schedule {
     }
 
     fn sleep(&self, feed: Option<&dyn Feed>, time: Duration) {
-        wait(feed.map(Feed::wakeups).unwrap_or_default().into_iter().chain([self.controls.bell.fd()]), time);
+        wait(
+            feed.map(Feed::wakeups)
+                .unwrap_or_default()
+                .into_iter()
+                .chain([self.controls.bell.fd()]),
+            time,
+        );
         self.controls.bell.silence();
     }
 
     fn times(&self, read: impl Fn(&str) -> Option<Duration>) -> Map<Text, Duration> {
-        let selected = Selection::new(&self.config.cgroups, &self.settings.scope()).selected(&self.node.directory);
-        selected.into_iter().filter_map(|cgroup| Some((cgroup.path.clone(), read(&cgroup.path)?))).collect()
+        let selected = Selection::new(&self.config.cgroups, &self.settings.scope())
+            .selected(&self.node.directory);
+        selected
+            .into_iter()
+            .filter_map(|cgroup| Some((cgroup.path.clone(), read(&cgroup.path)?)))
+            .collect()
     }
 
     /// Samples of some processes or CPUs say nothing of a cgroup's whole time.
@@ -94,7 +121,13 @@ impl Schedule {
         let scope = self.settings.scope();
         (feed.style().cpu_time && scope.cpus.is_none() && scope.processes.is_empty()).then(|| {
             let mut times = self.times(|path| self.node.directory.tree.cpu_time(path));
-            times.extend(self.node.host.busy_time().filter(|_| scope.cgroups.is_none()).map(|time| ("/".into(), time)));
+            times.extend(
+                self.node
+                    .host
+                    .busy_time()
+                    .filter(|_| scope.cgroups.is_none())
+                    .map(|time| ("/".into(), time)),
+            );
             times
         })
     }
@@ -118,7 +151,9 @@ impl Schedule {
         let (publisher, depth) = (self.publisher.clone(), self.depth());
         self.namer.ask(move |symbolizer| {
             let opened = std::mem::take(&mut *opened.lock());
-            match catch_unwind(AssertUnwindSafe(|| Named::of(&mut run, opened, depth, symbolizer))) {
+            match catch_unwind(AssertUnwindSafe(|| {
+                Named::of(&mut run, opened, depth, symbolizer)
+            })) {
                 Ok(named) => publisher.lock().add(&run, named, &clocks),
                 Err(panic) => {
                     publisher.lock().idle(Some("failed"), panicked(), false);
@@ -132,8 +167,16 @@ impl Schedule {
 
     /// Drains the feed until the end. Returns whether it got there within the CPU budget.
     fn drain(&self, feed: &mut dyn Feed, end: Instant, opened: &Opened) -> bool {
-        let allowed = thread_time() + self.settings.duration().mul_f64(self.settings.cpu_budget()).max(LEAST_BUDGET);
-        while let Some(left) = end.checked_duration_since(Instant::now()).filter(|_| !self.is_interrupted()) {
+        let allowed = thread_time()
+            + self
+                .settings
+                .duration()
+                .mul_f64(self.settings.cpu_budget())
+                .max(LEAST_BUDGET);
+        while let Some(left) = end
+            .checked_duration_since(Instant::now())
+            .filter(|_| !self.is_interrupted())
+        {
             self.sleep(Some(feed), left.min(feed.tick()));
             let places = feed.poll();
             if !places.is_empty() {
@@ -154,26 +197,42 @@ impl Schedule {
             );
             return self.publisher.lock().idle(Some("skipped"), problem, true);
         }
-        let mut feed = match carried.feed.take().map_or_else(|| open(&self.node, &self.config, &self.settings), Ok) {
+        let mut feed = match carried
+            .feed
+            .take()
+            .map_or_else(|| open(&self.node, &self.config, &self.settings), Ok)
+        {
             Ok(feed) => feed,
             Err(Refusal { problem, busy }) => {
-                let result = if busy || problem.state == State::Unsupported { "skipped" } else { "failed" };
+                let result = if busy || problem.state == State::Unsupported {
+                    "skipped"
+                } else {
+                    "failed"
+                };
                 carried.cpu_times.take_if(|_| !busy);
                 return self.publisher.lock().idle(Some(result), problem, busy);
             }
         };
-        let (started, start, throttled, opened) =
-            (Instant::now(), SystemTime::now(), self.throttled_times(), Arc::default());
+        let (started, start, throttled, opened) = (
+            Instant::now(),
+            SystemTime::now(),
+            self.throttled_times(),
+            Arc::default(),
+        );
         let cpu_times = carried.cpu_times.take().or_else(|| self.cpu_times(&*feed));
         self.publisher.lock().opened(feed.style(), feed.problems());
         let mut within_budget = self.drain(&mut *feed, started + self.settings.duration(), &opened);
         let continuous = self.settings.duration() == self.settings.every();
         // A continuous session leaves no gap for slow names. Its run grows longer instead.
         while continuous && within_budget && carried.is_behind() && !self.is_interrupted() {
-            within_budget = self.drain(&mut *feed, Instant::now() + self.settings.duration(), &opened);
+            within_budget = self.drain(
+                &mut *feed,
+                Instant::now() + self.settings.duration(),
+                &opened,
+            );
         }
-        let goes_on =
-            feed.keeps_its_place() || (continuous && within_budget && !self.is_interrupted() && feed.is_whole());
+        let goes_on = feed.keeps_its_place()
+            || (continuous && within_budget && !self.is_interrupted() && feed.is_whole());
         if !goes_on {
             feed.stop();
         }
@@ -185,8 +244,15 @@ impl Schedule {
             .zip(cpu_times.as_ref())
             .map(|(now, before)| growth(now, before))
             .unwrap_or_default();
-        let clocks = Clocks { cpu, throttled: growth(&self.throttled_times(), &throttled) };
-        let mut run = Run { start, duration, ..feed.harvest() };
+        let clocks = Clocks {
+            cpu,
+            throttled: growth(&self.throttled_times(), &throttled),
+        };
+        let mut run = Run {
+            start,
+            duration,
+            ..feed.harvest()
+        };
         if !within_budget {
             run.tally.drop("cpu_budget", 1);
             run.problems.push(Problem::degraded(
@@ -213,7 +279,9 @@ impl Schedule {
                 self.sleep(None, left);
             } else {
                 if catch_unwind(AssertUnwindSafe(|| self.run_once(&mut carried))).is_err() {
-                    self.publisher.lock().idle(Some("failed"), panicked(), false);
+                    self.publisher
+                        .lock()
+                        .idle(Some("failed"), panicked(), false);
                 }
                 // Each run starts at a random time within its slot, so that a fleet does not sample in step.
                 slot = (slot + every).max(Instant::now());
@@ -224,5 +292,9 @@ impl Schedule {
 }
 
 fn panicked() -> Problem {
-    Problem::new(State::Failed, "the last run was lost to a bug in the agent", "report the panic in the log")
+    Problem::new(
+        State::Failed,
+        "the last run was lost to a bug in the agent",
+        "report the panic in the log",
+    )
 }

@@ -27,7 +27,10 @@ pub struct Spot {
 }
 
 impl Spot {
-    pub const UNKNOWN: Self = Self { place: NOWHERE, offset: 0 };
+    pub const UNKNOWN: Self = Self {
+        place: NOWHERE,
+        offset: 0,
+    };
 }
 
 pub struct Places {
@@ -44,7 +47,11 @@ impl Default for Places {
             Place::Opaque("[guest]".into()),
             Place::Opaque("[stack]".into()),
         ];
-        Self { hit: vec![true; all.len()], all, fresh: Vec::new() }
+        Self {
+            hit: vec![true; all.len()],
+            all,
+            fresh: Vec::new(),
+        }
     }
 }
 
@@ -67,7 +74,10 @@ impl Places {
 
     /// The places that were hit for the first time in this run since the last call.
     pub fn take_fresh(&mut self) -> Vec<(PlaceId, Place)> {
-        self.fresh.drain(..).map(|place| (place, self.all[place as usize].clone())).collect()
+        self.fresh
+            .drain(..)
+            .map(|place| (place, self.all[place as usize].clone()))
+            .collect()
     }
 
     /// All places, for a run that ends. Their ids stay good for the next.
@@ -110,7 +120,11 @@ impl Space {
         if regions.len() >= MAX_REGIONS {
             regions.clear();
         }
-        while let Some((from, (to, origin))) = regions.range(..end).next_back().filter(|(_, region)| region.0 > start) {
+        while let Some((from, (to, origin))) = regions
+            .range(..end)
+            .next_back()
+            .filter(|(_, region)| region.0 > start)
+        {
             let (from, to, origin) = (*from, *to, origin.clone());
             regions.remove(&from);
             regions.extend((to > end).then(|| (end, (to, origin.clone()))));
@@ -119,7 +133,14 @@ impl Space {
         let anonymous = mapping.is_anonymous();
         regions.insert(
             start,
-            (end, Arc::new(Origin { mapping: Arc::new(mapping), anonymous, place: AtomicU32::new(NOWHERE) })),
+            (
+                end,
+                Arc::new(Origin {
+                    mapping: Arc::new(mapping),
+                    anonymous,
+                    place: AtomicU32::new(NOWHERE),
+                }),
+            ),
         );
     }
 
@@ -140,14 +161,28 @@ mod tests {
 
     #[test]
     fn every_address_belongs_to_the_last_mapping_that_covered_it() {
-        let (mut rng, mut space, mut model) = (fastrand::Rng::with_seed(4), Space::default(), [None; 64]);
+        let (mut rng, mut space, mut model) =
+            (fastrand::Rng::with_seed(4), Space::default(), [None; 64]);
         for offset in 0..500 {
             let (start, end) = (rng.usize(..64), rng.usize(..=64));
             let (parent, before) = (space.clone(), model);
-            space.map(Mapping { start: start as u64, end: end as u64, offset, ..Mapping::default() });
-            model.iter_mut().take(end).skip(start).for_each(|slot| *slot = Some(offset));
+            space.map(Mapping {
+                start: start as u64,
+                end: end as u64,
+                offset,
+                ..Mapping::default()
+            });
+            model
+                .iter_mut()
+                .take(end)
+                .skip(start)
+                .for_each(|slot| *slot = Some(offset));
             let read = |space: &Space| {
-                std::array::from_fn(|address| space.find(address as u64).map(|found| found.2.mapping.offset))
+                std::array::from_fn(|address| {
+                    space
+                        .find(address as u64)
+                        .map(|found| found.2.mapping.offset)
+                })
             };
             assert_eq!((read(&space), read(&parent)), (model, before));
         }

@@ -27,7 +27,10 @@ pub fn weighing(weight: u64) -> Weights {
 
 #[inline]
 pub fn add_weights(total: &mut Weights, more: &Weights) {
-    total.iter_mut().zip(more).for_each(|(total, more)| *total = total.saturating_add(*more));
+    total
+        .iter_mut()
+        .zip(more)
+        .for_each(|(total, more)| *total = total.saturating_add(*more));
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,7 +46,9 @@ impl Hash for Key {
     #[inline]
     fn hash<H: Hasher>(&self, state: &mut H) {
         state.write_u64(self.spot.offset);
-        state.write_u64(u64::from(self.leaf) << 44 ^ u64::from(self.spot.place) << 24 ^ u64::from(self.callers));
+        state.write_u64(
+            u64::from(self.leaf) << 44 ^ u64::from(self.spot.place) << 24 ^ u64::from(self.callers),
+        );
     }
 }
 
@@ -76,9 +81,19 @@ impl Tally {
     /// The index of a stack's cell. The stack is the innermost frame first.
     #[inline(always)]
     pub fn cell(&mut self, leaf: LeafId, stack: &[Spot]) -> usize {
-        let callers = if stack.len() > 1 { self.intern(&stack[1..]) } else { 0 };
-        let key = Key { leaf, callers, spot: stack.first().copied().unwrap_or(Spot::UNKNOWN) };
-        self.cells.get_index_of(&key).unwrap_or_else(|| self.new_cell(key))
+        let callers = if stack.len() > 1 {
+            self.intern(&stack[1..])
+        } else {
+            0
+        };
+        let key = Key {
+            leaf,
+            callers,
+            spot: stack.first().copied().unwrap_or(Spot::UNKNOWN),
+        };
+        self.cells
+            .get_index_of(&key)
+            .unwrap_or_else(|| self.new_cell(key))
     }
 
     #[cold]
@@ -105,7 +120,9 @@ impl Tally {
 
     #[inline]
     pub fn histogram(&mut self, leaf: LeafId, slot: Slot, scale: Scale) -> &mut Histogram {
-        self.histograms.entry((leaf, slot)).or_insert_with(|| Histogram::new(scale))
+        self.histograms
+            .entry((leaf, slot))
+            .or_insert_with(|| Histogram::new(scale))
     }
 
     #[inline]

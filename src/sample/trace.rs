@@ -73,7 +73,10 @@ impl Backlog {
         while self.breaks.pop_front_if(|at| *at <= here).is_some() {
             decoder.restart(here);
         }
-        let until = self.breaks.front().map_or(u64::MAX, |at| at - self.position);
+        let until = self
+            .breaks
+            .front()
+            .map_or(u64::MAX, |at| at - self.position);
         self.range = self.range.end..until.min(self.buffer.len() as u64) as usize;
         Some(())
     }
@@ -83,20 +86,40 @@ impl Backlog {
 fn count(records: &[Record], dialect: &Dialect, task: Option<Task>, leaf: LeafId, sink: &mut Sink) {
     let (mut sorts, mut cells) = ([0; BATCH], [0; BATCH]);
     for ((record, sort), cell) in records.iter().zip(&mut sorts).zip(&mut cells) {
-        let spot = sink.tasks.spot(task, if record.in_kernel() { CpuMode::Kernel } else { CpuMode::User }, record.pc());
+        let spot = sink.tasks.spot(
+            task,
+            if record.in_kernel() {
+                CpuMode::Kernel
+            } else {
+                CpuMode::User
+            },
+            record.pc(),
+        );
         (*sort, *cell) = (Dialect::sort(record), sink.tally.cell(leaf, &[spot]));
         if let Some(lines) = &mut sink.tally.cachelines {
-            lines.add(task.map_or(0, |task| task.pid), spot, &dialect.access(record));
+            lines.add(
+                task.map_or(0, |task| task.pid),
+                spot,
+                &dialect.access(record),
+            );
         }
     }
     let mut left = u64::MAX >> (BATCH - records.len());
     while let Some(first) = ones(left).next() {
         // The product gathers the lowest bits of eight bytes in its highest byte.
         let same = sorts.map(|sort| u8::from(sort == sorts[first]));
-        let gather = |eight: &[u8; 8]| u64::from_le_bytes(*eight).wrapping_mul(0x0102_0408_1020_4080) >> 56;
-        let alike = left & same.as_chunks().0.iter().rev().fold(0, |alike, eight| alike << 8 | gather(eight));
+        let gather =
+            |eight: &[u8; 8]| u64::from_le_bytes(*eight).wrapping_mul(0x0102_0408_1020_4080) >> 56;
+        let alike = left
+            & same
+                .as_chunks()
+                .0
+                .iter()
+                .rev()
+                .fold(0, |alike, eight| alike << 8 | gather(eight));
         left &= !alike;
-        let each = ones(alike).map(|index| (cells[index], records[index].get(Field::Total).unwrap_or(0)));
+        let each =
+            ones(alike).map(|index| (cells[index], records[index].get(Field::Total).unwrap_or(0)));
         memory::count(sink.tally, leaf, &dialect.access(&records[first]), each);
     }
 }
@@ -130,10 +153,27 @@ pub struct Trace {
 }
 
 impl Trace {
-    pub fn new(cpu: Option<CpuId>, lane: usize, dialect: Dialect, time: Option<TimeConversion>) -> Self {
+    pub fn new(
+        cpu: Option<CpuId>,
+        lane: usize,
+        dialect: Dialect,
+        time: Option<TimeConversion>,
+    ) -> Self {
         let (running, thread, has_context, decoder, backlog, waiting) = Default::default();
         let records = vec![Record::default(); BATCH];
-        Self { cpu, lane, running, thread, has_context, dialect, time, decoder, backlog, records, waiting }
+        Self {
+            cpu,
+            lane,
+            running,
+            thread,
+            has_context,
+            dialect,
+            time,
+            decoder,
+            backlog,
+            records,
+            waiting,
+        }
     }
 
     pub fn push(&mut self, position: u64, chunk: Chunk) {
@@ -148,7 +188,13 @@ impl Trace {
     /// Counts the records before a time. Those that have none wait until `timeless` is set.
     pub fn advance(&mut self, until: u64, timeless: bool, sink: &mut Sink) {
         let conversion = self.time;
-        let time = |record: &Record| Some(conversion?.nanoseconds(record.get(Field::Time)?).min(u64::MAX - 1));
+        let time = |record: &Record| {
+            Some(
+                conversion?
+                    .nanoseconds(record.get(Field::Time)?)
+                    .min(u64::MAX - 1),
+            )
+        };
         while !self.waiting.is_empty() || self.decode().is_some() {
             let waiting = &self.records[self.waiting.clone()];
             let (context, timed) = (waiting[0].get(Field::Context), time(&waiting[0]).is_some());
@@ -164,9 +210,13 @@ impl Trace {
             let context = context.map(|tid| tid as Pid).or(self.thread);
             self.has_context |= context.is_some();
             // Without a time, a record cannot be placed between two switches.
-            let task = context.map(|tid| sink.tasks.task(tid)).or(self.running.filter(|_| timed));
+            let task = context
+                .map(|tid| sink.tasks.task(tid))
+                .or(self.running.filter(|_| timed));
             let idle = sink.skip_idle && task.is_some_and(|task| task.tid == 0);
-            let Some(leaf) = sink.tasks.leaf(task, None, self.cpu).filter(|_| !idle) else { continue };
+            let Some(leaf) = sink.tasks.leaf(task, None, self.cpu).filter(|_| !idle) else {
+                continue;
+            };
             count(due, &self.dialect, task, leaf, sink);
         }
     }

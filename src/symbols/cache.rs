@@ -30,7 +30,8 @@ impl Cache {
     pub fn get(&mut self, key: Key) -> Option<Option<Arc<Functions>>> {
         let entry = self.entries.get_mut(&key)?;
         self.clock += 1;
-        self.by_use.remove(&std::mem::replace(&mut entry.used, self.clock));
+        self.by_use
+            .remove(&std::mem::replace(&mut entry.used, self.clock));
         self.by_use.insert(self.clock, key);
         Some(entry.functions.clone())
     }
@@ -38,13 +39,22 @@ impl Cache {
     /// A table that is larger than the whole budget is not kept, and evicts nothing.
     pub fn insert(&mut self, key: Key, functions: Option<Arc<Functions>>, budget: usize) {
         let bytes = OVERHEAD
-            + functions.as_ref().map_or(0, |functions| functions.table.bytes() + size_of_val(&*functions.segments));
+            + functions.as_ref().map_or(0, |functions| {
+                functions.table.bytes() + size_of_val(&*functions.segments)
+            });
         if let Some(left) = budget.checked_sub(bytes) {
             self.shrink(left);
             self.clock += 1;
             self.bytes += bytes;
             self.by_use.insert(self.clock, key);
-            self.entries.insert(key, Entry { functions, bytes, used: self.clock });
+            self.entries.insert(
+                key,
+                Entry {
+                    functions,
+                    bytes,
+                    used: self.clock,
+                },
+            );
         }
     }
 

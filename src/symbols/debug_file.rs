@@ -25,7 +25,9 @@ fn debuglink(elf: &Elf) -> Option<(PathBuf, u32)> {
 
 fn crc(image: &Image) -> u32 {
     let mut hasher = crc32fast::Hasher::new();
-    image.pieces(0, image.size(), 1).for_each(|piece| hasher.update(&piece));
+    image
+        .pieces(0, image.size(), 1)
+        .for_each(|piece| hasher.update(&piece));
     hasher.finalize()
 }
 
@@ -33,30 +35,55 @@ fn crc(image: &Image) -> u32 {
 pub fn find(elf: &Elf, debug_dirs: &[PathBuf]) -> Option<Image> {
     let link = debuglink(elf);
     let folder = elf.image.path.parent().unwrap_or(Path::new("/"));
-    let by_id = elf
-        .build_id
-        .as_ref()
-        .map(|id| PathBuf::from(format!(".build-id/{}/{}.debug", hex::encode(&id[..1]), hex::encode(&id[1..]))));
+    let by_id = elf.build_id.as_ref().map(|id| {
+        PathBuf::from(format!(
+            ".build-id/{}/{}.debug",
+            hex::encode(&id[..1]),
+            hex::encode(&id[1..])
+        ))
+    });
     let names = || link.iter().map(|link| &link.0);
     let mirrored = names().map(|name| folder.strip_prefix("/").unwrap_or(folder).join(name));
-    let in_debug_dir: Vec<_> = by_id.into_iter().chain(mirrored).chain(names().cloned()).collect();
+    let in_debug_dir: Vec<_> = by_id
+        .into_iter()
+        .chain(mirrored)
+        .chain(names().cloned())
+        .collect();
     let beside = names().flat_map(|name| [folder.join(name), folder.join(".debug").join(name)]);
-    let in_own_root: Vec<_> = in_debug_dir.iter().map(|path| Path::new(SYSTEM).join(path)).chain(beside).collect();
+    let in_own_root: Vec<_> = in_debug_dir
+        .iter()
+        .map(|path| Path::new(SYSTEM).join(path))
+        .chain(beside)
+        .collect();
 
     let matches = |image: &Image| match (&elf.build_id, Elf::parse(image)) {
         (_, None) => false,
         (Some(id), Some(debug)) => debug.build_id.as_ref() == Some(id),
-        (None, _) => image.size() <= MAX_CHECKED && link.as_ref().is_some_and(|link| link.1 == crc(image)),
+        (None, _) => {
+            image.size() <= MAX_CHECKED && link.as_ref().is_some_and(|link| link.1 == crc(image))
+        }
     };
     let accept = |file| {
-        Image::of_file(file, PathBuf::new(), None).ok().filter(|image| image.key != elf.image.key && matches(image))
+        Image::of_file(file, PathBuf::new(), None)
+            .ok()
+            .filter(|image| image.key != elf.image.key && matches(image))
     };
     // The operator's folders may hold symlinks to anywhere. Only the part that a container chose must not climb.
-    let plain = |path: &&PathBuf| path.components().all(|part| matches!(part, std::path::Component::Normal(_)));
-    let in_folder = |folder: &Path| {
-        in_debug_dir.iter().filter(plain).find_map(|path| accept(super::root::open_regular(&folder.join(path)).ok()?))
+    let plain = |path: &&PathBuf| {
+        path.components()
+            .all(|part| matches!(part, std::path::Component::Normal(_)))
     };
-    let in_root = |root: &Root| in_own_root.iter().find_map(|path| accept(root.open(path).ok()?));
+    let in_folder = |folder: &Path| {
+        in_debug_dir
+            .iter()
+            .filter(plain)
+            .find_map(|path| accept(super::root::open_regular(&folder.join(path)).ok()?))
+    };
+    let in_root = |root: &Root| {
+        in_own_root
+            .iter()
+            .find_map(|path| accept(root.open(path).ok()?))
+    };
     debug_dirs
         .iter()
         .find_map(|folder| in_folder(folder))

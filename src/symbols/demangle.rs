@@ -10,7 +10,11 @@ struct Capped(String);
 impl Write for Capped {
     fn write_str(&mut self, text: &str) -> fmt::Result {
         self.0.push_str(text);
-        if self.0.len() > MAX_NAME { Err(fmt::Error) } else { Ok(()) }
+        if self.0.len() > MAX_NAME {
+            Err(fmt::Error)
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -18,15 +22,24 @@ impl Write for Capped {
 pub fn demangle(name: &Text) -> Text {
     let (bare, suffix) = name.split_at(name.find('@').unwrap_or(name.len()));
     // Only a debug file spells out versions such as `@@GLIBC_2.17`, and a name must not depend on having one.
-    let is_version = suffix.trim_start_matches('@').starts_with(|first: char| first.is_ascii_uppercase());
+    let is_version = suffix
+        .trim_start_matches('@')
+        .starts_with(|first: char| first.is_ascii_uppercase());
     let suffix = if is_version { "" } else { suffix };
     let mut out = Capped(String::new());
     // A C++ name with no parameters reads as Rust too, so old-style Rust must show its hash.
-    let rust = rustc_demangle::try_demangle(bare).ok().filter(|_| bare.starts_with("_R") || bare.contains("17h"));
+    let rust = rustc_demangle::try_demangle(bare)
+        .ok()
+        .filter(|_| bare.starts_with("_R") || bare.contains("17h"));
     let done = match rust {
         Some(rust) => write!(out, "{rust:#}").is_ok(),
         None if bare.starts_with("_Z") => cpp_demangle::Symbol::new(bare).is_ok_and(|symbol| {
-            symbol.structured_demangle(&mut out, &cpp_demangle::DemangleOptions::new().no_return_type()).is_ok()
+            symbol
+                .structured_demangle(
+                    &mut out,
+                    &cpp_demangle::DemangleOptions::new().no_return_type(),
+                )
+                .is_ok()
         }),
         None => false,
     };
@@ -56,7 +69,10 @@ mod tests {
 
     #[test]
     fn a_name_that_doubles_at_each_step_is_left_mangled() {
-        let steps: String = "0123456789ABCDEFGHIJKLMNOPQRSTUVW".chars().map(|n| format!("S_IS{n}_S{n}_E")).collect();
+        let steps: String = "0123456789ABCDEFGHIJKLMNOPQRSTUVW"
+            .chars()
+            .map(|n| format!("S_IS{n}_S{n}_E"))
+            .collect();
         let bomb: Text = format!("_Z1f1pIiiE{steps}").into();
         assert_eq!(demangle(&bomb), bomb);
     }

@@ -17,23 +17,45 @@ pub struct Instruction {
 fn decode(arch: Arch, code: &[u8]) -> Option<(usize, String)> {
     let (decoded, unit) = match arch {
         Arch::X86_64 => {
-            let decoded = yaxpeax_x86::amd64::InstDecoder::default().decode_slice(code).ok();
-            (decoded.map(|instruction| (instruction.len().to_const() as usize, instruction.to_string())), 1)
+            let decoded = yaxpeax_x86::amd64::InstDecoder::default()
+                .decode_slice(code)
+                .ok();
+            (
+                decoded.map(|instruction| {
+                    (
+                        instruction.len().to_const() as usize,
+                        instruction.to_string(),
+                    )
+                }),
+                1,
+            )
         }
         Arch::Arm64 => {
-            let decoded = yaxpeax_arm::armv8::a64::InstDecoder::default().decode(&mut U8Reader::new(code)).ok();
+            let decoded = yaxpeax_arm::armv8::a64::InstDecoder::default()
+                .decode(&mut U8Reader::new(code))
+                .ok();
             (decoded.map(|instruction| (4, instruction.to_string())), 4)
         }
         _ => return None,
     };
-    decoded.or_else(|| Some((unit, "(unknown)".into()))).filter(|(len, _)| *len <= code.len())
+    decoded
+        .or_else(|| Some((unit, "(unknown)".into())))
+        .filter(|(len, _)| *len <= code.len())
 }
 
-pub fn disassemble(arch: Arch, mut code: &[u8], mut address: u64) -> impl Iterator<Item = Instruction> {
+pub fn disassemble(
+    arch: Arch,
+    mut code: &[u8],
+    mut address: u64,
+) -> impl Iterator<Item = Instruction> {
     std::iter::from_fn(move || {
         let (len, text) = decode(arch, code)?;
-        let instruction =
-            Instruction { file_address: address, bytes: hex::encode(code.split_off(..len)?), text, line: None };
+        let instruction = Instruction {
+            file_address: address,
+            bytes: hex::encode(code.split_off(..len)?),
+            text,
+            line: None,
+        };
         address = address.wrapping_add(len as u64);
         Some(instruction)
     })
@@ -46,10 +68,14 @@ mod tests {
     #[test]
     fn any_bytes_are_covered_without_gaps() {
         let mut rng = fastrand::Rng::with_seed(6);
-        let code: Vec<u8> = std::iter::repeat_with(|| rng.u8(..)).take(200_000).collect();
+        let code: Vec<u8> = std::iter::repeat_with(|| rng.u8(..))
+            .take(200_000)
+            .collect();
         for arch in [Arch::X86_64, Arch::Arm64] {
             assert_eq!(
-                disassemble(arch, &code, 0).map(|instruction| instruction.bytes).collect::<String>(),
+                disassemble(arch, &code, 0)
+                    .map(|instruction| instruction.bytes)
+                    .collect::<String>(),
                 hex::encode(&code)
             );
         }

@@ -1,7 +1,9 @@
 //! An ELF file's headers, and access to its sections.
 
 use object::elf;
-use object::read::elf::{CompressionHeader, FileHeader, NoteIterator, ProgramHeader, Rela, SectionHeader, Sym};
+use object::read::elf::{
+    CompressionHeader, FileHeader, NoteIterator, ProgramHeader, Rela, SectionHeader, Sym,
+};
 use object::{CompressedData, CompressionFormat, LittleEndian as Le, pod};
 
 use super::image::{Image, MAX_READ};
@@ -83,8 +85,9 @@ pub struct Elf<'a> {
 /// The GNU build id among some notes.
 pub fn build_id(notes: &[u8], align: u64) -> Option<Vec<u8>> {
     let mut notes = NoteIterator::<elf::FileHeader64<Le>>::new(LE, align, notes).ok()?;
-    let is_id =
-        |note: &object::read::elf::Note<_>| note.name() == elf::ELF_NOTE_GNU && note.n_type(LE) == elf::NT_GNU_BUILD_ID;
+    let is_id = |note: &object::read::elf::Note<_>| {
+        note.name() == elf::ELF_NOTE_GNU && note.n_type(LE) == elf::NT_GNU_BUILD_ID
+    };
     std::iter::from_fn(|| notes.next().ok()?)
         .find(is_id)
         .map(|note| note.desc().to_vec())
@@ -92,21 +95,34 @@ pub fn build_id(notes: &[u8], align: u64) -> Option<Vec<u8>> {
 }
 
 fn table<T: pod::Pod>(image: &Image, offset: u64, count: u64) -> impl Iterator<Item = T> {
-    let pieces = image.pieces(offset, count.min(MAX_ENTRIES) * size_of::<T>() as u64, size_of::<T>());
-    pieces.flat_map(|piece| pod::slice_from_all_bytes::<T>(&piece).map(<[T]>::to_vec).unwrap_or_default())
+    let pieces = image.pieces(
+        offset,
+        count.min(MAX_ENTRIES) * size_of::<T>() as u64,
+        size_of::<T>(),
+    );
+    pieces.flat_map(|piece| {
+        pod::slice_from_all_bytes::<T>(&piece)
+            .map(<[T]>::to_vec)
+            .unwrap_or_default()
+    })
 }
 
 impl<'a> Elf<'a> {
     /// `None` for anything but a little-endian ELF file.
     pub fn parse(image: &'a Image) -> Option<Self> {
-        Self::parse_as::<elf::FileHeader64<Le>>(image).or_else(|| Self::parse_as::<elf::FileHeader32<Le>>(image))
+        Self::parse_as::<elf::FileHeader64<Le>>(image)
+            .or_else(|| Self::parse_as::<elf::FileHeader32<Le>>(image))
     }
 
     fn parse_as<H: FileHeader<Endian = Le>>(image: &'a Image) -> Option<Self> {
         let bytes = image.read(0, size_of::<H>() as u64)?;
-        let header = H::parse(&*bytes).ok().filter(|header| header.is_little_endian())?;
+        let header = H::parse(&*bytes)
+            .ok()
+            .filter(|header| header.is_little_endian())?;
         let (mut segments, mut notes) = (Vec::new(), Vec::new());
-        for program in table::<H::ProgramHeader>(image, header.e_phoff(LE).into(), header.e_phnum(LE).into()) {
+        for program in
+            table::<H::ProgramHeader>(image, header.e_phoff(LE).into(), header.e_phnum(LE).into())
+        {
             let ((offset, size), address) = (program.file_range(LE), program.p_vaddr(LE).into());
             match program.p_type(LE) {
                 elf::PT_LOAD => segments.push(Segment {
@@ -133,19 +149,35 @@ impl<'a> Elf<'a> {
                 }
                 _ => Holds::Bytes,
             };
-            let (name, link, flags) = (header.sh_name(LE) as usize, header.sh_link(LE) as usize, header.sh_flags(LE));
-            let (executable, compressed) = (flags.contains(elf::SHF_EXECINSTR), flags.contains(elf::SHF_COMPRESSED));
-            Section { name, holds, address: header.sh_addr(LE).into(), offset, size, link, executable, compressed }
+            let (name, link, flags) = (
+                header.sh_name(LE) as usize,
+                header.sh_link(LE) as usize,
+                header.sh_flags(LE),
+            );
+            let (executable, compressed) = (
+                flags.contains(elf::SHF_EXECINSTR),
+                flags.contains(elf::SHF_COMPRESSED),
+            );
+            Section {
+                name,
+                holds,
+                address: header.sh_addr(LE).into(),
+                offset,
+                size,
+                link,
+                executable,
+                compressed,
+            }
         };
-        let sections: Vec<_> =
-            table(image, header.e_shoff(LE).into(), header.e_shnum(LE).into()).map(section).collect();
+        let sections: Vec<_> = table(image, header.e_shoff(LE).into(), header.e_shnum(LE).into())
+            .map(section)
+            .collect();
         let names = sections
             .get(usize::from(header.e_shstrndx(LE).0))
             .and_then(|names| image.read_within(names.offset, names.size, 4 << 20));
-        let build_id = notes
-            .iter()
-            .take(32)
-            .find_map(|(offset, size, align)| build_id(&image.read_within(*offset, *size, MAX_NOTES)?, *align));
+        let build_id = notes.iter().take(32).find_map(|(offset, size, align)| {
+            build_id(&image.read_within(*offset, *size, MAX_NOTES)?, *align)
+        });
         let arch = match header.e_machine(LE) {
             elf::EM_X86_64 => Arch::X86_64,
             elf::EM_AARCH64 => Arch::Arm64,
@@ -170,7 +202,9 @@ impl<'a> Elf<'a> {
                 .strip_prefix(name.as_bytes())
                 .is_some_and(|rest| rest.first() == Some(&0))
         };
-        self.sections.iter().find(|section| section.holds != Holds::Nothing && is_named(section))
+        self.sections
+            .iter()
+            .find(|section| section.holds != Holds::Nothing && is_named(section))
     }
 
     pub fn holding(&self, holds: Holds) -> Option<&Section> {
@@ -204,12 +238,24 @@ impl<'a> Elf<'a> {
 
     /// A section's content, decompressed, if that takes at most `limit` bytes.
     pub fn content_within(&self, section: &Section, limit: u64) -> Option<Vec<u8>> {
-        let (uncompressed_size, format, skip) = self.stored(section).filter(|stored| stored.0 <= limit)?;
-        let data = self.image.read_within(section.offset.checked_add(skip)?, section.size.checked_sub(skip)?, limit)?;
+        let (uncompressed_size, format, skip) =
+            self.stored(section).filter(|stored| stored.0 <= limit)?;
+        let data = self.image.read_within(
+            section.offset.checked_add(skip)?,
+            section.size.checked_sub(skip)?,
+            limit,
+        )?;
         if format == CompressionFormat::None {
             return Some(data);
         }
-        CompressedData { format, data: &data, uncompressed_size }.decompress().ok().map(|content| content.into_owned())
+        CompressedData {
+            format,
+            data: &data,
+            uncompressed_size,
+        }
+        .decompress()
+        .ok()
+        .map(|content| content.into_owned())
     }
 
     pub fn content(&self, section: &Section) -> Option<Vec<u8>> {
@@ -217,7 +263,11 @@ impl<'a> Elf<'a> {
     }
 
     pub fn symbols(&self, section: &Section) -> Box<dyn Iterator<Item = RawSymbol> + 'a> {
-        fn read<S: Sym<Endian = Le>>(image: &Image, offset: u64, size: u64) -> impl Iterator<Item = RawSymbol> {
+        fn read<S: Sym<Endian = Le>>(
+            image: &Image,
+            offset: u64,
+            size: u64,
+        ) -> impl Iterator<Item = RawSymbol> {
             table::<S>(image, offset, size / size_of::<S>() as u64).map(|symbol| RawSymbol {
                 name: symbol.st_name(LE),
                 value: symbol.st_value(LE).into(),
@@ -229,9 +279,17 @@ impl<'a> Elf<'a> {
             })
         }
         if self.wide {
-            Box::new(read::<elf::Sym64<Le>>(self.image, section.offset, section.size))
+            Box::new(read::<elf::Sym64<Le>>(
+                self.image,
+                section.offset,
+                section.size,
+            ))
         } else {
-            Box::new(read::<elf::Sym32<Le>>(self.image, section.offset, section.size))
+            Box::new(read::<elf::Sym32<Le>>(
+                self.image,
+                section.offset,
+                section.size,
+            ))
         }
     }
 
@@ -240,10 +298,13 @@ impl<'a> Elf<'a> {
         let sections = self
             .sections
             .iter()
-            .filter(|section| section.holds == Holds::Relocations && section.address != 0 && self.wide)
+            .filter(|section| {
+                section.holds == Holds::Relocations && section.address != 0 && self.wide
+            })
             .take(4);
-        let entries =
-            sections.flat_map(|section| table::<elf::Rela64<Le>>(self.image, section.offset, section.size / 24));
+        let entries = sections.flat_map(|section| {
+            table::<elf::Rela64<Le>>(self.image, section.offset, section.size / 24)
+        });
         entries.map(|rela| Relocation {
             address: Rela::r_offset(&rela, LE),
             symbol: Rela::r_sym(&rela, LE, false),
@@ -254,13 +315,23 @@ impl<'a> Elf<'a> {
 
 /// The address that the file's tables use for the byte at this offset.
 pub fn address_of(segments: &[Segment], offset: u64) -> Option<u64> {
-    let holding = segments.iter().filter(|segment| offset.wrapping_sub(segment.offset) < segment.size);
+    let holding = segments
+        .iter()
+        .filter(|segment| offset.wrapping_sub(segment.offset) < segment.size);
     holding
         .max_by_key(|segment| segment.executable)
-        .map(|segment| segment.address.wrapping_add(offset.wrapping_sub(segment.offset)))
+        .map(|segment| {
+            segment
+                .address
+                .wrapping_add(offset.wrapping_sub(segment.offset))
+        })
 }
 
 pub fn offset_of(segments: &[Segment], address: u64) -> Option<u64> {
-    let segment = segments.iter().find(|segment| address.wrapping_sub(segment.address) < segment.size)?;
-    segment.offset.checked_add(address.wrapping_sub(segment.address))
+    let segment = segments
+        .iter()
+        .find(|segment| address.wrapping_sub(segment.address) < segment.size)?;
+    segment
+        .offset
+        .checked_add(address.wrapping_sub(segment.address))
 }

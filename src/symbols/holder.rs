@@ -23,7 +23,9 @@ struct Held {
 
 impl Held {
     fn has_room(&mut self) -> bool {
-        let limit = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize / 16);
+        let limit = getrlimit(Resource::Nofile)
+            .current
+            .map_or(usize::MAX, |limit| limit as usize / 16);
         self.images.retain(|_, image| image.strong_count() > 0);
         self.perf_maps.retain(|file| file.strong_count() > 0);
         self.images.len() + self.perf_maps.len() < MAX_HELD.min(limit)
@@ -37,11 +39,14 @@ pub struct Holder(Arc<Mutex<Held>>);
 impl Holder {
     pub(super) fn image(&self, image: &Arc<Image>) -> Option<Arc<Image>> {
         let mut held = self.0.lock();
-        held.images.get(&image.key).and_then(Weak::upgrade).or_else(|| {
-            held.has_room().then_some(())?;
-            held.images.insert(image.key, Arc::downgrade(image));
-            Some(image.clone())
-        })
+        held.images
+            .get(&image.key)
+            .and_then(Weak::upgrade)
+            .or_else(|| {
+                held.has_room().then_some(())?;
+                held.images.insert(image.key, Arc::downgrade(image));
+                Some(image.clone())
+            })
     }
 
     pub(super) fn perf_map(&self, open: impl FnOnce() -> Option<File>) -> Option<Arc<File>> {
@@ -57,9 +62,14 @@ impl Holder {
             Place::File { mapping, lineage } if mapping.path.is_absolute() => {
                 self.0.lock().has_room().then_some(())?;
                 let image = self.image(&Arc::new(locate::live(host, lineage, mapping).ok()?))?;
-                Some(Module::of_file(mapping, Content::Elf(image.key, Some(image))))
+                Some(Module::of_file(
+                    mapping,
+                    Content::Elf(image.key, Some(image)),
+                ))
             }
-            Place::Jit(pid) => Some(Module::of_jit(Content::PerfMap(self.perf_map(|| locate::perf_map(host, *pid))?))),
+            Place::Jit(pid) => Some(Module::of_jit(Content::PerfMap(
+                self.perf_map(|| locate::perf_map(host, *pid))?,
+            ))),
             _ => None,
         }
     }

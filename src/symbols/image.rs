@@ -18,7 +18,13 @@ pub struct Key(u64, u64, u64, i64, i64);
 
 impl Key {
     pub fn of(metadata: &std::fs::Metadata) -> Self {
-        Self(metadata.dev(), metadata.ino(), metadata.len(), metadata.mtime(), metadata.mtime_nsec())
+        Self(
+            metadata.dev(),
+            metadata.ino(),
+            metadata.len(),
+            metadata.mtime(),
+            metadata.mtime_nsec(),
+        )
     }
 }
 
@@ -43,7 +49,12 @@ impl Image {
         if metadata.len() > MAX_FILE {
             return Err(io::Error::other("larger than the limit of 8 GiB"));
         }
-        Ok(Self { content: Content::File(file), key: Key::of(&metadata), path, root })
+        Ok(Self {
+            content: Content::File(file),
+            key: Key::of(&metadata),
+            path,
+            root,
+        })
     }
 
     pub fn of_bytes(bytes: Vec<u8>) -> Self {
@@ -65,7 +76,9 @@ impl Image {
     }
 
     pub fn read_within(&self, offset: u64, len: u64, limit: u64) -> Option<Vec<u8>> {
-        let end = offset.checked_add(len).filter(|end| *end <= self.size() && len <= limit)?;
+        let end = offset
+            .checked_add(len)
+            .filter(|end| *end <= self.size() && len <= limit)?;
         match &self.content {
             Content::Memory(bytes) => Some(bytes[offset as usize..end as usize].to_vec()),
             Content::File(file) => {
@@ -87,6 +100,8 @@ impl Image {
     /// A range in pieces that are multiples of `unit`, until one cannot be read.
     pub fn pieces(&self, offset: u64, len: u64, unit: usize) -> impl Iterator<Item = Vec<u8>> {
         let step = (256 << 10) / unit * unit;
-        (0..len).step_by(step).map_while(move |at| self.read(offset.checked_add(at)?, (len - at).min(step as u64)))
+        (0..len)
+            .step_by(step)
+            .map_while(move |at| self.read(offset.checked_add(at)?, (len - at).min(step as u64)))
     }
 }

@@ -29,7 +29,11 @@ pub fn modules(host: &Host) -> Vec<Range<u64>> {
         let start = crate::syntax::number(fields.get(5)?)?;
         Some(start..start.checked_add(fields[1].parse().ok()?)?)
     };
-    std::fs::read_to_string(host.proc.join("modules")).unwrap_or_default().lines().filter_map(range).collect()
+    std::fs::read_to_string(host.proc.join("modules"))
+        .unwrap_or_default()
+        .lines()
+        .filter_map(range)
+        .collect()
 }
 
 impl Kallsyms {
@@ -40,17 +44,22 @@ impl Kallsyms {
                 "grant CAP_SYSLOG, with kernel.kptr_restrict at most 1",
             )
         };
-        let file =
-            std::fs::File::open(host.proc.join("kallsyms")).map_err(|error| hidden(&format!("kallsyms: {error}")))?;
+        let file = std::fs::File::open(host.proc.join("kallsyms"))
+            .map_err(|error| hidden(&format!("kallsyms: {error}")))?;
         let (mut reader, mut line) = (BufReader::with_capacity(64 << 10, file), String::new());
         let (mut table, mut starts, mut marks) = (Table::default(), Vec::new(), [0; 3]);
         while reader.read_line(&mut line).is_ok_and(|len| len > 0) {
             let mut fields = line.trim_end().splitn(3, ' ');
-            if let (Some(Ok(address)), Some(kind), Some(name)) =
-                (fields.next().map(|hex| u64::from_str_radix(hex, 16)), fields.next(), fields.next())
-            {
+            if let (Some(Ok(address)), Some(kind), Some(name)) = (
+                fields.next().map(|hex| u64::from_str_radix(hex, 16)),
+                fields.next(),
+                fields.next(),
+            ) {
                 starts.push(address);
-                match ["_text", "_stext", "_etext"].iter().position(|mark| *mark == name) {
+                match ["_text", "_stext", "_etext"]
+                    .iter()
+                    .position(|mark| *mark == name)
+                {
                     Some(mark) => marks[mark] = address,
                     // `__pfx_` names the padding before a function.
                     None if "tTwW".contains(kind)
@@ -71,13 +80,25 @@ impl Kallsyms {
         starts.sort_unstable();
         let (text, modules) = (marks[1]..marks[2], modules(host));
         for entry in &mut table.entries {
-            let next = starts.get(starts.partition_point(|start| *start <= entry.start)).copied().unwrap_or(u64::MAX);
-            let home = [&text].into_iter().chain(&modules).find(|range| range.contains(&entry.start));
+            let next = starts
+                .get(starts.partition_point(|start| *start <= entry.start))
+                .copied()
+                .unwrap_or(u64::MAX);
+            let home = [&text]
+                .into_iter()
+                .chain(&modules)
+                .find(|range| range.contains(&entry.start));
             let end = home.map_or(entry.start.saturating_add(MAX_LOOSE), |range| range.end);
             entry.size = (next.min(end) - entry.start).try_into().unwrap_or(0);
         }
         table.finish();
-        Ok(Self { table, text, anchors: [marks[0], marks[1]], modules, read: Instant::now() })
+        Ok(Self {
+            table,
+            text,
+            anchors: [marks[0], marks[1]],
+            modules,
+            read: Instant::now(),
+        })
     }
 
     pub fn bytes(&self) -> usize {
@@ -86,14 +107,21 @@ impl Kallsyms {
 
     /// Whether code at this address may have come or gone with no trace in the list of modules.
     pub fn is_loose(&self, address: u64) -> bool {
-        !self.text.contains(&address) && !self.modules.iter().any(|module| module.contains(&address))
+        !self.text.contains(&address)
+            && !self.modules.iter().any(|module| module.contains(&address))
     }
 
     /// The function, and its module in brackets unless it is the kernel's own.
     pub fn find(&self, address: u64) -> Option<(Found, Option<Text>)> {
         let found = self.table.find(address, None)?;
         Some(match found.name.split_once('\t') {
-            Some((name, module)) => (Found { name: name.into(), ..found }, Some(module.into())),
+            Some((name, module)) => (
+                Found {
+                    name: name.into(),
+                    ..found
+                },
+                Some(module.into()),
+            ),
             None => (found, None),
         })
     }
@@ -104,8 +132,10 @@ mod tests {
     use super::*;
 
     fn load(kallsyms: &str) -> Result<Kallsyms, Problem> {
-        let root =
-            crate::host::fake_root([("proc/kallsyms", kallsyms), ("proc/modules", "ext4 256 0 - Live 0x9000\n")]);
+        let root = crate::host::fake_root([
+            ("proc/kallsyms", kallsyms),
+            ("proc/modules", "ext4 256 0 - Live 0x9000\n"),
+        ]);
         Kallsyms::load(&Host::under(root.path()))
     }
 
@@ -113,17 +143,32 @@ mod tests {
     fn a_function_ends_with_its_text_or_module() {
         let table = load("1000 T _stext\n1000 T first\n1100 t last\n1200 T _etext\n9000 t read_dir\t[ext4]\n800000 t bpf_prog_1_x\t[bpf]\n").unwrap();
         let name = |address| {
-            table.find(address).map(|(found, module)| format!("{}{}", found.name, module.unwrap_or_default()))
+            table
+                .find(address)
+                .map(|(found, module)| format!("{}{}", found.name, module.unwrap_or_default()))
         };
         let names = [0x1000, 0x11ff, 0x1200, 0x90ff, 0x9100, 0x80_0010, 0x90_0000].map(name);
         assert_eq!(
             names.each_ref().map(Option::as_deref),
-            [Some("first"), Some("last"), None, Some("read_dir[ext4]"), None, Some("bpf_prog_1_x[bpf]"), None]
+            [
+                Some("first"),
+                Some("last"),
+                None,
+                Some("read_dir[ext4]"),
+                None,
+                Some("bpf_prog_1_x[bpf]"),
+                None
+            ]
         );
     }
 
     #[test]
     fn hidden_addresses_give_a_reason() {
-        assert!(load("0000 T _stext\n0000 T first\n").unwrap_err().remedy.contains("CAP_SYSLOG"));
+        assert!(
+            load("0000 T _stext\n0000 T first\n")
+                .unwrap_err()
+                .remedy
+                .contains("CAP_SYSLOG")
+        );
     }
 }

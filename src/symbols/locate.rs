@@ -27,17 +27,25 @@ pub fn same_build(recorded: &[u8], actual: &[u8]) -> bool {
 }
 
 fn has_build(image: &Image, id: &[u8]) -> bool {
-    Elf::parse(image).and_then(|elf| elf.build_id).is_some_and(|actual| same_build(id, &actual))
+    Elf::parse(image)
+        .and_then(|elf| elf.build_id)
+        .is_some_and(|actual| same_build(id, &actual))
 }
 
 /// Inode numbers are reused and files overwritten in place, so the file must also be older than the mapping.
 fn is_mapped_file(file: &File, mapping: &Mapping) -> bool {
     file.metadata().is_ok_and(|metadata| {
-        let changed =
-            SystemTime::UNIX_EPOCH + Duration::new(metadata.ctime().max(0) as u64, metadata.ctime_nsec() as u32);
+        let changed = SystemTime::UNIX_EPOCH
+            + Duration::new(metadata.ctime().max(0) as u64, metadata.ctime_nsec() as u32);
         // A copy can keep an old modification time, but not an old change time. Unlinking changes that too.
-        let written = if metadata.nlink() == 0 { metadata.modified().unwrap_or(changed).min(changed) } else { changed };
-        let rewritten = mapping.mapped.is_some_and(|mapped| written > mapped && written <= SystemTime::now());
+        let written = if metadata.nlink() == 0 {
+            metadata.modified().unwrap_or(changed).min(changed)
+        } else {
+            changed
+        };
+        let rewritten = mapping
+            .mapped
+            .is_some_and(|mapped| written > mapped && written <= SystemTime::now());
         !rewritten && !matches!(mapping.file, FileId::Inode(inode) if inode != metadata.ino())
     })
 }
@@ -47,33 +55,57 @@ pub fn live(host: &Host, lineage: &[Pid], mapping: &Mapping) -> io::Result<Image
     let (path, pid) = (plain_path(mapping), lineage.first().copied().unwrap_or(0));
     let mut denied = false;
     let mut attempt = |opened: io::Result<File>, root: Option<Arc<Root>>| {
-        let file = opened.inspect_err(|error| denied |= error.kind() == ErrorKind::PermissionDenied).ok()?;
-        let image = is_mapped_file(&file, mapping).then(|| Image::of_file(file, path.into(), root).ok())??;
+        let file = opened
+            .inspect_err(|error| denied |= error.kind() == ErrorKind::PermissionDenied)
+            .ok()?;
+        let image = is_mapped_file(&file, mapping)
+            .then(|| Image::of_file(file, path.into(), root).ok())??;
         (!matches!(&mapping.file, FileId::Build(id) if !has_build(&image, id))).then_some(image)
     };
     let root_of = |pid: Pid| Root::new(&host.process_file(pid, "root")).map(Arc::new);
     let own = root_of(pid).ok();
     // These links reach even a deleted file. The first needs CAP_CHECKPOINT_RESTORE.
-    let links = [format!("map_files/{:x}-{:x}", mapping.start, mapping.end), "exe".into()];
-    let roots = own.clone().into_iter().chain(lineage.iter().skip(1).filter_map(|pid| root_of(*pid).ok()));
+    let links = [
+        format!("map_files/{:x}-{:x}", mapping.start, mapping.end),
+        "exe".into(),
+    ];
+    let roots = own
+        .clone()
+        .into_iter()
+        .chain(lineage.iter().skip(1).filter_map(|pid| root_of(*pid).ok()));
     let found = roots
         .chain(std::iter::once_with(|| Root::new("/".as_ref()).map(Arc::new)).flatten())
         .find_map(|root| attempt(root.open(path), Some(root)));
-    let found = found
-        .or_else(|| links.iter().find_map(|link| attempt(open_regular(&host.process_file(pid, link)), own.clone())));
-    found.ok_or_else(|| if denied { ErrorKind::PermissionDenied } else { ErrorKind::NotFound }.into())
+    let found = found.or_else(|| {
+        links
+            .iter()
+            .find_map(|link| attempt(open_regular(&host.process_file(pid, link)), own.clone()))
+    });
+    found.ok_or_else(|| {
+        if denied {
+            ErrorKind::PermissionDenied
+        } else {
+            ErrorKind::NotFound
+        }
+        .into()
+    })
 }
 
 /// The file of a recording: the one with its build id, or without one, whatever is at the recorded path.
 pub fn recorded(symfs: &Path, mapping: &Mapping) -> io::Result<Image> {
     let (root, path) = (Arc::new(Root::new(symfs)?), plain_path(mapping));
-    let file = root.open(path).or_else(|_| open_regular(&symfs.join(path.strip_prefix("/").unwrap_or(path))))?;
+    let file = root
+        .open(path)
+        .or_else(|_| open_regular(&symfs.join(path.strip_prefix("/").unwrap_or(path))))?;
     let image = Image::of_file(file, path.into(), Some(root))?;
     match &mapping.file {
-        FileId::Build(id) if !has_build(&image, id) => {
-            Err(io::Error::new(ErrorKind::InvalidData, "its build id differs from the recorded one"))
+        FileId::Build(id) if !has_build(&image, id) => Err(io::Error::new(
+            ErrorKind::InvalidData,
+            "its build id differs from the recorded one",
+        )),
+        _ if path != mapping.path && !matches!(mapping.file, FileId::Build(_)) => {
+            Err(ErrorKind::NotFound.into())
         }
-        _ if path != mapping.path && !matches!(mapping.file, FileId::Build(_)) => Err(ErrorKind::NotFound.into()),
         _ => Ok(image),
     }
 }
@@ -85,9 +117,13 @@ pub fn vdso(mapping: &Mapping, recorded: bool) -> Option<Image> {
         .find(|own| own.path == mapping.path)
         .filter(|_| mapping.start > u32::MAX.into())?;
     let mut bytes = vec![0; (own.end - own.start) as usize];
-    File::open("/proc/self/mem").ok()?.read_exact_at(&mut bytes, own.start).ok()?;
+    File::open("/proc/self/mem")
+        .ok()?
+        .read_exact_at(&mut bytes, own.start)
+        .ok()?;
     let image = Image::of_bytes(bytes);
-    (!recorded || matches!(&mapping.file, FileId::Build(id) if has_build(&image, id))).then_some(image)
+    (!recorded || matches!(&mapping.file, FileId::Build(id) if has_build(&image, id)))
+        .then_some(image)
 }
 
 /// A live process's perf map. One left by an earlier holder of the pid, or written by another user, is not its own.
@@ -97,10 +133,12 @@ pub fn perf_map(host: &Host, pid: Pid) -> Option<File> {
         .open(format!("/tmp/perf-{}.map", host.own_pid(pid)?).as_ref())
         .ok()?;
     let (metadata, owner) = (file.metadata().ok()?, host.user_of(pid)?);
-    let uptime = Duration::try_from(rustix::time::clock_gettime(rustix::time::ClockId::Boottime)).ok()?;
+    let uptime =
+        Duration::try_from(rustix::time::clock_gettime(rustix::time::ClockId::Boottime)).ok()?;
     let age = uptime.saturating_sub(Duration::from_millis(
         host.process(pid)?.started * 1000 / rustix::param::clock_ticks_per_second(),
     ));
-    let fresh = metadata.modified().ok()?.elapsed().unwrap_or_default() <= age + Duration::from_millis(20);
+    let fresh =
+        metadata.modified().ok()?.elapsed().unwrap_or_default() <= age + Duration::from_millis(20);
     (fresh && [0, owner].contains(&metadata.uid())).then_some(file)
 }

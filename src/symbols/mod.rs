@@ -50,7 +50,8 @@ pub struct Symbol {
 
 impl Symbol {
     pub fn offset(&self) -> Option<u64> {
-        self.range.map(|(start, _)| self.file_address.wrapping_sub(start))
+        self.range
+            .map(|(start, _)| self.file_address.wrapping_sub(start))
     }
 
     fn name(&mut self, found: table::Found) {

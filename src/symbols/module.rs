@@ -46,16 +46,26 @@ pub(super) enum Content {
 
 impl Module {
     pub(super) fn of_file(mapping: &Mapping, content: Content) -> Self {
-        Self { name: text(locate::plain_path(mapping).as_os_str().as_bytes()), content }
+        Self {
+            name: text(locate::plain_path(mapping).as_os_str().as_bytes()),
+            content,
+        }
     }
 
     pub(super) fn of_jit(content: Content) -> Self {
-        Self { name: "[jit]".into(), content }
+        Self {
+            name: "[jit]".into(),
+            content,
+        }
     }
 
     /// Modules with equal identities can be looked up together.
     pub fn identity(&self) -> Option<impl Ord + Clone + use<>> {
-        if let Content::Elf(key, _) = self.content { Some((key, self.name.clone())) } else { None }
+        if let Content::Elf(key, _) = self.content {
+            Some((key, self.name.clone()))
+        } else {
+            None
+        }
     }
 
     pub fn is_kernel(&self) -> bool {
@@ -64,9 +74,14 @@ impl Module {
 
     /// For a C library, where the code at each file address keeps its return address.
     pub fn c_library_returns(&self, addresses: &[u64]) -> Option<Vec<Option<Return>>> {
-        let Content::Elf(_, Some(image)) = &self.content else { return None };
-        let is_c_library =
-            ["/libc.so", "/libc-", "/libpthread", "/ld-musl-"].iter().any(|name| self.name.contains(name));
-        is_c_library.then(|| unwind::returns(image, addresses)).flatten()
+        let Content::Elf(_, Some(image)) = &self.content else {
+            return None;
+        };
+        let is_c_library = ["/libc.so", "/libc-", "/libpthread", "/ld-musl-"]
+            .iter()
+            .any(|name| self.name.contains(name));
+        is_c_library
+            .then(|| unwind::returns(image, addresses))
+            .flatten()
     }
 }

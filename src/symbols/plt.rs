@@ -9,8 +9,14 @@ const MAX_PLT: u64 = 4 << 20;
 
 /// `jmp *slot(%rip)`, perhaps after `endbr64` and a `bnd` prefix.
 fn x86_slot(stub: &[u8], address: u64) -> Option<u64> {
-    let at = [0, 1, 4, 5].into_iter().find(|at| stub.get(*at..at + 2) == Some(&[0xff, 0x25]))?;
-    Some(address.wrapping_add(at as u64 + 6).wrapping_add_signed((Reader::at(stub, at + 2).u32()? as i32).into()))
+    let at = [0, 1, 4, 5]
+        .into_iter()
+        .find(|at| stub.get(*at..at + 2) == Some(&[0xff, 0x25]))?;
+    Some(
+        address
+            .wrapping_add(at as u64 + 6)
+            .wrapping_add_signed((Reader::at(stub, at + 2).u32()? as i32).into()),
+    )
 }
 
 /// `adrp x16, page` and then `ldr x17, [x16, offset]`.
@@ -19,15 +25,20 @@ fn arm_slot(stub: &[u8], address: u64) -> Option<u64> {
     let (adrp, ldr) = (reader.u32()?, reader.u32()?);
     (adrp & 0x9f00_001f == 0x9000_0010 && ldr & 0xffc0_03ff == 0xf940_0211).then_some(())?;
     let pages = (((adrp >> 5 & 0x7ffff) << 2 | adrp >> 29 & 3) << 11) as i32 >> 11;
-    Some((address & !0xfff).wrapping_add_signed(i64::from(pages) << 12).wrapping_add(u64::from(ldr >> 10 & 0xfff) * 8))
+    Some(
+        (address & !0xfff)
+            .wrapping_add_signed(i64::from(pages) << 12)
+            .wrapping_add(u64::from(ldr >> 10 & 0xfff) * 8),
+    )
 }
 
 pub fn add(table: &mut Table, elf: &Elf) -> Option<()> {
     // For each slot, its stub's address and size.
     let mut stubs = Map::default();
     for name in [".plt", ".plt.sec", ".plt.got"] {
-        let Some((section, code)) =
-            elf.section(name).and_then(|section| Some((section, elf.content_within(section, MAX_PLT)?)))
+        let Some((section, code)) = elf
+            .section(name)
+            .and_then(|section| Some((section, elf.content_within(section, MAX_PLT)?)))
         else {
             continue;
         };
@@ -43,13 +54,20 @@ pub fn add(table: &mut Table, elf: &Elf) -> Option<()> {
             stubs.extend(slot(&code[at..], address).map(|slot| (slot, (address, size))));
         }
     }
-    let symbols = elf.holding(Holds::DynamicSymbols).filter(|_| !stubs.is_empty())?;
+    let symbols = elf
+        .holding(Holds::DynamicSymbols)
+        .filter(|_| !stubs.is_empty())?;
     let strings = elf.sections.get(symbols.link)?.offset;
     let names: Vec<u32> = elf.symbols(symbols).map(|symbol| symbol.name).collect();
-    for relocation in elf.relocations().filter(|relocation| relocation.symbol != 0) {
+    for relocation in elf
+        .relocations()
+        .filter(|relocation| relocation.symbol != 0)
+    {
         if let Some((address, size)) = stubs.remove(&relocation.address) {
-            let name =
-                elf.image.read_up_to(strings.checked_add((*names.get(relocation.symbol as usize)?).into())?, 1024)?;
+            let name = elf.image.read_up_to(
+                strings.checked_add((*names.get(relocation.symbol as usize)?).into())?,
+                1024,
+            )?;
             table.add(address, size, &[Reader(&name).c_string(), b"@plt"].concat());
         }
     }

@@ -19,7 +19,12 @@ fn reopen_regular(handle: &OwnedFd) -> io::Result<File> {
     }
     // Without NONBLOCK, the holder of a lease could make the open wait.
     let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK;
-    Ok(rustix::fs::open(format!("/proc/self/fd/{}", handle.as_raw_fd()), flags, Mode::empty())?.into())
+    Ok(rustix::fs::open(
+        format!("/proc/self/fd/{}", handle.as_raw_fd()),
+        flags,
+        Mode::empty(),
+    )?
+    .into())
 }
 
 /// Opens a path that the operator or the kernel vouches for, such as a link in `map_files`.
@@ -45,8 +50,10 @@ impl Root {
     pub fn open(&self, path: &Path) -> io::Result<File> {
         let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
         // The kernel asks for a retry when a rename or mount anywhere races with a `..`.
-        let mut tries =
-            std::iter::repeat_with(|| rustix::fs::openat2(&self.folder, path, LOOK, Mode::empty(), resolve)).take(8);
+        let mut tries = std::iter::repeat_with(|| {
+            rustix::fs::openat2(&self.folder, path, LOOK, Mode::empty(), resolve)
+        })
+        .take(8);
         reopen_regular(
             &tries
                 .find(|opened| !matches!(opened, Err(rustix::io::Errno::AGAIN)))
@@ -67,8 +74,17 @@ mod tests {
         std::os::unix::fs::symlink(outer.path().join("secret"), inner.join("absolute")).unwrap();
         rustix::fs::mkfifoat(rustix::fs::CWD, inner.join("fifo"), Mode::RWXU).unwrap();
         let root = Root::new(&inner).unwrap();
-        assert_eq!(io::read_to_string(root.open("/up".as_ref()).unwrap()).unwrap(), "container");
-        assert_eq!(root.open("/absolute".as_ref()).unwrap_err().kind(), io::ErrorKind::NotFound);
-        assert_eq!(root.open("/fifo".as_ref()).unwrap_err().to_string(), "not a regular file");
+        assert_eq!(
+            io::read_to_string(root.open("/up".as_ref()).unwrap()).unwrap(),
+            "container"
+        );
+        assert_eq!(
+            root.open("/absolute".as_ref()).unwrap_err().kind(),
+            io::ErrorKind::NotFound
+        );
+        assert_eq!(
+            root.open("/fifo".as_ref()).unwrap_err().to_string(),
+            "not a regular file"
+        );
     }
 }

@@ -35,7 +35,11 @@ pub struct Settings {
 
 impl Settings {
     pub fn live(config: &Config) -> Self {
-        Self { memory: config.limits.symbol_memory.0 as usize, debug_dirs: config.debug_dirs.clone(), symfs: None }
+        Self {
+            memory: config.limits.symbol_memory.0 as usize,
+            debug_dirs: config.debug_dirs.clone(),
+            symfs: None,
+        }
     }
 }
 
@@ -63,7 +67,16 @@ pub struct Symbolizer {
 impl Symbolizer {
     pub fn new(host: Arc<Host>, settings: Settings) -> Self {
         let (cache, holder, problems) = Default::default();
-        Self { host, settings, recorded_kernel: None, cache, kallsyms: None, kernel_changed: false, holder, problems }
+        Self {
+            host,
+            settings,
+            recorded_kernel: None,
+            cache,
+            kallsyms: None,
+            kernel_changed: false,
+            holder,
+            problems,
+        }
     }
 
     pub fn memory(&self) -> usize {
@@ -111,8 +124,14 @@ impl Symbolizer {
         };
         match found.as_ref().map_err(io::Error::kind) {
             Err(ErrorKind::InvalidData) => {
-                let cause = format!("{} is not the recorded file: its build id differs", mapping.path.display());
-                self.complain(Problem::degraded(cause, "point --symfs at a copy of the recorded machine's files"));
+                let cause = format!(
+                    "{} is not the recorded file: its build id differs",
+                    mapping.path.display()
+                );
+                self.complain(Problem::degraded(
+                    cause,
+                    "point --symfs at a copy of the recorded machine's files",
+                ));
             }
             Err(ErrorKind::PermissionDenied) if !self.host.privilege().sys_ptrace => {
                 self.complain(Problem::degraded(
@@ -132,22 +151,29 @@ impl Symbolizer {
             Place::Kernel => ("[kernel]".into(), Content::Kernel),
             Place::Opaque(name) => (name.clone(), Content::Nothing),
             Place::Firmware(path) => {
-                match path
-                    .as_ref()
-                    .map(|path| self.open_file(path).map_err(|error| format!("{}: {error}", path.display())))
-                {
+                match path.as_ref().map(|path| {
+                    self.open_file(path)
+                        .map_err(|error| format!("{}: {error}", path.display()))
+                }) {
                     Some(Ok(module)) => return module,
-                    Some(Err(cause)) => self.complain(Problem::degraded(cause, "correct `firmware`")),
+                    Some(Err(cause)) => {
+                        self.complain(Problem::degraded(cause, "correct `firmware`"))
+                    }
                     None => {}
                 }
                 ("[firmware]".into(), Content::Nothing)
             }
             Place::File { mapping, lineage } => {
                 let image = wanted.then(|| self.locate(mapping, lineage)).flatten();
-                return Module::of_file(mapping, image.map_or(Content::Nothing, |image| self.hold(image)));
+                return Module::of_file(
+                    mapping,
+                    image.map_or(Content::Nothing, |image| self.hold(image)),
+                );
             }
             Place::Jit(pid) => {
-                let file = wanted.then(|| self.holder.perf_map(|| self.perf_map(*pid))).flatten();
+                let file = wanted
+                    .then(|| self.holder.perf_map(|| self.perf_map(*pid)))
+                    .flatten();
                 return Module::of_jit(file.map_or(Content::LatePerfMap(*pid), Content::PerfMap));
             }
         };
@@ -156,8 +182,13 @@ impl Symbolizer {
 
     /// Opens a place's file again, if there was no room to hold it.
     pub fn reopen(&mut self, place: &Place, mut module: Module) -> Module {
-        if let (Content::Elf(key, image @ None), Place::File { mapping, lineage }) = (&mut module.content, place) {
-            *image = self.locate(mapping, lineage).filter(|again| again.key == *key).map(Arc::new);
+        if let (Content::Elf(key, image @ None), Place::File { mapping, lineage }) =
+            (&mut module.content, place)
+        {
+            *image = self
+                .locate(mapping, lineage)
+                .filter(|again| again.key == *key)
+                .map(Arc::new);
         }
         module
     }
@@ -165,9 +196,17 @@ impl Symbolizer {
     /// Opens a file that the operator named.
     pub fn open_file(&mut self, path: &Path) -> io::Result<Module> {
         let path = path.canonicalize()?;
-        let image = Image::of_file(open_regular(&path)?, path.clone(), Some(Arc::new(Root::new("/".as_ref())?)))?;
-        self.functions(image.key, Some(&image)).ok_or_else(|| io::Error::other("not a little-endian ELF file"))?;
-        Ok(Module { name: text(path.as_os_str().as_bytes()), content: Content::Elf(image.key, Some(Arc::new(image))) })
+        let image = Image::of_file(
+            open_regular(&path)?,
+            path.clone(),
+            Some(Arc::new(Root::new("/".as_ref())?)),
+        )?;
+        self.functions(image.key, Some(&image))
+            .ok_or_else(|| io::Error::other("not a little-endian ELF file"))?;
+        Ok(Module {
+            name: text(path.as_os_str().as_bytes()),
+            content: Content::Elf(image.key, Some(Arc::new(image))),
+        })
     }
 
     fn perf_map(&self, pid: Pid) -> Option<File> {
@@ -178,7 +217,9 @@ impl Symbolizer {
     }
 
     fn file_budget(&self) -> usize {
-        self.settings.memory.saturating_sub(self.kallsyms.as_ref().map_or(0, |table| table.bytes()))
+        self.settings
+            .memory
+            .saturating_sub(self.kallsyms.as_ref().map_or(0, |table| table.bytes()))
     }
 
     fn functions(&mut self, key: Key, image: Option<&Image>) -> Option<Arc<Functions>> {
@@ -186,7 +227,8 @@ impl Symbolizer {
             let image = image?;
             let functions = Functions::load(image, &self.settings.debug_dirs).map(Arc::new);
             (!image.changed()).then_some(())?;
-            self.cache.insert(key, functions.clone(), self.file_budget());
+            self.cache
+                .insert(key, functions.clone(), self.file_budget());
             functions
         })
     }
@@ -194,20 +236,35 @@ impl Symbolizer {
     /// Names sorted offsets of a place.
     pub fn lookup(&mut self, module: &Module, offsets: &[u64], depth: SymbolDepth) -> Vec<Symbol> {
         let segments = match &module.content {
-            Content::Elf(key, image) => {
-                self.functions(*key, image.as_deref()).map(|functions| functions.segments.clone())
-            }
+            Content::Elf(key, image) => self
+                .functions(*key, image.as_deref())
+                .map(|functions| functions.segments.clone()),
             _ => None,
         };
         let address = |offset: &u64| {
-            segments.as_ref().map_or(*offset, |segments| address_of(segments, *offset).unwrap_or(u64::MAX))
+            segments.as_ref().map_or(*offset, |segments| {
+                address_of(segments, *offset).unwrap_or(u64::MAX)
+            })
         };
-        self.lookup_addresses(module, &offsets.iter().map(address).collect::<Vec<_>>(), depth)
+        self.lookup_addresses(
+            module,
+            &offsets.iter().map(address).collect::<Vec<_>>(),
+            depth,
+        )
     }
 
     /// Names addresses as the module's own tables spell them. For a JIT they must be sorted.
-    pub fn lookup_addresses(&mut self, module: &Module, addresses: &[u64], depth: SymbolDepth) -> Vec<Symbol> {
-        let blank = |address: &u64| Symbol { file_address: *address, module: module.name.clone(), ..Symbol::default() };
+    pub fn lookup_addresses(
+        &mut self,
+        module: &Module,
+        addresses: &[u64],
+        depth: SymbolDepth,
+    ) -> Vec<Symbol> {
+        let blank = |address: &u64| Symbol {
+            file_address: *address,
+            module: module.name.clone(),
+            ..Symbol::default()
+        };
         let mut symbols: Vec<_> = addresses.iter().map(blank).collect();
         let mut from_map = |file: &File| {
             let found = perf_map::lookup(file, addresses).unwrap_or_default();
@@ -222,40 +279,76 @@ impl Symbolizer {
             Content::PerfMap(file) => from_map(file),
             Content::LatePerfMap(pid) => self.perf_map(*pid).iter().for_each(from_map),
             Content::Kernel => self.name_in_kernel(&mut symbols),
-            Content::Elf(key, image) => {
-                self.name_in_file(*key, image.as_deref().filter(|image| !image.changed()), &mut symbols, depth)
-            }
+            Content::Elf(key, image) => self.name_in_file(
+                *key,
+                image.as_deref().filter(|image| !image.changed()),
+                &mut symbols,
+                depth,
+            ),
         }
         symbols
     }
 
-    fn name_in_file(&mut self, key: Key, image: Option<&Image>, symbols: &mut [Symbol], depth: SymbolDepth) {
-        let Some(functions) = self.functions(key, image) else { return };
+    fn name_in_file(
+        &mut self,
+        key: Key,
+        image: Option<&Image>,
+        symbols: &mut [Symbol],
+        depth: SymbolDepth,
+    ) {
+        let Some(functions) = self.functions(key, image) else {
+            return;
+        };
         let root = image.and_then(|image| Some(image.root.as_ref()?.name.clone()));
         let mut previous: Option<(Option<u64>, Symbol)> = None;
         for symbol in symbols.iter_mut() {
-            let (file_address, start) =
-                (symbol.file_address, functions.table.entry(symbol.file_address).map(|entry| entry.start));
+            let (file_address, start) = (
+                symbol.file_address,
+                functions
+                    .table
+                    .entry(symbol.file_address)
+                    .map(|entry| entry.start),
+            );
             if let Some((_, same)) = previous.as_ref().filter(|previous| previous.0 == start) {
-                *symbol = Symbol { file_address, ..same.clone() };
+                *symbol = Symbol {
+                    file_address,
+                    ..same.clone()
+                };
                 continue;
             }
             (symbol.root, symbol.build_id) = (root.clone(), functions.build_id.clone());
-            functions.table.find(file_address, image).into_iter().for_each(|found| symbol.name(found));
+            functions
+                .table
+                .find(file_address, image)
+                .into_iter()
+                .for_each(|found| symbol.name(found));
             previous = Some((start, symbol.clone()));
         }
         if let Some(image) = image.filter(|_| depth == SymbolDepth::Dwarf)
-            && dwarf::add_lines(image, &self.settings.debug_dirs, self.settings.memory as u64, symbols).is_err()
+            && dwarf::add_lines(
+                image,
+                &self.settings.debug_dirs,
+                self.settings.memory as u64,
+                symbols,
+            )
+            .is_err()
         {
-            let cause = format!("{} has no lines: its DWARF is larger than limits.symbol_memory", image.path.display());
+            let cause = format!(
+                "{} has no lines: its DWARF is larger than limits.symbol_memory",
+                image.path.display()
+            );
             self.complain(Problem::degraded(cause, "raise the limit"));
         }
     }
 
     /// What to add to a recording's kernel addresses to get this kernel's, if it is the same kernel.
     fn kernel_shift(&self, table: &Kallsyms) -> Option<u64> {
-        let Some(recorded) = &self.recorded_kernel else { return Some(0) };
-        let shift = recorded.anchor.map(|(address, stext)| table.anchors[usize::from(stext)].wrapping_sub(address))?;
+        let Some(recorded) = &self.recorded_kernel else {
+            return Some(0);
+        };
+        let shift = recorded
+            .anchor
+            .map(|(address, stext)| table.anchors[usize::from(stext)].wrapping_sub(address))?;
         // Without a build id, only the same release at the same address passes for the same kernel.
         (recorded.build_id.is_some() || shift == 0).then_some(shift)
     }
@@ -263,12 +356,14 @@ impl Symbolizer {
     fn is_recorded_kernel(&self, recorded: &RecordedKernel) -> bool {
         match &recorded.build_id {
             Some(id) => {
-                let running =
-                    std::fs::read(self.host.sys.join("kernel/notes")).ok().and_then(|notes| elf::build_id(&notes, 4));
+                let running = std::fs::read(self.host.sys.join("kernel/notes"))
+                    .ok()
+                    .and_then(|notes| elf::build_id(&notes, 4));
                 running.is_some_and(|running| locate::same_build(id, &running))
             }
             None => {
-                recorded.release.as_deref().map(str::as_bytes) == Some(rustix::system::uname().release().to_bytes())
+                recorded.release.as_deref().map(str::as_bytes)
+                    == Some(rustix::system::uname().release().to_bytes())
             }
         }
     }
@@ -278,7 +373,10 @@ impl Symbolizer {
         let stale = |table: &mut Arc<Kallsyms>| {
             let doubtful = changed || table.read.elapsed() > LOOSE_CODE_AGE;
             table.modules != kallsyms::modules(&self.host)
-                || (doubtful && symbols.iter().any(|symbol| table.is_loose(symbol.file_address)))
+                || (doubtful
+                    && symbols
+                        .iter()
+                        .any(|symbol| table.is_loose(symbol.file_address)))
         };
         self.kallsyms.take_if(stale);
         if let Some(table) = &self.kallsyms {
@@ -298,33 +396,58 @@ impl Symbolizer {
                 "replay it on that kernel",
             )
         };
-        if self.recorded_kernel.as_ref().is_some_and(|recorded| !self.is_recorded_kernel(recorded)) {
+        if self
+            .recorded_kernel
+            .as_ref()
+            .is_some_and(|recorded| !self.is_recorded_kernel(recorded))
+        {
             return self.complain(other());
         }
-        let (shift, table) =
-            match self.kallsyms(symbols).and_then(|table| Ok((self.kernel_shift(&table).ok_or_else(other)?, table))) {
-                Ok(found) => found,
-                Err(problem) => return self.complain(problem),
-            };
+        let (shift, table) = match self
+            .kallsyms(symbols)
+            .and_then(|table| Ok((self.kernel_shift(&table).ok_or_else(other)?, table)))
+        {
+            Ok(found) => found,
+            Err(problem) => return self.complain(problem),
+        };
         for symbol in symbols {
             let address = symbol.file_address.wrapping_add(shift);
             // Modules and BPF programs may have lain elsewhere when the recording was made.
-            if let Some((found, module)) =
-                table.find(address).filter(|_| self.recorded_kernel.is_none() || table.text.contains(&address))
+            if let Some((found, module)) = table
+                .find(address)
+                .filter(|_| self.recorded_kernel.is_none() || table.text.contains(&address))
             {
-                (symbol.file_address, symbol.module) = (address, module.unwrap_or_else(|| symbol.module.clone()));
+                (symbol.file_address, symbol.module) =
+                    (address, module.unwrap_or_else(|| symbol.module.clone()));
                 symbol.name(found);
             }
         }
     }
 
     /// The instructions in a range of file addresses, or at most its first MiB.
-    pub fn disassemble(&mut self, module: &Module, (start, end): (u64, u64), most: usize) -> Option<Vec<Instruction>> {
-        let Content::Elf(key, Some(image)) = &module.content else { return None };
-        let functions = self.cache.get(*key).or_else(|| (most > 1).then(|| self.functions(*key, Some(image))))??;
+    pub fn disassemble(
+        &mut self,
+        module: &Module,
+        (start, end): (u64, u64),
+        most: usize,
+    ) -> Option<Vec<Instruction>> {
+        let Content::Elf(key, Some(image)) = &module.content else {
+            return None;
+        };
+        let functions = self
+            .cache
+            .get(*key)
+            .or_else(|| (most > 1).then(|| self.functions(*key, Some(image))))??;
         let code = image
-            .read_up_to(offset_of(&functions.segments, start)?, end.checked_sub(start)?.min(MAX_FUNCTION))
+            .read_up_to(
+                offset_of(&functions.segments, start)?,
+                end.checked_sub(start)?.min(MAX_FUNCTION),
+            )
             .filter(|_| !image.changed())?;
-        Some(disassemble(functions.arch, &code, start).take(most).collect())
+        Some(
+            disassemble(functions.arch, &code, start)
+                .take(most)
+                .collect(),
+        )
     }
 }

@@ -27,15 +27,25 @@ pub struct Functions {
 fn add(table: &mut Table, elf: &Elf, section: &Section, own: bool) -> Option<()> {
     let strings = elf.sections.get(section.link)?;
     let in_file = own && strings.size > INLINE_NAMES && table.strings.is_none();
-    let names = if in_file { Vec::new() } else { elf.content(strings)? };
+    let names = if in_file {
+        Vec::new()
+    } else {
+        elf.content(strings)?
+    };
     table.strings = table.strings.or(in_file.then_some(strings.offset));
     let name = |at: u32| {
         let rest = Reader::at(&names, at as usize).0;
         Reader(&rest[..rest.len().min(MAX_NAME)]).c_string()
     };
     // Arm marks code and data with local labels such as `$x`.
-    let is_label = |symbol: &super::elf::RawSymbol| symbol.untyped && (symbol.rank < 2 || elf.arch == Arch::X86_64);
-    let is_code = |index: usize| elf.sections.get(index).is_some_and(|section| section.executable);
+    let is_label = |symbol: &super::elf::RawSymbol| {
+        symbol.untyped && (symbol.rank < 2 || elf.arch == Arch::X86_64)
+    };
+    let is_code = |index: usize| {
+        elf.sections
+            .get(index)
+            .is_some_and(|section| section.executable)
+    };
     let mut symbols: Vec<_> = elf
         .symbols(section)
         .filter(|symbol| (symbol.function || is_label(symbol)) && is_code(symbol.section))
@@ -50,14 +60,23 @@ fn add(table: &mut Table, elf: &Elf, section: &Section, own: bool) -> Option<()>
     let mut covered = 0;
     while let Some(same) = aliases.next() {
         let best = same.iter().min_by_key(|symbol| {
-            (symbol.size == 0, underscores(symbol.name), symbol.rank, name(symbol.name).len(), Reverse(symbol.name))
+            (
+                symbol.size == 0,
+                underscores(symbol.name),
+                symbol.rank,
+                name(symbol.name).len(),
+                Reverse(symbol.name),
+            )
         })?;
         let mut size = best.size;
         // Only a whole table can say that nothing else lies between a label and the next symbol.
         if size == 0 && section.holds == Holds::Symbols && best.value >= covered {
             let section = &elf.sections[best.section];
             let end = section.address.saturating_add(section.size);
-            size = aliases.peek().map_or(end, |next| next[0].value.min(end)).saturating_sub(best.value);
+            size = aliases
+                .peek()
+                .map_or(end, |next| next[0].value.min(end))
+                .saturating_sub(best.value);
         }
         covered = covered.max(best.value.saturating_add(size));
         if in_file {
@@ -93,10 +112,16 @@ impl Functions {
         let elf = Elf::parse(image)?;
         let mut table = Table::default();
         plt::add(&mut table, &elf);
-        let whole = elf.holding(Holds::Symbols).and_then(|symbols| add(&mut table, &elf, symbols, true));
-        if whole.or_else(|| add_from_debug_file(&mut table, &elf, debug_dirs)).is_none() {
+        let whole = elf
+            .holding(Holds::Symbols)
+            .and_then(|symbols| add(&mut table, &elf, symbols, true));
+        if whole
+            .or_else(|| add_from_debug_file(&mut table, &elf, debug_dirs))
+            .is_none()
+        {
             go::add(&mut table, &elf);
-            elf.holding(Holds::DynamicSymbols).and_then(|symbols| add(&mut table, &elf, symbols, true));
+            elf.holding(Holds::DynamicSymbols)
+                .and_then(|symbols| add(&mut table, &elf, symbols, true));
             add_mini_debug_info(&mut table, &elf);
         }
         table.finish();
@@ -116,17 +141,31 @@ mod tests {
     #[test]
     fn a_garbled_file_gives_a_sorted_table_or_none() {
         let clean = std::fs::read("/bin/sh").unwrap();
-        assert!(!Functions::load(&Image::of_bytes(clean.clone()), &[]).unwrap().segments.is_empty());
+        assert!(
+            !Functions::load(&Image::of_bytes(clean.clone()), &[])
+                .unwrap()
+                .segments
+                .is_empty()
+        );
         let mut rng = fastrand::Rng::with_seed(4);
         for _ in 0..300 {
             let mut bytes = clean.clone();
             for _ in 0..40 {
                 // The headers and tables are at the two ends.
-                let at = if rng.bool() { rng.usize(16..8192) } else { bytes.len() - rng.usize(8..2048) };
+                let at = if rng.bool() {
+                    rng.usize(16..8192)
+                } else {
+                    bytes.len() - rng.usize(8..2048)
+                };
                 bytes[at..at + rng.usize(1..8)].fill(rng.choice([0, 1, 0x7f, 0xff]).unwrap());
             }
             let loaded = Functions::load(&Image::of_bytes(bytes), &[]);
-            assert!(loaded.is_none_or(|loaded| loaded.table.entries.is_sorted_by(|a, b| a.start < b.start)));
+            assert!(
+                loaded.is_none_or(|loaded| loaded
+                    .table
+                    .entries
+                    .is_sorted_by(|a, b| a.start < b.start))
+            );
         }
     }
 }

@@ -39,16 +39,26 @@ pub struct Table {
 
 impl Table {
     pub fn add(&mut self, start: u64, size: u64, name: &[u8]) {
-        if let Some(at) = u32::try_from(self.names.len()).ok().filter(|at| u64::from(*at) < 2 * super::image::MAX_READ)
+        if let Some(at) = u32::try_from(self.names.len())
+            .ok()
+            .filter(|at| u64::from(*at) < 2 * super::image::MAX_READ)
         {
             self.names.extend(name.iter().take(MAX_NAME).chain(&[0]));
-            self.entries.push(Entry { start, size: size.try_into().unwrap_or(u32::MAX), name: at });
+            self.entries.push(Entry {
+                start,
+                size: size.try_into().unwrap_or(u32::MAX),
+                name: at,
+            });
         }
     }
 
     /// Adds a function whose name is at this offset of [`Self::strings`].
     pub fn add_in_file(&mut self, start: u64, size: u64, name: u32) {
-        self.entries.push(Entry { start, size: size.try_into().unwrap_or(u32::MAX), name: name | IN_FILE });
+        self.entries.push(Entry {
+            start,
+            size: size.try_into().unwrap_or(u32::MAX),
+            name: name | IN_FILE,
+        });
     }
 
     /// Sorts the entries. Of those at one address, the first added stays.
@@ -67,7 +77,11 @@ impl Table {
     pub fn entry(&self, address: u64) -> Option<&Entry> {
         // A few steps back find a function that has smaller ones nested in it.
         let before = &self.entries[..self.entries.partition_point(|entry| entry.start <= address)];
-        before.iter().rev().take(4).find(|entry| address < entry.end())
+        before
+            .iter()
+            .rev()
+            .take(4)
+            .find(|entry| address < entry.end())
     }
 
     pub fn find(&self, address: u64, image: Option<&Image>) -> Option<Found> {
@@ -75,10 +89,19 @@ impl Table {
         let name = if entry.name & IN_FILE == 0 {
             text(Reader::at(&self.names, entry.name as usize).c_string())
         } else {
-            let (image, offset) = (image?, self.strings?.checked_add((entry.name & !IN_FILE).into())?);
-            let short = image.read_up_to(offset, 512).filter(|bytes| bytes.contains(&0));
+            let (image, offset) = (
+                image?,
+                self.strings?.checked_add((entry.name & !IN_FILE).into())?,
+            );
+            let short = image
+                .read_up_to(offset, 512)
+                .filter(|bytes| bytes.contains(&0));
             text(Reader(&short.or_else(|| image.read_up_to(offset, MAX_NAME as u64))?).c_string())
         };
-        (!name.is_empty()).then(|| Found { start: entry.start, end: entry.end(), name })
+        (!name.is_empty()).then(|| Found {
+            start: entry.start,
+            end: entry.end(),
+            name,
+        })
     }
 }

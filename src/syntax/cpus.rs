@@ -22,7 +22,11 @@ impl CpuList {
     /// Those that `limit` allows too. No limit allows all.
     #[must_use]
     pub fn within(&self, limit: Option<&Self>) -> Self {
-        Self(self.iter().filter(|cpu| limit.is_none_or(|limit| limit.contains(*cpu))).collect())
+        Self(
+            self.iter()
+                .filter(|cpu| limit.is_none_or(|limit| limit.contains(*cpu)))
+                .collect(),
+        )
     }
 }
 
@@ -31,10 +35,16 @@ impl FromStr for CpuList {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let mut ranges = Vec::new();
-        for range in text.split(',').map(str::trim).filter(|range| !range.is_empty()) {
+        for range in text
+            .split(',')
+            .map(str::trim)
+            .filter(|range| !range.is_empty())
+        {
             let (first, last) = range.split_once('-').unwrap_or((range, range));
             match (first.trim().parse::<u32>(), last.trim().parse::<u32>()) {
-                (Ok(first), Ok(last)) if first <= last && last <= MAX_CPU => ranges.push((first, last)),
+                (Ok(first), Ok(last)) if first <= last && last <= MAX_CPU => {
+                    ranges.push((first, last))
+                }
                 _ => {
                     return Err(format!(
                         "{range:?} is not a CPU or a rising range of CPUs up to {MAX_CPU}, as in 0-3,8"
@@ -59,7 +69,10 @@ mod tests {
     #[test]
     fn holes_and_overlaps_are_read() {
         let list: CpuList = "8, 0-2,1-3\n".parse().unwrap();
-        assert_eq!(list.iter().map(|cpu| cpu.0).collect::<Vec<_>>(), [0, 1, 2, 3, 8]);
+        assert_eq!(
+            list.iter().map(|cpu| cpu.0).collect::<Vec<_>>(),
+            [0, 1, 2, 3, 8]
+        );
         for bad in ["3-1", "x", "0-99999999", "-1"] {
             assert!(bad.parse::<CpuList>().is_err(), "{bad}");
         }

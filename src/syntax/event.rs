@@ -46,20 +46,35 @@ impl Term {
     /// Parses the text between the slashes, or an alias file of sysfs. Returns the `name=` term apart.
     pub fn list(text: &str) -> Result<(Vec<Self>, Option<String>), String> {
         let (mut terms, mut name) = (Vec::new(), None);
-        for term in text.split(',').map(str::trim).filter(|term| !term.is_empty()) {
-            let (key, value) = term.split_once('=').map_or((term, None), |(k, v)| (k.trim(), Some(v.trim())));
+        for term in text
+            .split(',')
+            .map(str::trim)
+            .filter(|term| !term.is_empty())
+        {
+            let (key, value) = term
+                .split_once('=')
+                .map_or((term, None), |(k, v)| (k.trim(), Some(v.trim())));
             if !is_word(key) {
                 return Err(format!("{term:?} is not a term such as event=0x11"));
             }
             match value {
-                Some(value) if key.eq_ignore_ascii_case("name") => name = Some(value.trim_matches('\'').to_owned()),
+                Some(value) if key.eq_ignore_ascii_case("name") => {
+                    name = Some(value.trim_matches('\'').to_owned())
+                }
                 // An alias marks so the fields that its user must fill.
                 Some("?") => {}
                 Some(value) => {
-                    let value = number(value).ok_or_else(|| format!("{key} needs a number, not {value:?}"))?;
-                    terms.push(Self { key: key.to_ascii_lowercase(), value: Some(value) });
+                    let value = number(value)
+                        .ok_or_else(|| format!("{key} needs a number, not {value:?}"))?;
+                    terms.push(Self {
+                        key: key.to_ascii_lowercase(),
+                        value: Some(value),
+                    });
                 }
-                None => terms.push(Self { key: key.to_ascii_lowercase(), value: None }),
+                None => terms.push(Self {
+                    key: key.to_ascii_lowercase(),
+                    value: None,
+                }),
             }
         }
         if name.as_deref() == Some("") {
@@ -105,31 +120,42 @@ impl Modifiers {
             (self.guest && !self.host, Flag::ExcludeHost),
             (self.host && !self.guest, Flag::ExcludeGuest),
         ];
-        let flags: Vec<_> = excluded.iter().filter(|pair| pair.0).map(|pair| pair.1).collect();
+        let flags: Vec<_> = excluded
+            .iter()
+            .filter(|pair| pair.0)
+            .map(|pair| pair.1)
+            .collect();
         attr.with(&flags).with_precise(self.precise)
     }
 }
 
 fn is_word(text: &str) -> bool {
     text.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
-        && text.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c))
+        && text
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c))
 }
 
 fn modifiers(text: &str) -> Result<Modifiers, String> {
-    Modifiers::parse(text)
-        .ok_or_else(|| format!("unknown modifier {text:?}; allowed are u, k, h, G, H and up to three p"))
+    Modifiers::parse(text).ok_or_else(|| {
+        format!("unknown modifier {text:?}; allowed are u, k, h, G, H and up to three p")
+    })
 }
 
 fn pmu_event(text: &str, pmu: &str, rest: &str) -> Result<EventSpec, String> {
-    let (terms, suffix) =
-        rest.split_once('/').ok_or("the closing / is missing; inside [ ], quote an event that holds commas")?;
+    let (terms, suffix) = rest
+        .split_once('/')
+        .ok_or("the closing / is missing; inside [ ], quote an event that holds commas")?;
     if !is_word(&pmu.replace(['*', '?'], "x")) {
         return Err(format!("{pmu:?} is not the name of a PMU"));
     }
     let (terms, name) = Term::list(terms)?;
     Ok(EventSpec {
         label: name.unwrap_or_else(|| text.to_owned()),
-        body: Body::Pmu { pmu: pmu.to_ascii_lowercase(), terms },
+        body: Body::Pmu {
+            pmu: pmu.to_ascii_lowercase(),
+            terms,
+        },
         modifiers: modifiers(suffix.strip_prefix(':').unwrap_or(suffix))?,
     })
 }
@@ -142,9 +168,15 @@ fn plain_event(text: &str) -> Result<EventSpec, String> {
     let lower = name.to_ascii_lowercase();
     if let Some((_, pmu, config)) = generic_events().find(|event| event.0 == lower) {
         let label = format!("{lower}{}", &text[name.len()..]);
-        return Ok(EventSpec { label, body: Body::Generic { pmu, config }, modifiers: modifiers(suffix)? });
+        return Ok(EventSpec {
+            label,
+            body: Body::Generic { pmu, config },
+            modifiers: modifiers(suffix)?,
+        });
     }
-    let raw = lower.strip_prefix('r').and_then(|hex| u64::from_str_radix(hex.trim_start_matches("0x"), 16).ok());
+    let raw = lower
+        .strip_prefix('r')
+        .and_then(|hex| u64::from_str_radix(hex.trim_start_matches("0x"), 16).ok());
     let (body, suffix) = match raw {
         Some(config) => (Body::Raw(config), suffix),
         None if Modifiers::parse(suffix).is_some() => (Body::Named(name.to_owned()), suffix),
@@ -153,10 +185,20 @@ fn plain_event(text: &str) -> Result<EventSpec, String> {
             if !is_word(event) {
                 return Err(format!("{event:?} is not the name of a tracepoint"));
             }
-            (Body::Tracepoint { system: name.to_owned(), name: event.to_owned() }, suffix)
+            (
+                Body::Tracepoint {
+                    system: name.to_owned(),
+                    name: event.to_owned(),
+                },
+                suffix,
+            )
         }
     };
-    Ok(EventSpec { label: text.to_owned(), body, modifiers: modifiers(suffix)? })
+    Ok(EventSpec {
+        label: text.to_owned(),
+        body,
+        modifiers: modifiers(suffix)?,
+    })
 }
 
 impl FromStr for EventSpec {
@@ -188,24 +230,60 @@ mod tests {
         let spec = parse("LLC-Load-Misses:u");
         assert_eq!(
             (spec.label.as_str(), &spec.body),
-            ("llc-load-misses:u", &Body::Generic { pmu: 3, config: 0x10002 })
+            (
+                "llc-load-misses:u",
+                &Body::Generic {
+                    pmu: 3,
+                    config: 0x10002
+                }
+            )
         );
         assert_eq!(spec.modifiers.apply(Attr::default()).flags, 0b110_0000);
-        assert_eq!(parse("cycles:k").modifiers.apply(Attr::default()).flags, 0b101_0000);
-        assert_eq!(parse("Cgroup-Switches").body, Body::Generic { pmu: 1, config: 11 });
+        assert_eq!(
+            parse("cycles:k").modifiers.apply(Attr::default()).flags,
+            0b101_0000
+        );
+        assert_eq!(
+            parse("Cgroup-Switches").body,
+            Body::Generic { pmu: 1, config: 11 }
+        );
     }
 
     #[test]
     fn each_form_is_told_apart() {
         assert_eq!(parse("r1A8:k").body, Body::Raw(0x1a8));
-        assert_eq!(parse("INST_RETIRED.ANY:u").body, Body::Named("INST_RETIRED.ANY".into()));
+        assert_eq!(
+            parse("INST_RETIRED.ANY:u").body,
+            Body::Named("INST_RETIRED.ANY".into())
+        );
         assert_eq!(
             parse("sched:sched_switch").body,
-            Body::Tracepoint { system: "sched".into(), name: "sched_switch".into() }
+            Body::Tracepoint {
+                system: "sched".into(),
+                name: "sched_switch".into()
+            }
         );
         let spec = parse("uncore_imc_*/event=0x5, edge,name=reads/u");
-        let terms = vec![Term { key: "event".into(), value: Some(5) }, Term { key: "edge".into(), value: None }];
-        assert_eq!((spec.label.as_str(), spec.body), ("reads", Body::Pmu { pmu: "uncore_imc_*".into(), terms }));
+        let terms = vec![
+            Term {
+                key: "event".into(),
+                value: Some(5),
+            },
+            Term {
+                key: "edge".into(),
+                value: None,
+            },
+        ];
+        assert_eq!(
+            (spec.label.as_str(), spec.body),
+            (
+                "reads",
+                Body::Pmu {
+                    pmu: "uncore_imc_*".into(),
+                    terms
+                }
+            )
+        );
     }
 
     #[test]
@@ -217,14 +295,18 @@ mod tests {
             ("a:..", "tracepoint"),
             ("", "expected"),
         ] {
-            assert!(text.parse::<EventSpec>().unwrap_err().contains(reason), "{text}");
+            assert!(
+                text.parse::<EventSpec>().unwrap_err().contains(reason),
+                "{text}"
+            );
         }
     }
 
     #[test]
     fn a_label_without_a_name_term_parses_to_the_same_event() {
-        for text in crate::syntax::jumbles(&["Cycles", "r", "1", "/", ":", "=", ",", "u", "p", "é", "0x", "*", "cpu"])
-        {
+        for text in crate::syntax::jumbles(&[
+            "Cycles", "r", "1", "/", ":", "=", ",", "u", "p", "é", "0x", "*", "cpu",
+        ]) {
             if let Ok(spec) = text.parse::<EventSpec>() {
                 assert_eq!(parse(&spec.label), spec, "{text}");
             }

@@ -26,7 +26,13 @@ impl Formula {
     pub const DURATION: &str = "duration_time";
 
     pub fn inputs(&self) -> impl Iterator<Item = &str> {
-        self.0.iter().filter_map(|step| if let Step::Input(name) = step { Some(name.as_str()) } else { None })
+        self.0.iter().filter_map(|step| {
+            if let Step::Input(name) = step {
+                Some(name.as_str())
+            } else {
+                None
+            }
+        })
     }
 
     /// A missing input or a zero divisor gives no value.
@@ -62,11 +68,18 @@ struct Parser<'a> {
 impl Parser<'_> {
     fn eat(&mut self, symbol: char) -> bool {
         self.rest = self.rest.trim_start();
-        self.rest.strip_prefix(symbol).map(|rest| self.rest = rest).is_some()
+        self.rest
+            .strip_prefix(symbol)
+            .map(|rest| self.rest = rest)
+            .is_some()
     }
 
     fn expect(&mut self, symbol: char) -> Result<(), String> {
-        if self.eat(symbol) { Ok(()) } else { Err(format!("expected {symbol}")) }
+        if self.eat(symbol) {
+            Ok(())
+        } else {
+            Err(format!("expected {symbol}"))
+        }
     }
 
     fn chain(
@@ -84,11 +97,19 @@ impl Parser<'_> {
     }
 
     fn sum(&mut self, depth: usize) -> Result<(), String> {
-        self.chain(depth, [('+', Step::Add), ('-', Step::Subtract)], Self::product)
+        self.chain(
+            depth,
+            [('+', Step::Add), ('-', Step::Subtract)],
+            Self::product,
+        )
     }
 
     fn product(&mut self, depth: usize) -> Result<(), String> {
-        self.chain(depth, [('*', Step::Multiply), ('/', Step::Divide)], Self::atom)
+        self.chain(
+            depth,
+            [('*', Step::Multiply), ('/', Step::Divide)],
+            Self::atom,
+        )
     }
 
     fn atom(&mut self, depth: usize) -> Result<(), String> {
@@ -105,7 +126,10 @@ impl Parser<'_> {
             self.steps.push(Step::Subtract);
             return Ok(());
         }
-        let end = self.rest.find(|c: char| !c.is_alphanumeric() && !"_.-:".contains(c)).unwrap_or(self.rest.len());
+        let end = self
+            .rest
+            .find(|c: char| !c.is_alphanumeric() && !"_.-:".contains(c))
+            .unwrap_or(self.rest.len());
         let (word, rest) = self.rest.split_at(end);
         self.rest = rest;
         let step = match (word.to_ascii_lowercase().as_str(), word.parse::<f64>()) {
@@ -116,7 +140,11 @@ impl Parser<'_> {
                     self.sum(depth + 1)?;
                     self.expect(closer)?;
                 }
-                if function == "min" { Step::Min } else { Step::Max }
+                if function == "min" {
+                    Step::Min
+                } else {
+                    Step::Max
+                }
             }
             _ => Step::Input(word.to_owned()),
         };
@@ -132,12 +160,21 @@ impl FromStr for Formula {
         if text.len() > MAX_LEN {
             return Err(format!("a formula has at most {MAX_LEN} bytes"));
         }
-        let mut parser = Parser { rest: text, steps: Vec::new() };
-        let ended = parser
-            .sum(0)
-            .and_then(|()| if parser.rest.is_empty() { Ok(()) } else { Err("expected an operator".into()) });
+        let mut parser = Parser {
+            rest: text,
+            steps: Vec::new(),
+        };
+        let ended = parser.sum(0).and_then(|()| {
+            if parser.rest.is_empty() {
+                Ok(())
+            } else {
+                Err("expected an operator".into())
+            }
+        });
         let at = text[..text.len() - parser.rest.len()].chars().count() + 1;
-        ended.map(|()| Self(parser.steps)).map_err(|reason| format!("formula {text:?}: {reason} at character {at}"))
+        ended
+            .map(|()| Self(parser.steps))
+            .map_err(|reason| format!("formula {text:?}: {reason} at character {at}"))
     }
 }
 
@@ -146,8 +183,12 @@ mod tests {
     use super::*;
 
     fn value(text: &str) -> Option<f64> {
-        let input =
-            |name: &str| [("page-faults", 6.0), ("a.b", 2.0), ("zero", 0.0)].iter().find(|e| e.0 == name).map(|e| e.1);
+        let input = |name: &str| {
+            [("page-faults", 6.0), ("a.b", 2.0), ("zero", 0.0)]
+                .iter()
+                .find(|e| e.0 == name)
+                .map(|e| e.1)
+        };
         text.parse::<Formula>().unwrap().evaluate(input)
     }
 
@@ -167,13 +208,25 @@ mod tests {
 
     #[test]
     fn errors_have_a_position_and_nesting_a_limit() {
-        assert!("1 + * 2".parse::<Formula>().unwrap_err().ends_with("character 5"));
-        assert!("(".repeat(2000).parse::<Formula>().unwrap_err().contains("nested"));
+        assert!(
+            "1 + * 2"
+                .parse::<Formula>()
+                .unwrap_err()
+                .ends_with("character 5")
+        );
+        assert!(
+            "(".repeat(2000)
+                .parse::<Formula>()
+                .unwrap_err()
+                .contains("nested")
+        );
     }
 
     #[test]
     fn parentheses_around_any_formula_change_nothing() {
-        for text in crate::syntax::jumbles(&["a.b", "1", " ", "+", "-", "*", "/", "(", ")", "max(", ",", "é"]) {
+        for text in crate::syntax::jumbles(&[
+            "a.b", "1", " ", "+", "-", "*", "/", "(", ")", "max(", ",", "é",
+        ]) {
             if text.parse::<Formula>().is_ok() {
                 assert_eq!(value(&text), value(&format!("({text})")), "{text}");
             }

@@ -58,17 +58,29 @@ impl FromStr for PathGlob {
     fn from_str(text: &str) -> Result<Self, String> {
         NameGlob::from_str(text)?;
         if !text.starts_with('/') && !text.starts_with("**") {
-            return Err(format!("{text:?} must start with / or **, as in /system.slice/*"));
+            return Err(format!(
+                "{text:?} must start with / or **, as in /system.slice/*"
+            ));
         }
         if text.starts_with("/sys/fs/cgroup/") {
-            return Err(format!("{text:?} must be a path from the hierarchy's root, without /sys/fs/cgroup"));
+            return Err(format!(
+                "{text:?} must be a path from the hierarchy's root, without /sys/fs/cgroup"
+            ));
         }
         if text.matches('{').count() > 16 {
             return Err("a pattern has at most 16 {a,b} groups".into());
         }
-        let text = text.strip_suffix('/').filter(|rest| !rest.is_empty()).unwrap_or(text);
-        let glob = GlobBuilder::new(text).literal_separator(true).backslash_escape(false).build();
-        Ok(Self(glob.map_err(|error| error.to_string())?.compile_matcher()))
+        let text = text
+            .strip_suffix('/')
+            .filter(|rest| !rest.is_empty())
+            .unwrap_or(text);
+        let glob = GlobBuilder::new(text)
+            .literal_separator(true)
+            .backslash_escape(false)
+            .build();
+        Ok(Self(
+            glob.map_err(|error| error.to_string())?.compile_matcher(),
+        ))
     }
 }
 
@@ -88,7 +100,11 @@ mod tests {
             ("**/x.scope", "/a/b/x.scope", true),
             (r"/a\x2db/*", r"/a\x2db/é", true),
         ] {
-            assert_eq!(glob.parse::<PathGlob>().unwrap().matches(path), expected, "{glob} on {path}");
+            assert_eq!(
+                glob.parse::<PathGlob>().unwrap().matches(path),
+                expected,
+                "{glob} on {path}"
+            );
         }
     }
 
@@ -100,8 +116,15 @@ mod tests {
 
     #[test]
     fn any_text_parses_or_is_refused_with_a_reason() {
-        for text in crate::syntax::jumbles(&["/", "*", "{", "}", ",", "[", "]", "\\", "é", "!", "-"]).take(3000) {
-            assert!(text.parse::<PathGlob>().err().is_none_or(|reason| !reason.is_empty()));
+        for text in
+            crate::syntax::jumbles(&["/", "*", "{", "}", ",", "[", "]", "\\", "é", "!", "-"])
+                .take(3000)
+        {
+            assert!(
+                text.parse::<PathGlob>()
+                    .err()
+                    .is_none_or(|reason| !reason.is_empty())
+            );
         }
     }
 }

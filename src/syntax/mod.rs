@@ -26,13 +26,25 @@ pub fn number(text: &str) -> Option<u64> {
 /// The candidate that `word` is most likely a misspelling of.
 pub fn nearest<S: AsRef<str>>(word: &str, candidates: impl IntoIterator<Item = S>) -> Option<S> {
     let word = word.to_lowercase();
-    let scored = candidates.into_iter().map(|name| (strsim::osa_distance(&word, &name.as_ref().to_lowercase()), name));
-    scored.filter(|(distance, _)| *distance <= word.len().div_ceil(3)).min_by_key(|pair| pair.0).map(|pair| pair.1)
+    let scored = candidates.into_iter().map(|name| {
+        (
+            strsim::osa_distance(&word, &name.as_ref().to_lowercase()),
+            name,
+        )
+    });
+    scored
+        .filter(|(distance, _)| *distance <= word.len().div_ceil(3))
+        .min_by_key(|pair| pair.0)
+        .map(|pair| pair.1)
 }
 
 /// Seeded strings made of `pieces`, for property tests of the parsers.
 #[cfg(test)]
 pub(crate) fn jumbles(pieces: &'static [&'static str]) -> impl Iterator<Item = String> {
     let mut rng = fastrand::Rng::with_seed(7);
-    (0..20_000).map(move |_| (0..rng.usize(..10)).map(|_| pieces[rng.usize(..pieces.len())]).collect())
+    (0..20_000).map(move |_| {
+        (0..rng.usize(..10))
+            .map(|_| pieces[rng.usize(..pieces.len())])
+            .collect()
+    })
 }

@@ -14,8 +14,13 @@ pub fn syscall_name(arch: &str, number: u32) -> Option<&'static str> {
     match arch {
         "x86_64" => x86_64::Sysno::new(number as usize).map(|call| call.name()),
         // The table has the name of the kernel's constant, and everyone else that of its function.
-        "aarch64" | "arm64" => aarch64::Sysno::new(number as usize)
-            .map(|call| if call.name() == "fstatat" { "newfstatat" } else { call.name() }),
+        "aarch64" | "arm64" => aarch64::Sysno::new(number as usize).map(|call| {
+            if call.name() == "fstatat" {
+                "newfstatat"
+            } else {
+                call.name()
+            }
+        }),
         _ => None,
     }
 }
@@ -31,11 +36,14 @@ impl FromStr for Syscall {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let call = Self(text.trim().to_ascii_lowercase());
-        call.number("x86_64").or(call.number("aarch64")).map(|_| call).ok_or_else(|| {
-            let hint = nearest(text, x86_64::Sysno::iter().map(|call| call.name()))
-                .map(|name| format!("; did you mean {name}?"));
-            format!("{text:?} is not a system call{}", hint.unwrap_or_default())
-        })
+        call.number("x86_64")
+            .or(call.number("aarch64"))
+            .map(|_| call)
+            .ok_or_else(|| {
+                let hint = nearest(text, x86_64::Sysno::iter().map(|call| call.name()))
+                    .map(|name| format!("; did you mean {name}?"));
+                format!("{text:?} is not a system call{}", hint.unwrap_or_default())
+            })
     }
 }
 
@@ -45,7 +53,9 @@ mod tests {
 
     #[test]
     fn a_name_has_its_own_number_on_each_architecture() {
-        let numbers = |name: &str| ["x86_64", "aarch64"].map(|arch| name.parse::<Syscall>().unwrap().number(arch));
+        let numbers = |name: &str| {
+            ["x86_64", "aarch64"].map(|arch| name.parse::<Syscall>().unwrap().number(arch))
+        };
         assert_eq!(numbers("Clock_Nanosleep"), [Some(230), Some(115)]);
         assert_eq!(numbers("newfstatat"), [Some(262), Some(79)]);
         assert_eq!(numbers("open"), [Some(2), None]);

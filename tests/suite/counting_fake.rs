@@ -8,7 +8,11 @@ use crate::support::*;
 
 /// Two instructions a cycle, at a rate that passes the self-test however slow the test runs.
 fn healthy(attr: &Attr) -> f64 {
-    if attr.config[0] as u32 == PERF_COUNT_HW_INSTRUCTIONS { 200.0 } else { 100.0 }
+    if attr.config[0] as u32 == PERF_COUNT_HW_INSTRUCTIONS {
+        200.0
+    } else {
+        100.0
+    }
 }
 
 fn only(group: &str) -> String {
@@ -18,27 +22,51 @@ fn only(group: &str) -> String {
 #[test]
 fn a_group_that_never_fits_is_split_and_nothing_is_pinned() {
     let (tree, machine) = (Tree::arm(2, capture::MIDR), Machine::new(3, healthy));
-    let agent = tree.agent(&machine, &only("name: wide, events: [r11, r12, r13, r14, r15]"));
+    let agent = tree.agent(
+        &machine,
+        &only("name: wide, events: [r11, r12, r13, r14, r15]"),
+    );
     let counts = agent.fresh().by("event", "cpu_events_total", &[]);
-    assert!(counts.len() == 5 && counts.values().all(|count| *count > 0.0), "{counts:?}");
+    assert!(
+        counts.len() == 5 && counts.values().all(|count| *count > 0.0),
+        "{counts:?}"
+    );
     assert!(agent.problems().contains("split into 2 groups"));
-    assert!(machine.opened.lock().iter().all(|(attr, ..)| attr.flags & 0b1100 == 0), "pinned or exclusive");
+    assert!(
+        machine
+            .opened
+            .lock()
+            .iter()
+            .all(|(attr, ..)| attr.flags & 0b1100 == 0),
+        "pinned or exclusive"
+    );
 }
 
 #[test]
 fn an_event_that_never_gets_a_counter_has_no_series_and_the_watchdog_is_named() {
     let tree = Tree::arm(1, capture::MIDR);
-    let agent = tree
-        .file("proc/sys/kernel/nmi_watchdog", "1")
-        .agent(&Machine::new(0, healthy), &only("name: starved, events: [cycles, cs]"));
-    assert_eq!(agent.fresh().by("event", "cpu_events_total", &[]).into_keys().collect::<Vec<_>>(), ["cs"]);
+    let agent = tree.file("proc/sys/kernel/nmi_watchdog", "1").agent(
+        &Machine::new(0, healthy),
+        &only("name: starved, events: [cycles, cs]"),
+    );
+    assert_eq!(
+        agent
+            .fresh()
+            .by("event", "cpu_events_total", &[])
+            .into_keys()
+            .collect::<Vec<_>>(),
+        ["cs"]
+    );
     assert!(agent.problems().contains("NMI watchdog"));
 }
 
 #[test]
 fn a_virtual_pmu_that_counts_almost_nothing_is_not_believed() {
     let tree = Tree::arm(1, capture::MIDR);
-    let agent = tree.agent(&Machine::new(6, |_| 1e-6), "counters: [{preset: ipc}]\nsessions: [{kind: cpu}]");
+    let agent = tree.agent(
+        &Machine::new(6, |_| 1e-6),
+        "counters: [{preset: ipc}]\nsessions: [{kind: cpu}]",
+    );
     let metrics = agent.fresh();
     assert!(
         metrics.state("ipc") == "unsupported"
@@ -50,64 +78,135 @@ fn a_virtual_pmu_that_counts_almost_nothing_is_not_believed() {
 
 #[test]
 fn each_core_type_of_a_hybrid_counts_by_its_own_pmu_and_holes_in_the_cpu_list_are_skipped() {
-    let (tree, machine) = (Tree::x86("0,2-3", "GenuineIntel", 6, 0x97), Machine::new(6, healthy));
-    tree.pmu("cpu_core", 4, "cpus=0-1", INTEL_CORE, "").pmu("cpu_atom", 10, "cpus=2-3", INTEL_CORE, "");
+    let (tree, machine) = (
+        Tree::x86("0,2-3", "GenuineIntel", 6, 0x97),
+        Machine::new(6, healthy),
+    );
+    tree.pmu("cpu_core", 4, "cpus=0-1", INTEL_CORE, "")
+        .pmu("cpu_atom", 10, "cpus=2-3", INTEL_CORE, "");
     let metrics = tree.agent(&machine, &only("preset: ipc")).fresh();
     assert_eq!(
-        metrics.by("cpu", "cpu_events_total", &[("event", "cycles")]).into_keys().collect::<Vec<_>>(),
+        metrics
+            .by("cpu", "cpu_events_total", &[("event", "cycles")])
+            .into_keys()
+            .collect::<Vec<_>>(),
         ["0", "2", "3"]
     );
-    assert_near("ipc", metrics.get("derived", &[("metric", "ipc"), ("cgroup", "/")]), 2.0, 1e-3);
-    for (attr, cpu, _) in machine.opened.lock().iter().filter(|(attr, cpu, _)| attr.is_hardware() && cpu.is_some()) {
+    assert_near(
+        "ipc",
+        metrics.get("derived", &[("metric", "ipc"), ("cgroup", "/")]),
+        2.0,
+        1e-3,
+    );
+    for (attr, cpu, _) in machine
+        .opened
+        .lock()
+        .iter()
+        .filter(|(attr, cpu, _)| attr.is_hardware() && cpu.is_some())
+    {
         assert_eq!(attr.config[0] >> 32, if *cpu == Some(0) { 4 } else { 10 });
     }
 }
 
 #[test]
 fn uncore_events_open_once_for_each_socket_and_are_scaled() {
-    let (tree, machine) = (Tree::x86("0-3", "GenuineIntel", 6, 0x8f), Machine::new(4, healthy));
-    tree.file("sys/devices/system/cpu/cpu2/topology/physical_package_id", "1");
-    for (name, kind) in [("uncore_imc_0", 20), ("uncore_imc_1", 21), ("uncore_imc_free_running_0", 22)] {
-        tree.pmu(name, kind, "cpumask=0,2", INTEL_CORE, "cas=event=0x05,umask=0xcf cas.scale=0.5 cas.unit=MiB");
+    let (tree, machine) = (
+        Tree::x86("0-3", "GenuineIntel", 6, 0x8f),
+        Machine::new(4, healthy),
+    );
+    tree.file(
+        "sys/devices/system/cpu/cpu2/topology/physical_package_id",
+        "1",
+    );
+    for (name, kind) in [
+        ("uncore_imc_0", 20),
+        ("uncore_imc_1", 21),
+        ("uncore_imc_free_running_0", 22),
+    ] {
+        tree.pmu(
+            name,
+            kind,
+            "cpumask=0,2",
+            INTEL_CORE,
+            "cas=event=0x05,umask=0xcf cas.scale=0.5 cas.unit=MiB",
+        );
     }
     let agent = tree.agent(&machine, "counters: [{name: imc, events: ['uncore_imc_*/cas,name=half/', 'imc/event=5,name=whole/'], derived: {part: half / whole}}]\nsessions: []");
     let metrics = agent.fresh();
     assert_eq!(
-        (metrics.all("uncore_events_total", &[]).len(), machine.events(|event| event.attr.pmu >= 20).len()),
+        (
+            metrics.all("uncore_events_total", &[]).len(),
+            machine.events(|event| event.attr.pmu >= 20).len()
+        ),
         (8, 8)
     );
-    ["0", "1"].iter().for_each(|socket| assert_near("scale", metrics.get("derived", &[("socket", socket)]), 0.5, 1e-3));
+    ["0", "1"].iter().for_each(|socket| {
+        assert_near(
+            "scale",
+            metrics.get("derived", &[("socket", socket)]),
+            0.5,
+            1e-3,
+        )
+    });
 }
 
 #[test]
 fn intel_topdown_and_an_old_kernel_take_the_kernel_engine() {
-    let (tree, machine) = (Tree::x86("0", "GenuineIntel", 6, 0x8f), Machine::new(8, healthy));
-    tree.pmu("cpu", 4, "", INTEL_CORE, crate::presets::TOPDOWN_ALIASES).cgroup("/system.slice/a.service");
+    let (tree, machine) = (
+        Tree::x86("0", "GenuineIntel", 6, 0x8f),
+        Machine::new(8, healthy),
+    );
+    tree.pmu("cpu", 4, "", INTEL_CORE, crate::presets::TOPDOWN_ALIASES)
+        .cgroup("/system.slice/a.service");
     *machine.refuse.lock() = |attr| attr.has(Flag::Cgroup).then_some(libc::EINVAL);
-    let agent = tree.agent(&machine, "counters: [{preset: topdown}, {preset: ipc}]\nsessions: []");
+    let agent = tree.agent(
+        &machine,
+        "counters: [{preset: topdown}, {preset: ipc}]\nsessions: []",
+    );
     let metrics = agent.fresh();
     assert_eq!(metrics.sum("group_info", &[("engine", "kernel")]), 2.0);
     assert!(
-        metrics.has("derived", &[("metric", "retiring"), ("unit", "a.service")]) && agent.problems().contains("slots")
+        metrics.has("derived", &[("metric", "retiring"), ("unit", "a.service")])
+            && agent.problems().contains("slots")
     );
     assert!(machine.events(|event| event.attr.config[0] == 0x400).len() >= 2);
-    assert!(machine.opened.lock().iter().all(|(attr, _, leader)| attr.config[0] != 0x8000 || leader.is_some_and(|leader| leader.config[0] == 0x400)));
+    assert!(
+        machine
+            .opened
+            .lock()
+            .iter()
+            .all(|(attr, _, leader)| attr.config[0] != 0x8000
+                || leader.is_some_and(|leader| leader.config[0] == 0x400))
+    );
 }
 
 #[test]
 fn a_refusal_is_traced_to_its_cause() {
     for (errno, paranoid, status, cause) in [
-        (libc::EACCES, "3", "CapEff:\t4000000000", "needs CAP_SYS_ADMIN"),
+        (
+            libc::EACCES,
+            "3",
+            "CapEff:\t4000000000",
+            "needs CAP_SYS_ADMIN",
+        ),
         (libc::EACCES, "2", "CapEff:\t0", "needs CAP_PERFMON"),
         (libc::EPERM, "2", "CapEff:\t0\nSeccomp:\t2", "seccomp"),
     ] {
         let (tree, machine) = (Tree::arm(1, capture::MIDR), Machine::new(6, healthy));
-        *machine.refuse.lock() = if errno == libc::EPERM { |_| Some(libc::EPERM) } else { |_| Some(libc::EACCES) };
+        *machine.refuse.lock() = if errno == libc::EPERM {
+            |_| Some(libc::EPERM)
+        } else {
+            |_| Some(libc::EACCES)
+        };
         let agent = tree
             .file("proc/sys/kernel/perf_event_paranoid", paranoid)
             .file("proc/self/status", status)
             .agent(&machine, &only("preset: ipc"));
-        assert!(agent.scrape().state("ipc") == "denied" && agent.problems().contains(cause), "{}", agent.problems());
+        assert!(
+            agent.scrape().state("ipc") == "denied" && agent.problems().contains(cause),
+            "{}",
+            agent.problems()
+        );
     }
 }
 
@@ -120,12 +219,21 @@ fn a_panic_restarts_a_session_and_fails_the_health_of_counting() {
     );
     let before = agent.fresh();
     assert_eq!(agent.get("/healthz", &[]).status, 200);
-    machine.panics.store(true, std::sync::atomic::Ordering::Relaxed);
-    let failed =
-        agent.scrape_until("a failed run", |metrics| metrics.sum("sessions_total", &[("result", "failed")]) > 0.0);
-    until("ill health", || agent.scrape().has("cpu_events_total", &[]) && agent.get("/healthz", &[]).status == 503);
-    machine.panics.store(false, std::sync::atomic::Ordering::Relaxed);
+    machine
+        .panics
+        .store(true, std::sync::atomic::Ordering::Relaxed);
+    let failed = agent.scrape_until("a failed run", |metrics| {
+        metrics.sum("sessions_total", &[("result", "failed")]) > 0.0
+    });
+    until("ill health", || {
+        agent.scrape().has("cpu_events_total", &[]) && agent.get("/healthz", &[]).status == 503
+    });
+    machine
+        .panics
+        .store(false, std::sync::atomic::Ordering::Relaxed);
     agent
-        .scrape_until("the session's return", |metrics| metrics.runs("cpu") > failed.runs("cpu") + 1.0)
+        .scrape_until("the session's return", |metrics| {
+            metrics.runs("cpu") > failed.runs("cpu") + 1.0
+        })
         .assert_no_counter_fell_since(&before);
 }

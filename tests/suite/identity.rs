@@ -42,7 +42,10 @@ fn containers_of_each_runtime_and_driver_are_named_and_chosen_by_namespace() {
     ];
     link(links.path(), "shop", UID, &a);
     link(links.path(), "kube-system", &other, &b);
-    let (cgroups, links) = (paths.map(|path| top.child(&path)), format!("log_links: {}", links.path().display()));
+    let (cgroups, links) = (
+        paths.map(|path| top.child(&path)),
+        format!("log_links: {}", links.path().display()),
+    );
     let agents = ["", "namespaces: 'sh*'", "exclude_namespaces: [shop]"]
         .map(|choice| Agent::start(&config(&top, &links, choice)));
     cgroups.iter().for_each(|cgroup| _ = cgroup.run(&["true"]));
@@ -54,9 +57,13 @@ fn containers_of_each_runtime_and_driver_are_named_and_chosen_by_namespace() {
                 .collect::<Vec<_>>()
                 .join(" ")
         };
-        cgroups
-            .each_ref()
-            .map(|cgroup| metrics.all("cgroup_events_total", &[cgroup.label()]).iter().map(spell).collect::<String>())
+        cgroups.each_ref().map(|cgroup| {
+            metrics
+                .all("cgroup_events_total", &[cgroup.label()])
+                .iter()
+                .map(spell)
+                .collect::<String>()
+        })
     });
     let all = [
         "container shop web-7d9f-x main",
@@ -66,28 +73,48 @@ fn containers_of_each_runtime_and_driver_are_named_and_chosen_by_namespace() {
         "container eeeeeeeeeeee",
         "unit ssh.service",
     ];
-    assert_eq!(names, [all, [all[0], "", all[2], "", "", ""], ["", all[1], "", all[3], all[4], all[5]]]);
+    assert_eq!(
+        names,
+        [
+            all,
+            [all[0], "", all[2], "", "", ""],
+            ["", all[1], "", all[3], all[4], all[5]]
+        ]
+    );
 }
 
 /// Answers a list with no pods, and then the watch with each line that it is sent. It passes on the requests.
 fn api_server() -> (String, mpsc::Sender<String>, mpsc::Receiver<String>) {
-    let (listener, (events, queue), (heads, requests)) =
-        (TcpListener::bind("127.0.0.1:0").unwrap(), mpsc::channel::<String>(), mpsc::channel());
+    let (listener, (events, queue), (heads, requests)) = (
+        TcpListener::bind("127.0.0.1:0").unwrap(),
+        mpsc::channel::<String>(),
+        mpsc::channel(),
+    );
     let url = format!("http://{}", listener.local_addr().unwrap());
     std::thread::spawn(move || {
         for mut stream in listener.incoming().flatten() {
-            let head: String =
-                BufReader::new(&stream).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
+            let head: String = BufReader::new(&stream)
+                .lines()
+                .map(Result::unwrap)
+                .take_while(|line| !line.is_empty())
+                .collect();
             let watch = head.contains("watch=1");
             let _ = heads.send(head);
             let list = json!({"metadata": {"resourceVersion": "7"}, "items": null}).to_string();
             stream
                 .write_all(
-                    format!("HTTP/1.1 200 OK\r\nconnection: close\r\n\r\n{}", if watch { "" } else { &list })
-                        .as_bytes(),
+                    format!(
+                        "HTTP/1.1 200 OK\r\nconnection: close\r\n\r\n{}",
+                        if watch { "" } else { &list }
+                    )
+                    .as_bytes(),
                 )
                 .unwrap();
-            watch.then(|| queue.iter().try_for_each(|event| stream.write_all(event.as_bytes())));
+            watch.then(|| {
+                queue
+                    .iter()
+                    .try_for_each(|event| stream.write_all(event.as_bytes()))
+            });
         }
     });
     (url, events, requests)
@@ -96,32 +123,50 @@ fn api_server() -> (String, mpsc::Sender<String>, mpsc::Receiver<String>) {
 #[test]
 fn a_name_that_arrives_late_starts_its_series_from_zero() {
     need!("root");
-    let (top, folder, id, (url, events, requests)) = (Cgroup::new(), folder(), "a".repeat(64), api_server());
+    let (top, folder, id, (url, events, requests)) =
+        (Cgroup::new(), folder(), "a".repeat(64), api_server());
     write(folder.path().join("token"), "the-token\n");
     let settings = format!(
         "log_links: {0}, credentials: {0}, api: true, api_server: '{url}', pod_labels: [team]",
         folder.path().display()
     );
-    let (container, agent) =
-        (top.child(&format!("pod{UID}/{id}")), Agent::start(&(config(&top, &settings, "") + "\nnode: node-1")));
+    let (container, agent) = (
+        top.child(&format!("pod{UID}/{id}")),
+        Agent::start(&(config(&top, &settings, "") + "\nnode: node-1")),
+    );
     let (list, watch) = (requests.recv().unwrap(), requests.recv().unwrap());
     assert!(
-        ["spec.nodeName%3Dnode-1", "Bearer the-token", "PartialObjectMetadata"].iter().all(|part| list.contains(part))
+        [
+            "spec.nodeName%3Dnode-1",
+            "Bearer the-token",
+            "PartialObjectMetadata"
+        ]
+        .iter()
+        .all(|part| list.contains(part))
             && watch.contains("resourceVersion=7"),
         "{list}"
     );
     let first_value_with = |label: (&str, &str)| {
         container.run(&[&work(), "faults", "30000"]);
         agent.fresh();
-        let label = [container.label(), label].map(|(key, value)| (key.to_owned(), value.to_owned()));
+        let label =
+            [container.label(), label].map(|(key, value)| (key.to_owned(), value.to_owned()));
         let (agent, container) = (&agent, &container);
         move || {
-            let label = label.each_ref().map(|(key, value)| (key.as_str(), value.as_str()));
+            let label = label
+                .each_ref()
+                .map(|(key, value)| (key.as_str(), value.as_str()));
             eventually("the name", || {
                 container
                     .run(&["true"])
                     .is_empty()
-                    .then(|| agent.fresh().all("cgroup_events_total", &label).first().map(|sample| sample.value))
+                    .then(|| {
+                        agent
+                            .fresh()
+                            .all("cgroup_events_total", &label)
+                            .first()
+                            .map(|sample| sample.value)
+                    })
                     .flatten()
                     .ok_or_else(String::new)
             })
@@ -134,17 +179,37 @@ fn a_name_that_arrives_late_starts_its_series_from_zero() {
     let labels = json!({"pod-template-hash": "7d9f", "team": "a\"b"});
     let metadata = json!({"name": "web-7d9f-x", "namespace": "shop", "uid": UID, "labels": labels, "ownerReferences": [{"kind": "ReplicaSet", "name": "web-7d9f", "controller": true}]});
     let event = json!({"type": "ADDED", "object": {"metadata": metadata}}).to_string() + "\n";
-    [&event[..40], &event[40..]].iter().for_each(|part| _ = (events.send((*part).into()), pause(100)));
+    [&event[..40], &event[40..]]
+        .iter()
+        .for_each(|part| _ = (events.send((*part).into()), pause(100)));
     assert!(by_api() < 3000.0);
     let metrics = agent.scrape();
-    assert_eq!(metrics.all("cgroup_events_total", &[container.label()]).len(), 1);
-    assert!(
-        metrics.has("cgroup_events_total", &[("revision", "7d9f"), ("label_team", "a\"b"), ("container", "main")])
-            && metrics.state("[kubernetes]") == "ok"
+    assert_eq!(
+        metrics
+            .all("cgroup_events_total", &[container.label()])
+            .len(),
+        1
     );
-    agent.reload(&config(&top, &settings.replace("api: true", "api: false"), ""));
+    assert!(
+        metrics.has(
+            "cgroup_events_total",
+            &[
+                ("revision", "7d9f"),
+                ("label_team", "a\"b"),
+                ("container", "main")
+            ]
+        ) && metrics.state("[kubernetes]") == "ok"
+    );
+    agent.reload(&config(
+        &top,
+        &settings.replace("api: true", "api: false"),
+        "",
+    ));
     agent.scrape_until("the API server's labels to go", |metrics| {
         container.run(&["true"]);
-        metrics.has("cgroup_events_total", &[("workload", ""), ("container", "main")])
+        metrics.has(
+            "cgroup_events_total",
+            &[("workload", ""), ("container", "main")],
+        )
     });
 }

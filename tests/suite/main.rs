@@ -26,7 +26,10 @@ use support::Cgroup;
 
 /// A config that selects a cgroup's children, and has only these groups and sessions.
 fn config(top: &Cgroup, counters: &str, sessions: &str) -> String {
-    format!("cgroups: {{include: ['{}/*']}}\ncounters: [{counters}]\nsessions: [{sessions}]\n", top.path)
+    format!(
+        "cgroups: {{include: ['{}/*']}}\ncounters: [{counters}]\nsessions: [{sessions}]\n",
+        top.path
+    )
 }
 
 /// A continuous session whose runs end twice a second.

@@ -6,7 +6,9 @@ use perf_event_open_sys::bindings::*;
 use pmuscope::model::Attr;
 
 use crate::session;
-use crate::support::fake::{BASE, FakeAgent, FakeEvent, INTEL_CORE, Machine, NANOSECONDS_A_TICK, SPE, Tree, now};
+use crate::support::fake::{
+    BASE, FakeAgent, FakeEvent, INTEL_CORE, Machine, NANOSECONDS_A_TICK, SPE, Tree, now,
+};
 use crate::support::records::{Fields, Spe};
 use crate::support::*;
 
@@ -28,10 +30,16 @@ struct Rig {
 
 impl Rig {
     fn new(tree: Tree, session: &str, prepare: impl Fn(&Machine)) -> Self {
-        tree.thread(10, 10, WEB.1, &work()).thread(10, 11, WEB.1, &work()).thread(20, 20, DB.1, &work());
+        tree.thread(10, 10, WEB.1, &work())
+            .thread(10, 11, WEB.1, &work())
+            .thread(20, 20, DB.1, &work());
         let machine = Machine::new(6, |_| 100.0);
         prepare(&machine);
-        Self { agent: tree.agent(&machine, &format!("counters: []\nsessions: [{session}]")), machine, tree }
+        Self {
+            agent: tree.agent(&machine, &format!("counters: []\nsessions: [{session}]")),
+            machine,
+            tree,
+        }
     }
 
     fn spe(midr: u64, options: &str, prepare: impl Fn(&Machine)) -> Self {
@@ -42,7 +50,9 @@ impl Rig {
 
     fn event(&self, pmu: u32, cpu: u32) -> Arc<FakeEvent> {
         self.machine
-            .events(|event| event.attr.pmu == pmu && event.cpu == Some(cpu) && event.attr.period > 0)
+            .events(|event| {
+                event.attr.pmu == pmu && event.cpu == Some(cpu) && event.attr.period > 0
+            })
             .pop()
             .unwrap()
     }
@@ -61,12 +71,16 @@ impl Rig {
     /// Writes SPE data, stamped once the event runs, and waits for the agent to take it.
     fn trace(&self, cpu: u32, flags: u32, data: impl Fn(u64) -> Vec<u8>) {
         let event = self.event(SPE + cpu, cpu);
-        until("SPE to run", || event.trace(&data(now() / NANOSECONDS_A_TICK + 1), flags));
+        until("SPE to run", || {
+            event.trace(&data(now() / NANOSECONDS_A_TICK + 1), flags)
+        });
         until("the agent to drain it", || event.is_drained());
     }
 
     fn after_samples(&self, count: usize) -> Metrics {
-        self.agent.scrape_until("the samples", |metrics| metrics.sum("session_samples_total", &[]) >= count as f64);
+        self.agent.scrape_until("the samples", |metrics| {
+            metrics.sum("session_samples_total", &[]) >= count as f64
+        });
         let metrics = self.agent.fresh();
         assert_eq!(metrics.get("session_samples_total", &[]), count as f64);
         metrics
@@ -78,7 +92,10 @@ fn at(function: &str) -> u64 {
 }
 
 fn loads(metrics: &Metrics, cgroup: (&str, &str), level: &str) -> f64 {
-    metrics.sum("memory_latency_cycles_count", &[cgroup, ("op", "load"), ("level", level)])
+    metrics.sum(
+        "memory_latency_cycles_count",
+        &[cgroup, ("op", "load"), ("level", level)],
+    )
 }
 
 #[test]
@@ -94,86 +111,182 @@ fn spe_attrs_are_right_bit_for_bit() {
     };
     assert_eq!(
         (plain.opened(0), plain.opened(1)),
-        (vec![(expected, None)], vec![(Attr { pmu: SPE + 1, ..expected }, None)])
+        (
+            vec![(expected, None)],
+            vec![(
+                Attr {
+                    pmu: SPE + 1,
+                    ..expected
+                },
+                None
+            )]
+        )
     );
     let options = "period: 5000, jitter: false, operations: [load, branch], event_filter: [retired, tlb_walk], min_latency: 40, mode: user, cpus: 1";
     let tuned = Rig::spe(capture::MIDR, options, |_| ());
-    let expected =
-        Attr { pmu: SPE + 1, config: [0x3_0000_0001, 0x22, 40, 0, 0], period: 0x1300, flags: FLAGS | 0x20, ..expected };
-    assert_eq!((tuned.opened(0), tuned.opened(1)), (vec![], vec![(expected, None)]));
+    let expected = Attr {
+        pmu: SPE + 1,
+        config: [0x3_0000_0001, 0x22, 40, 0, 0],
+        period: 0x1300,
+        flags: FLAGS | 0x20,
+        ..expected
+    };
+    assert_eq!(
+        (tuned.opened(0), tuned.opened(1)),
+        (vec![], vec![(expected, None)])
+    );
     assert_eq!(tuned.agent.scrape().get("session_period", &[]), 4864.0);
-    assert_eq!(Rig::spe(capture::MIDR, "period: 1", |_| ()).opened(0)[0].0.period, 1024);
+    assert_eq!(
+        Rig::spe(capture::MIDR, "period: 1", |_| ()).opened(0)[0]
+            .0
+            .period,
+        1024
+    );
 }
 
 #[test]
 fn spe_records_reach_metrics_through_wrap_truncation_and_collision() {
     let rig = Rig::spe(capture::MIDR, "rank_by: [latency, tlb_walks]", |_| ());
-    let slow = Spe { pc: at("alpha"), latency: 300, source: Some(0xE), context: Some(11), ..Spe::default() };
-    let quick =
-        Spe { pc: at("beta"), latency: 10, source: Some(0), events: 1 << 5, context: Some(20), ..Spe::default() };
+    let slow = Spe {
+        pc: at("alpha"),
+        latency: 300,
+        source: Some(0xE),
+        context: Some(11),
+        ..Spe::default()
+    };
+    let quick = Spe {
+        pc: at("beta"),
+        latency: 10,
+        source: Some(0),
+        events: 1 << 5,
+        context: Some(20),
+        ..Spe::default()
+    };
     let room = rig.event(SPE, 0).aux_size() / Spe::LEN;
     // Three times three quarters of the buffer wrap it twice.
     (0..3).for_each(|_| rig.trace(0, 0, |ticks| Spe { ticks, ..slow }.times(room * 3 / 4)));
     rig.trace(0, 0, |ticks| Spe { ticks, ..slow }.times(room + 50));
-    rig.trace(0, PERF_AUX_FLAG_TRUNCATED | PERF_AUX_FLAG_PARTIAL, |ticks| {
-        Spe { ticks, ..quick }.times(3)[..2 * Spe::LEN + 12].to_vec()
+    rig.trace(
+        0,
+        PERF_AUX_FLAG_TRUNCATED | PERF_AUX_FLAG_PARTIAL,
+        |ticks| Spe { ticks, ..quick }.times(3)[..2 * Spe::LEN + 12].to_vec(),
+    );
+    rig.trace(0, PERF_AUX_FLAG_COLLISION, |ticks| {
+        Spe { ticks, ..quick }.times(5)
     });
-    rig.trace(0, PERF_AUX_FLAG_COLLISION, |ticks| Spe { ticks, ..quick }.times(5));
     rig.trace(1, 0, |ticks| {
         [
-            Spe { ticks, latency: 4095, source: Some(0x9), ..quick }.times(1),
-            Spe { ticks, context: Some(999), ..slow }.times(2),
+            Spe {
+                ticks,
+                latency: 4095,
+                source: Some(0x9),
+                ..quick
+            }
+            .times(1),
+            Spe {
+                ticks,
+                context: Some(999),
+                ..slow
+            }
+            .times(2),
         ]
         .concat()
     });
     let slows = 3 * (room * 3 / 4) + room;
     let metrics = rig.after_samples(slows + 10);
     assert_eq!(
-        [loads(&metrics, WEB, "dram"), loads(&metrics, NODE, "dram"), loads(&metrics, DB, "l1")],
+        [
+            loads(&metrics, WEB, "dram"),
+            loads(&metrics, NODE, "dram"),
+            loads(&metrics, DB, "l1")
+        ],
         [slows as f64, slows as f64 + 2.0, 7.0]
     );
-    assert_eq!(metrics.get("memory_latency_cycles_sum", &[WEB]), 300.0 * slows as f64);
     assert_eq!(
-        ["aux_truncated", "aux_partial", "aux_collision", "damaged_records"].map(|reason| metrics.dropped(reason)),
+        metrics.get("memory_latency_cycles_sum", &[WEB]),
+        300.0 * slows as f64
+    );
+    assert_eq!(
+        [
+            "aux_truncated",
+            "aux_partial",
+            "aux_collision",
+            "damaged_records"
+        ]
+        .map(|reason| metrics.dropped(reason)),
         [2.0, 1.0, 1.0, 1.0]
     );
-    let counters = ["tlb_walks", "contended_hits", "saturated_latencies", "remote_accesses"]
-        .map(|name| metrics.get(&format!("memory_{name}_total"), &[DB]));
+    let counters = [
+        "tlb_walks",
+        "contended_hits",
+        "saturated_latencies",
+        "remote_accesses",
+    ]
+    .map(|name| metrics.get(&format!("memory_{name}_total"), &[DB]));
     assert_eq!(counters, [8.0, 1.0, 1.0, 0.0]);
     let hot = |metrics: &Metrics| {
-        metrics.sum("hot_function_latency_cycles", &[WEB, ("function", "alpha"), ("by", "latency")]) == 300.0
+        metrics.sum(
+            "hot_function_latency_cycles",
+            &[WEB, ("function", "alpha"), ("by", "latency")],
+        ) == 300.0
     };
     until("a run with both functions", || {
-        rig.trace(0, 0, |ticks| [Spe { ticks, ..slow }.times(9), Spe { ticks, ..quick }.times(1)].concat());
+        rig.trace(0, 0, |ticks| {
+            [
+                Spe { ticks, ..slow }.times(9),
+                Spe { ticks, ..quick }.times(1),
+            ]
+            .concat()
+        });
         let metrics = rig.agent.scrape();
         hot(&metrics)
-            && metrics.sum("hot_function_share_ratio", &[NODE, ("by", "tlb_walks"), ("function", "beta")]) == 1.0
+            && metrics.sum(
+                "hot_function_share_ratio",
+                &[NODE, ("by", "tlb_walks"), ("function", "beta")],
+            ) == 1.0
     });
 }
 
 #[test]
 fn without_context_packets_the_thread_comes_from_switches_or_from_the_start_of_tracing() {
     // A Kunpeng 920, which has no data source either.
-    let rig = Rig::spe(0x481F_D010, "", |machine| *machine.running.lock() = Some((10, 11)));
-    let miss = Spe { pc: at("alpha"), latency: 200, events: 0b11_0000_1000, ..Spe::default() };
+    let rig = Rig::spe(0x481F_D010, "", |machine| {
+        *machine.running.lock() = Some((10, 11))
+    });
+    let miss = Spe {
+        pc: at("alpha"),
+        latency: 200,
+        events: 0b11_0000_1000,
+        ..Spe::default()
+    };
     rig.trace(1, 0, |ticks| Spe { ticks, ..miss }.times(4));
     *rig.machine.running.lock() = None;
     pause(300);
     let switches = rig
         .machine
-        .events(|event| event.attr.has(pmuscope::model::Flag::ContextSwitch) && event.cpu == Some(0))
+        .events(|event| {
+            event.attr.has(pmuscope::model::Flag::ContextSwitch) && event.cpu == Some(0)
+        })
         .remove(0);
     let start = now() / NANOSECONDS_A_TICK;
     for (ticks, next) in [(10, 20), (20, 0), (30, 10)] {
-        switches.write(&Fields { time: (start + ticks) * NANOSECONDS_A_TICK, ..switches.fields() }.switch_to(
-            &switches.attr,
-            next,
-            next,
-        ));
+        switches.write(
+            &Fields {
+                time: (start + ticks) * NANOSECONDS_A_TICK,
+                ..switches.fields()
+            }
+            .switch_to(&switches.attr, next, next),
+        );
     }
     let event = rig.event(SPE, 0);
     let data = [(5, 1), (15, 2), (25, 8), (35, 16)]
-        .map(|(ticks, count)| Spe { ticks: start + ticks, ..miss }.times(count))
+        .map(|(ticks, count)| {
+            Spe {
+                ticks: start + ticks,
+                ..miss
+            }
+            .times(count)
+        })
         .concat();
     while !event.trace(&data, 0) {}
     // A later record lets the agent go past these.
@@ -191,24 +304,37 @@ fn without_context_packets_the_thread_comes_from_switches_or_from_the_start_of_t
 fn a_busy_spe_is_a_skipped_run_and_its_events_are_closed_between_runs() {
     let tree = Tree::arm(2, capture::MIDR);
     tree.spe(0, "0-1");
-    let busy = |machine: &Machine| *machine.refuse.lock() = |attr| (attr.pmu == SPE).then_some(libc::EBUSY);
+    let busy = |machine: &Machine| {
+        *machine.refuse.lock() = |attr| (attr.pmu == SPE).then_some(libc::EBUSY)
+    };
     let rig = Rig::new(tree, "{kind: memory, duration: 100ms, every: 400ms}", busy);
-    let metrics = rig
-        .agent
-        .scrape_until("skipped runs", |metrics| metrics.get("sessions_total", &[("result", "skipped")]) >= 2.0);
+    let metrics = rig.agent.scrape_until("skipped runs", |metrics| {
+        metrics.get("sessions_total", &[("result", "skipped")]) >= 2.0
+    });
     assert_eq!(
-        (metrics.runs("memory"), metrics.get("sessions_total", &[("result", "failed")]), metrics.state("memory")),
+        (
+            metrics.runs("memory"),
+            metrics.get("sessions_total", &[("result", "failed")]),
+            metrics.state("memory")
+        ),
         (0.0, 0.0, "degraded".into())
     );
     *rig.machine.refuse.lock() = |_| None;
-    rig.agent.scrape_until("a run", |metrics| metrics.runs("memory") > 0.0 && metrics.state("memory") == "ok");
-    until("all to be closed", || rig.machine.events(|_| true).is_empty());
+    rig.agent.scrape_until("a run", |metrics| {
+        metrics.runs("memory") > 0.0 && metrics.state("memory") == "ok"
+    });
+    until("all to be closed", || {
+        rig.machine.events(|_| true).is_empty()
+    });
 }
 
 #[test]
 fn a_host_without_a_mechanism_says_why() {
     let kpti = Tree::arm(1, capture::MIDR);
-    kpti.file("sys/devices/system/cpu/vulnerabilities/meltdown", "Mitigation: PTI");
+    kpti.file(
+        "sys/devices/system/cpu/vulnerabilities/meltdown",
+        "Mitigation: PTI",
+    );
     for (tree, reason) in [
         (kpti, "kpti=off"),
         (Tree::arm(1, capture::MIDR), "modprobe"),
@@ -216,7 +342,8 @@ fn a_host_without_a_mechanism_says_why() {
     ] {
         let rig = Rig::new(tree, "{kind: memory}", |_| ());
         assert!(
-            rig.agent.scrape().state("memory") == "unsupported" && rig.agent.problems().contains(reason),
+            rig.agent.scrape().state("memory") == "unsupported"
+                && rig.agent.problems().contains(reason),
             "{}",
             rig.agent.problems()
         );
@@ -229,8 +356,18 @@ const X86: u64 = COMMON | 0x20_C001;
 #[test]
 fn ibs_counts_a_sample_without_latency_but_not_as_zero() {
     let tree = Tree::x86("0", "AuthenticAMD", 25, 0x11);
-    tree.pmu("ibs_op", 11, "", "cnt_ctl=config:19 l3missonly=config:16", "");
-    let rig = Rig::new(tree, &session("memory", "period: 100003, mode: user"), |_| ());
+    tree.pmu(
+        "ibs_op",
+        11,
+        "",
+        "cnt_ctl=config:19 l3missonly=config:16",
+        "",
+    );
+    let rig = Rig::new(
+        tree,
+        &session("memory", "period: 100003, mode: user"),
+        |_| (),
+    );
     let expected = Attr {
         pmu: 11,
         config: [1 << 19, 0, 0, 0, 0],
@@ -248,8 +385,18 @@ fn ibs_counts_a_sample_without_latency_but_not_as_zero() {
         (at("alpha"), 0, 1),
         (1 << 63, 250, 0xD << 33 | 2),
     ] {
-        event
-            .write(&Fields { pid: 10, tid: 10, ip, weight, data_source, cgroup, ..event.fields() }.sample(&event.attr));
+        event.write(
+            &Fields {
+                pid: 10,
+                tid: 10,
+                ip,
+                weight,
+                data_source,
+                cgroup,
+                ..event.fields()
+            }
+            .sample(&event.attr),
+        );
     }
     let metrics = rig.after_samples(2);
     assert_eq!(
@@ -273,7 +420,13 @@ fn pebs_has_its_auxiliary_leader_on_the_core_type_that_needs_it() {
         INTEL_CORE,
         "mem-loads=event=0xcd,umask=0x1,ldlat=3 mem-loads-aux=event=0x03,umask=0x82",
     );
-    tree.pmu("cpu_atom", 10, "cpus=1", INTEL_CORE, "mem-loads=event=0xd0,umask=0x5,ldlat=3");
+    tree.pmu(
+        "cpu_atom",
+        10,
+        "cpus=1",
+        INTEL_CORE,
+        "mem-loads=event=0xd0,umask=0x5,ldlat=3",
+    );
     let rig = Rig::new(tree, &session("memory", ""), |_| ());
     let leader = Attr {
         pmu: 4,
@@ -291,8 +444,19 @@ fn pebs_has_its_auxiliary_leader_on_the_core_type_that_needs_it() {
         flags: CLOCKED | 2 << 15,
         ..leader
     };
-    let core = Attr { pmu: 4, config: [0x1cd, 30, 0, 0, 0], flags: atom.flags & !1, ..atom };
-    assert_eq!((rig.opened(0), rig.opened(1)), (vec![(leader, None), (core, Some(leader))], vec![(atom, None)]));
+    let core = Attr {
+        pmu: 4,
+        config: [0x1cd, 30, 0, 0, 0],
+        flags: atom.flags & !1,
+        ..atom
+    };
+    assert_eq!(
+        (rig.opened(0), rig.opened(1)),
+        (
+            vec![(leader, None), (core, Some(leader))],
+            vec![(atom, None)]
+        )
+    );
     for event in [rig.event(4, 0), rig.event(10, 1)] {
         assert!(event.is_enabled());
         event.write(
@@ -315,9 +479,16 @@ fn pebs_has_its_auxiliary_leader_on_the_core_type_that_needs_it() {
 fn branches_count_for_the_function_that_took_them() {
     let tree = Tree::x86("0", "GenuineIntel", 6, 0x8f);
     tree.pmu("cpu", 4, "", INTEL_CORE, "");
-    let rig = Rig::new(tree, &session("branch", "branch_filter: [cond, u], period: 100000"), |_| ());
+    let rig = Rig::new(
+        tree,
+        &session("branch", "branch_filter: [cond, u], period: 100000"),
+        |_| (),
+    );
     let event = rig.event(PERF_TYPE_HARDWARE, 0);
-    assert_eq!((event.attr.branch_sample_type, event.attr.sample_type), (0x401, COMMON | 0x20_0801));
+    assert_eq!(
+        (event.attr.branch_sample_type, event.attr.sample_type),
+        (0x401, COMMON | 0x20_0801)
+    );
     let branches = vec![
         [at("alpha"), at("beta"), 2],
         [at("alpha"), at("beta"), 2],
@@ -327,12 +498,21 @@ fn branches_count_for_the_function_that_took_them() {
     ];
     until("a run with them", || {
         event.write(
-            &Fields { pid: 10, tid: 10, branches: branches.clone(), cgroup: rig.tree.cgroup(WEB.1), ..event.fields() }
-                .sample(&event.attr),
+            &Fields {
+                pid: 10,
+                tid: 10,
+                branches: branches.clone(),
+                cgroup: rig.tree.cgroup(WEB.1),
+                ..event.fields()
+            }
+            .sample(&event.attr),
         );
         let metrics = rig.agent.scrape();
-        [("taken", "alpha"), ("mispredicts", "beta")]
-            .map(|(by, function)| metrics.sum("hot_function_share_ratio", &[WEB, ("by", by), ("function", function)]))
-            == [0.75, 1.0]
+        [("taken", "alpha"), ("mispredicts", "beta")].map(|(by, function)| {
+            metrics.sum(
+                "hot_function_share_ratio",
+                &[WEB, ("by", by), ("function", function)],
+            )
+        }) == [0.75, 1.0]
     });
 }

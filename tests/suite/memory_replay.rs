@@ -40,11 +40,14 @@ fn assert_packet(found: Packet, words: &[&str]) {
         | (Packet::Value(Field::DataSource, value), ["DATA-SOURCE", text])
         | (Packet::Value(Field::Total, value), ["LAT", text, "TOT"])
         | (Packet::Value(Field::Issue, value), ["LAT", text, "ISSUE"])
-        | (Packet::Value(Field::Translation, value), ["LAT", text, "XLAT"]) => value == number(text),
-        (Packet::Unused, ["LAT", _]) => true,
-        (Packet::Value(Field::Events, value), ["EV", names @ ..]) => {
-            EVENTS.iter().enumerate().all(|(bit, name)| names.contains(name) == (value >> bit & 1 == 1))
+        | (Packet::Value(Field::Translation, value), ["LAT", text, "XLAT"]) => {
+            value == number(text)
         }
+        (Packet::Unused, ["LAT", _]) => true,
+        (Packet::Value(Field::Events, value), ["EV", names @ ..]) => EVENTS
+            .iter()
+            .enumerate()
+            .all(|(bit, name)| names.contains(name) == (value >> bit & 1 == 1)),
         (Packet::Value(Field::Operation, value), [class, ..]) => {
             *class == [["LD", "ST"][(value >> 8 & 1) as usize], "B"][(value & 3) as usize - 1]
         }
@@ -56,7 +59,13 @@ fn assert_packet(found: Packet, words: &[&str]) {
 #[test]
 fn every_excerpt_decodes_as_perf_says() {
     need!("data");
-    for name in ["arm_load_pa_fragment", "arm_wperf_end", "arm_wperf_ts", "quipper_el2_ctx", "hiperf_56B_ctx_DAMAGED"] {
+    for name in [
+        "arm_load_pa_fragment",
+        "arm_wperf_end",
+        "arm_wperf_ts",
+        "quipper_el2_ctx",
+        "hiperf_56B_ctx_DAMAGED",
+    ] {
         let (bytes, listing) = (
             std::fs::read(data(&format!("spe/{name}.bin"))).unwrap(),
             std::fs::read_to_string(data(&format!("spe/{name}.perf-D.txt"))).unwrap(),
@@ -67,13 +76,20 @@ fn every_excerpt_decodes_as_perf_says() {
             let words: Vec<_> = line[62..].split_whitespace().collect();
             // perf pads its data with zeros to whole words.
             assert_packet(
-                packet(&[&bytes[..], &[0; 8]].concat()[usize::from_str_radix(&line[3..11], 16).unwrap()..]).unwrap().0,
+                packet(
+                    &[&bytes[..], &[0; 8]].concat()
+                        [usize::from_str_radix(&line[3..11], 16).unwrap()..],
+                )
+                .unwrap()
+                .0,
                 &words,
             );
             match words[0] {
                 "PC" => sound = pc.replace(number(words[1])).is_some() || sound,
                 "Bad" => sound = false,
-                "TS" | "END" => whole.extend(pc.take().filter(|_| std::mem::replace(&mut sound, true))),
+                "TS" | "END" => {
+                    whole.extend(pc.take().filter(|_| std::mem::replace(&mut sound, true)))
+                }
                 _ => {}
             }
         }
@@ -91,7 +107,12 @@ fn every_excerpt_decodes_as_perf_says() {
 fn capture(options: Capture) -> (tempfile::TempDir, String, Truth) {
     let folder = folder();
     let path = folder.path().join("perf.data");
-    let truth = Capture { records: 40_000, program: work(), ..options }.write(&path);
+    let truth = Capture {
+        records: 40_000,
+        program: work(),
+        ..options
+    }
+    .write(&path);
     (folder, path.display().to_string(), truth)
 }
 
@@ -109,22 +130,35 @@ fn ours(folder: &std::path::Path, path: &str, pid: u32) -> [BTreeMap<String, f64
     let metrics = replay(&[
         path,
         "--config",
-        &write(folder.join("c.yaml"), format!("sessions: [{{kind: memory, processes: {pid}}}]")),
+        &write(
+            folder.join("c.yaml"),
+            format!("sessions: [{{kind: memory, processes: {pid}}}]"),
+        ),
     ]);
     let mut functions = metrics.by("function", "hot_function_samples", &[]);
     assert_eq!(functions.remove("[other]"), Some(0.0));
-    [functions, metrics.by("level", "memory_latency_cycles_count", &[("op", "load")])]
+    [
+        functions,
+        metrics.by("level", "memory_latency_cycles_count", &[("op", "load")]),
+    ]
 }
 
 #[test]
 fn a_capture_gives_the_counts_that_were_put_in() {
     for (context_packets, new_info) in [(true, false), (false, true)] {
-        let (folder, path, truth) = capture(Capture { context_packets, new_info, ..Capture::default() });
+        let (folder, path, truth) = capture(Capture {
+            context_packets,
+            new_info,
+            ..Capture::default()
+        });
         for pid in [100, 200, 300] {
             let own = || truth.iter().filter(|(key, _)| key.0 == pid);
             assert_eq!(
                 ours(folder.path(), &path, pid),
-                [sums(own().map(|(key, count)| (key.1, *count))), sums(own().map(|(key, count)| (key.2, *count)))]
+                [
+                    sums(own().map(|(key, count)| (key.1, *count))),
+                    sums(own().map(|(key, count)| (key.2, *count)))
+                ]
             );
         }
     }
@@ -134,13 +168,20 @@ fn a_capture_gives_the_counts_that_were_put_in() {
 fn a_capture_gives_perf_reports_counts_by_function_thread_and_level() {
     need!("perf");
     for context_packets in [true, false] {
-        let (folder, path, _) = capture(Capture { context_packets, ..Capture::default() });
+        let (folder, path, _) = capture(Capture {
+            context_packets,
+            ..Capture::default()
+        });
         for (pid, threads) in [(100, "100"), (200, "200,201"), (300, "300")] {
             let report = |options: &str| {
                 let rows = shell(&format!(
                     "perf report -f -i {path} --itrace=M --stdio -n -q -t ';' --tid {threads} {options}"
                 ));
-                let row = |line: &str| line.split(';').map(|field| field.trim().to_owned()).collect::<Vec<_>>();
+                let row = |line: &str| {
+                    line.split(';')
+                        .map(|field| field.trim().to_owned())
+                        .collect::<Vec<_>>()
+                };
                 rows.lines()
                     .filter(|line| line.contains(';'))
                     .map(row)
@@ -153,26 +194,49 @@ fn a_capture_gives_perf_reports_counts_by_function_thread_and_level() {
                     .find(|pair| name.contains(pair.0))
                     .map_or("", |pair| pair.1)
             };
-            let (functions, levels) = (report("--sort sym,pid"), report("--mem-mode --sort mem,pid"));
+            let (functions, levels) = (
+                report("--sort sym,pid"),
+                report("--mem-mode --sort mem,pid"),
+            );
             let theirs = [
-                sums(functions.iter().map(|(name, count)| (name.trim_start_matches("[.] "), *count))),
+                sums(
+                    functions
+                        .iter()
+                        .map(|(name, count)| (name.trim_start_matches("[.] "), *count)),
+                ),
                 sums(levels.iter().map(|(name, count)| (level(name), *count))),
             ];
-            assert_eq!(ours(folder.path(), &path, pid), theirs, "process {pid}, context packets: {context_packets}");
+            assert_eq!(
+                ours(folder.path(), &path, pid),
+                theirs,
+                "process {pid}, context packets: {context_packets}"
+            );
         }
     }
 }
 
 #[test]
 fn cachelines_show_false_sharing() {
-    let (_folder, path, truth) = capture(Capture { false_sharing: true, ..Capture::default() });
+    let (_folder, path, truth) = capture(Capture {
+        false_sharing: true,
+        ..Capture::default()
+    });
     let listing = pmuscope(&["replay", &path, "--cachelines"]).1;
-    let rows: Vec<_> = listing.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
+    let rows: Vec<_> = listing
+        .lines()
+        .map(|line| line.split_whitespace().collect::<Vec<_>>().join(" "))
+        .collect();
     let (stores, loads) = (truth[&(200, "alpha", "")], truth[&(200, "beta", "l2")]);
-    assert_eq!(rows[0], format!("cache line {SHARED_LINE:#x} (pid 200): {loads} contended hits"));
+    assert_eq!(
+        rows[0],
+        format!("cache line {SHARED_LINE:#x} (pid 200): {loads} contended hits")
+    );
     assert_eq!(
         rows[2..],
-        [format!("0x0 store {stores} 0 alpha+0x4 (work)"), format!("0x18 load {loads} {loads} beta+0x8 (work)")]
+        [
+            format!("0x0 store {stores} 0 alpha+0x4 (work)"),
+            format!("0x18 load {loads} {loads} beta+0x8 (work)")
+        ]
     );
 }
 
@@ -185,7 +249,11 @@ fn prometheus_ingests_the_native_histogram() {
     let loads = r#"sum(pmuscope_memory_latency_cycles{op="load"})"#;
     assert_eq!(
         prometheus.value(&format!("histogram_count({loads})")),
-        truth.iter().filter(|(key, _)| !key.2.is_empty()).map(|(_, count)| *count as f64).sum::<f64>()
+        truth
+            .iter()
+            .filter(|(key, _)| !key.2.is_empty())
+            .map(|(_, count)| *count as f64)
+            .sum::<f64>()
     );
     // Of seven loads, two take 6 cycles, two 20, two 90 and one 300. A bucket is 9% wide.
     for (quantile, cycles) in [(0.2, 6.0), (0.5, 20.0), (0.7, 90.0), (0.99, 300.0)] {

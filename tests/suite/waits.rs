@@ -8,7 +8,14 @@ use crate::{config, session};
 const NAP: (&str, &str) = ("syscall", "clock_nanosleep");
 
 fn waited(process: &Process) -> f64 {
-    process.proc("schedstat").split(' ').nth(1).unwrap().parse::<f64>().unwrap() / 1e9
+    process
+        .proc("schedstat")
+        .split(' ')
+        .nth(1)
+        .unwrap()
+        .parse::<f64>()
+        .unwrap()
+        / 1e9
 }
 
 #[test]
@@ -16,29 +23,55 @@ fn a_3_ms_sleep_is_3_ms_of_its_call_and_off_cpu_time_in_its_caller() {
     need!("root", "unshare");
     let (_alone, top) = (alone(), Cgroup::new());
     let job = top.child("job");
-    let sessions =
-        ["syscall, name: all, top: 1", "syscall, name: listed, syscalls: [clock_nanosleep, futex]", "offcpu"];
+    let sessions = [
+        "syscall, name: all, top: 1",
+        "syscall, name: listed, syscalls: [clock_nanosleep, futex]",
+        "offcpu",
+    ];
     let agent = Agent::traced(&config(
         &top,
         "",
-        &sessions.map(|kind| format!("{{duration: 1h, every: 1h, kind: {kind}}}")).join(", "),
+        &sessions
+            .map(|kind| format!("{{duration: 1h, every: 1h, kind: {kind}}}"))
+            .join(", "),
     ));
     let slept = figure(&job.run(&[&work(), "naps", "300"]), "slept");
     agent.process.signal(Signal::USR1);
-    let metrics = agent.scrape_until("the runs", |metrics| metrics.sum("sessions_total", &[("result", "ok")]) == 3.0);
+    let metrics = agent.scrape_until("the runs", |metrics| {
+        metrics.sum("sessions_total", &[("result", "ok")]) == 3.0
+    });
     for (name, others) in [("all", vec!["[other]"]), ("listed", vec![])] {
         let labels = [("session", name), job.label(), NAP];
         assert_eq!(metrics.get("syscall_latency_seconds_count", &labels), 300.0);
-        assert_near("the calls", metrics.get("syscall_latency_seconds_sum", &labels), slept, 0.05);
+        assert_near(
+            "the calls",
+            metrics.get("syscall_latency_seconds_sum", &labels),
+            slept,
+            0.05,
+        );
         let buckets = metrics.by("le", "syscall_latency_seconds_bucket", &labels);
-        assert!(buckets["0.001024"] == 0.0 && buckets["0.004096"] > 150.0, "{buckets:?}");
+        assert!(
+            buckets["0.001024"] == 0.0 && buckets["0.004096"] > 150.0,
+            "{buckets:?}"
+        );
         assert_eq!(
-            metrics.by("syscall", "syscall_latency_seconds_count", &labels[..2]).into_keys().collect::<Vec<_>>(),
+            metrics
+                .by("syscall", "syscall_latency_seconds_count", &labels[..2])
+                .into_keys()
+                .collect::<Vec<_>>(),
             [others, vec![NAP.1]].concat()
         );
     }
-    assert!(metrics.get("hot_function_share_ratio", &[job.label(), ("by", "offcpu"), ("function", "napper")]) > 0.9);
-    let folded = agent.text(&format!("/profiles/offcpu?format=folded&cgroup={}", job.path));
+    assert!(
+        metrics.get(
+            "hot_function_share_ratio",
+            &[job.label(), ("by", "offcpu"), ("function", "napper")]
+        ) > 0.9
+    );
+    let folded = agent.text(&format!(
+        "/profiles/offcpu?format=folded&cgroup={}",
+        job.path
+    ));
     let naps = folded
         .lines()
         .filter(|line| line.contains("main;napper;") && line.contains("do_nanosleep "))
@@ -50,8 +83,11 @@ fn a_3_ms_sleep_is_3_ms_of_its_call_and_off_cpu_time_in_its_caller() {
 fn the_agents_own_calls_are_left_out() {
     need!("root", "unshare");
     let top = Cgroup::new();
-    let (agent, own, other) =
-        (Agent::traced(&config(&top, "", &session("syscall", ""))), top.child("own"), top.child("other"));
+    let (agent, own, other) = (
+        Agent::traced(&config(&top, "", &session("syscall", ""))),
+        top.child("own"),
+        top.child("other"),
+    );
     own.adopt(&agent.process);
     other.run(&["true"]);
     let metrics = agent.after_run("syscall");
@@ -65,11 +101,17 @@ fn the_agents_own_calls_are_left_out() {
 fn two_spinners_on_one_cpu_wait_as_long_as_the_scheduler_says_and_cause_each_others_wait() {
     need!("root", "unshare", "taskset");
     let (_alone, top) = (alone(), Cgroup::new());
-    let (agent, cgroups) =
-        (Agent::traced(&config(&top, "", &session("runqueue", ""))), ["a", "b"].map(|name| top.child(name)));
-    let spinners = cgroups.each_ref().map(|cgroup| cgroup.start(&["taskset", "-c", "0", &work(), "spin", "60"]));
+    let (agent, cgroups) = (
+        Agent::traced(&config(&top, "", &session("runqueue", ""))),
+        ["a", "b"].map(|name| top.child(name)),
+    );
+    let spinners = cgroups
+        .each_ref()
+        .map(|cgroup| cgroup.start(&["taskset", "-c", "0", &work(), "spin", "60"]));
     pause(3000);
-    spinners.iter().for_each(|spinner| spinner.signal(Signal::STOP));
+    spinners
+        .iter()
+        .for_each(|spinner| spinner.signal(Signal::STOP));
     let metrics = agent.after_run("runqueue");
     for (own, other) in [(0, 1), (1, 0)] {
         assert_near(
@@ -89,19 +131,40 @@ fn two_spinners_on_one_cpu_wait_as_long_as_the_scheduler_says_and_cause_each_oth
 fn a_wait_belongs_to_the_woken_task_and_not_to_the_waker() {
     need!("root", "unshare");
     let (top, folder) = (Cgroup::new(), folder());
-    let (agent, waker, woken) =
-        (Agent::traced(&config(&top, "", &session("runqueue", ""))), top.child("waker"), top.child("woken"));
+    let (agent, waker, woken) = (
+        Agent::traced(&config(&top, "", &session("runqueue", ""))),
+        top.child("waker"),
+        top.child("woken"),
+    );
     let pipe = folder.path().join("pipe").display().to_string();
     run(&["mkfifo", &pipe]);
-    let reader = woken.start(&["sh", "-c", &format!("exec {} pong 1e9 <{pipe} >/dev/null", work())]);
+    let reader = woken.start(&[
+        "sh",
+        "-c",
+        &format!("exec {} pong 1e9 <{pipe} >/dev/null", work()),
+    ]);
     let writer = waker.start(&["sh", "-c", &format!("exec >{pipe}; for i in $(seq 200); do j=0; while [ $j -lt 2000 ]; do j=$((j+1)); done; printf x; done; read -r _")]);
-    let switches =
-        |process: &Process| process.proc("schedstat").split(' ').nth(2).unwrap().trim().parse::<f64>().unwrap();
-    until("the writes", || figure(&reader.proc("io"), "wchar:") >= 200.0);
+    let switches = |process: &Process| {
+        process
+            .proc("schedstat")
+            .split(' ')
+            .nth(2)
+            .unwrap()
+            .trim()
+            .parse::<f64>()
+            .unwrap()
+    };
+    until("the writes", || {
+        figure(&reader.proc("io"), "wchar:") >= 200.0
+    });
     let metrics = agent.after_run("runqueue");
     for (cgroup, process) in [(&woken, &reader), (&waker, &writer)] {
         let counted = metrics.get("runqueue_latency_seconds_count", &[cgroup.label()]);
-        assert!((counted - switches(process)).abs() < 15.0 + 0.1 * counted, "{counted} against {}", switches(process));
+        assert!(
+            (counted - switches(process)).abs() < 15.0 + 0.1 * counted,
+            "{counted} against {}",
+            switches(process)
+        );
     }
 }
 
@@ -110,12 +173,17 @@ fn a_cgroup_at_its_quota_shows_as_throttled() {
     need!("root", "unshare");
     let top = Cgroup::new();
     let job = top.child("job");
-    let Some(limited) = job.limit(&top) else { return skip("CPU quotas") };
-    let (agent, spinner) =
-        (Agent::traced(&config(&top, "", &session("runqueue", ""))), job.start(&[&work(), "spin", "60"]));
+    let Some(limited) = job.limit(&top) else {
+        return skip("CPU quotas");
+    };
+    let (agent, spinner) = (
+        Agent::traced(&config(&top, "", &session("runqueue", ""))),
+        job.start(&[&work(), "spin", "60"]),
+    );
     limited.adopt(&spinner);
-    let metrics = agent
-        .scrape_until("throttling", |metrics| metrics.sum("runqueue_throttled_seconds_total", &[job.label()]) > 0.5);
+    let metrics = agent.scrape_until("throttling", |metrics| {
+        metrics.sum("runqueue_throttled_seconds_total", &[job.label()]) > 0.5
+    });
     assert!(
         metrics.get("runqueue_throttled_seconds_total", &[job.label()])
             < metrics.get("session_active_seconds_total", &[])
@@ -126,12 +194,18 @@ fn a_cgroup_at_its_quota_shows_as_throttled() {
 fn a_session_over_its_budget_ends_early_and_says_so() {
     need!("root", "unshare");
     let (agent, _calls) = (
-        Agent::traced("counters: []\nsessions: [{kind: syscall, duration: 10m, every: 1h, cpu_budget: 0.01%}]"),
+        Agent::traced(
+            "counters: []\nsessions: [{kind: syscall, duration: 10m, every: 1h, cpu_budget: 0.01%}]",
+        ),
         Process::start(&[&work(), "calls", "60"]),
     );
     let metrics = agent.scrape_until("its end", |metrics| metrics.runs("syscall") == 1.0);
     assert_eq!(
-        (metrics.dropped("cpu_budget"), metrics.state("syscall"), agent.process.perf_descriptors()),
+        (
+            metrics.dropped("cpu_budget"),
+            metrics.state("syscall"),
+            agent.process.perf_descriptors()
+        ),
         (1.0, "degraded".into(), 0)
     );
 }
@@ -141,7 +215,11 @@ fn lost_records_never_become_long_latencies() {
     need!("root", "unshare");
     let (_alone, top) = (alone(), Cgroup::new());
     let (agent, job) = (
-        Agent::traced(&config(&top, "", &session("syscall", "syscalls: [getppid, clock_nanosleep]"))),
+        Agent::traced(&config(
+            &top,
+            "",
+            &session("syscall", "syscalls: [getppid, clock_nanosleep]"),
+        )),
         top.child("job"),
     );
     let _napper = job.start(&[&work(), "naps", "100000"]);
@@ -154,7 +232,10 @@ fn lost_records_never_become_long_latencies() {
     let metrics = agent.after_run("syscall");
     let buckets = metrics.by("le", "syscall_latency_seconds_bucket", &[job.label(), NAP]);
     assert!(metrics.dropped("lost_records") > 0.0 && metrics.dropped("open_pairs") > 0.0);
-    assert!(buckets["0.262144"] == buckets["+Inf"] && buckets["+Inf"] > 50.0, "{buckets:?}");
+    assert!(
+        buckets["0.262144"] == buckets["+Inf"] && buckets["+Inf"] > 50.0,
+        "{buckets:?}"
+    );
 }
 
 #[test]
@@ -162,23 +243,40 @@ fn replay_reads_the_same_tracepoints_from_a_file_and_from_a_pipe() {
     need!("root", "unshare", "perf");
     let (_alone, top, folder) = (alone(), Cgroup::new(), folder());
     let path = folder.path().join("perf.data").display().to_string();
-    let events =
-        "-e sched:sched_switch/call-graph=fp/ -e sched:sched_wakeup -e raw_syscalls:sys_enter -e raw_syscalls:sys_exit";
+    let events = "-e sched:sched_switch/call-graph=fp/ -e sched:sched_wakeup -e raw_syscalls:sys_enter -e raw_syscalls:sys_exit";
     for output in [format!("-o {path}"), format!("-o - >{path}")] {
         let record = format!(
             "perf record -N -q -a -m 16M --all-cgroups {events} {output} -- sh -c '{} naps 100 >{path}.slept'",
             work()
         );
         top.run(&[Launch::TRACEFS, &["sh", "-ec", &record]].concat());
-        let (metrics, slept) =
-            (replay(&[&path]), figure(&std::fs::read_to_string(format!("{path}.slept")).unwrap(), "slept"));
+        let (metrics, slept) = (
+            replay(&[&path]),
+            figure(
+                &std::fs::read_to_string(format!("{path}.slept")).unwrap(),
+                "slept",
+            ),
+        );
         assert_near(
             "the calls",
-            metrics.get("syscall_latency_seconds_sum", &[("session", "replay/syscall"), top.label(), NAP]),
+            metrics.get(
+                "syscall_latency_seconds_sum",
+                &[("session", "replay/syscall"), top.label(), NAP],
+            ),
             slept,
             0.05,
         );
-        assert!(metrics.get("runqueue_latency_seconds_count", &[("session", "replay/runqueue"), top.label()]) >= 90.0);
-        assert!(metrics.sum("hot_function_samples", &[("session", "replay/offcpu"), top.label()]) >= 100.0);
+        assert!(
+            metrics.get(
+                "runqueue_latency_seconds_count",
+                &[("session", "replay/runqueue"), top.label()]
+            ) >= 90.0
+        );
+        assert!(
+            metrics.sum(
+                "hot_function_samples",
+                &[("session", "replay/offcpu"), top.label()]
+            ) >= 100.0
+        );
     }
 }

@@ -21,7 +21,10 @@ pub struct Answer {
 
 impl Endpoint {
     pub fn new(url: String) -> Self {
-        Self { url, last: RefCell::default() }
+        Self {
+            url,
+            last: RefCell::default(),
+        }
     }
 
     pub fn address(&self) -> &str {
@@ -29,10 +32,17 @@ impl Endpoint {
     }
 
     pub fn try_get(&self, path: &str, headers: &[(&str, &str)]) -> Result<Answer, ureq::Error> {
-        let request = headers
-            .iter()
-            .fold(ureq::get(format!("{}{path}", self.url)), |request, (key, value)| request.header(*key, *value));
-        let (head, mut body) = request.config().http_status_as_error(false).proxy(None).build().call()?.into_parts();
+        let request = headers.iter().fold(
+            ureq::get(format!("{}{path}", self.url)),
+            |request, (key, value)| request.header(*key, *value),
+        );
+        let (head, mut body) = request
+            .config()
+            .http_status_as_error(false)
+            .proxy(None)
+            .build()
+            .call()?
+            .into_parts();
         Ok(Answer {
             status: head.status.as_u16(),
             headers: head.headers,
@@ -52,7 +62,10 @@ impl Endpoint {
     }
 
     pub fn wait_for(&self, path: &str) {
-        until(path, || self.try_get(path, &[]).is_ok_and(|answer| answer.status == 200));
+        until(path, || {
+            self.try_get(path, &[])
+                .is_ok_and(|answer| answer.status == 200)
+        });
     }
 
     #[track_caller]
@@ -72,7 +85,9 @@ impl Endpoint {
     #[track_caller]
     pub fn scrape_until(&self, what: &str, holds: impl Fn(&Metrics) -> bool) -> Metrics {
         eventually(what, || {
-            Some(self.scrape()).filter(&holds).ok_or_else(|| self.text("/metrics") + &self.text("/status.json"))
+            Some(self.scrape())
+                .filter(&holds)
+                .ok_or_else(|| self.text("/metrics") + &self.text("/status.json"))
         })
     }
 
@@ -80,12 +95,15 @@ impl Endpoint {
     #[track_caller]
     pub fn after_run(&self, session: &str) -> Metrics {
         let before = self.fresh().runs(session);
-        self.scrape_until("a run to end", |metrics| metrics.runs(session) > before + 1.0)
+        self.scrape_until("a run to end", |metrics| {
+            metrics.runs(session) > before + 1.0
+        })
     }
 
     /// The causes and remedies of all sources' problems.
     pub fn problems(&self) -> String {
-        serde_json::from_str::<serde_json::Value>(&self.text("/status.json")).unwrap()["sources"].to_string()
+        serde_json::from_str::<serde_json::Value>(&self.text("/status.json")).unwrap()["sources"]
+            .to_string()
     }
 }
 
@@ -126,12 +144,22 @@ impl Launch<'_> {
 
     pub fn start(self) -> Agent {
         let (folder, binary) = (folder(), binary());
-        let (config, log) = (write(folder.path().join("config.yaml"), self.config), folder.path().join("log"));
-        let words =
-            [self.prefix, &[&binary], self.arguments, &["--config", &config, "--listen", "127.0.0.1:0"]].concat();
+        let (config, log) = (
+            write(folder.path().join("config.yaml"), self.config),
+            folder.path().join("log"),
+        );
+        let words = [
+            self.prefix,
+            &[&binary],
+            self.arguments,
+            &["--config", &config, "--listen", "127.0.0.1:0"],
+        ]
+        .concat();
         let mut command = Command::new(words[0]);
         std::env::vars()
-            .filter(|(name, _)| name.starts_with("OTEL_") || name.to_lowercase().ends_with("_proxy"))
+            .filter(|(name, _)| {
+                name.starts_with("OTEL_") || name.to_lowercase().ends_with("_proxy")
+            })
             .for_each(|(name, _)| _ = command.env_remove(name));
         command
             .args(&words[1..])
@@ -142,11 +170,24 @@ impl Launch<'_> {
         let port: String = eventually("the agent to listen", || {
             let log = std::fs::read_to_string(&log).unwrap();
             assert!(process.0.try_wait().unwrap().is_none(), "{log}");
-            let line = log.split_inclusive('\n').find(|line| line.contains("listening on") && line.ends_with('\n'));
-            line.map(|line| line.split("127.0.0.1:").last().unwrap().chars().take_while(char::is_ascii_digit).collect())
-                .ok_or(log.clone())
+            let line = log
+                .split_inclusive('\n')
+                .find(|line| line.contains("listening on") && line.ends_with('\n'));
+            line.map(|line| {
+                line.split("127.0.0.1:")
+                    .last()
+                    .unwrap()
+                    .chars()
+                    .take_while(char::is_ascii_digit)
+                    .collect()
+            })
+            .ok_or(log.clone())
         });
-        let agent = Agent { process, endpoint: Endpoint::new(format!("http://127.0.0.1:{port}")), folder };
+        let agent = Agent {
+            process,
+            endpoint: Endpoint::new(format!("http://127.0.0.1:{port}")),
+            folder,
+        };
         agent.wait_for("/readyz");
         agent
     }
@@ -154,15 +195,29 @@ impl Launch<'_> {
 
 impl Agent {
     pub fn start(config: &str) -> Self {
-        Launch { config, ..Launch::default() }.start()
+        Launch {
+            config,
+            ..Launch::default()
+        }
+        .start()
     }
 
     pub fn traced(config: &str) -> Self {
-        Launch { config, prefix: Launch::TRACEFS, ..Launch::default() }.start()
+        Launch {
+            config,
+            prefix: Launch::TRACEFS,
+            ..Launch::default()
+        }
+        .start()
     }
 
     pub fn replaying(path: &str, config: &str) -> Self {
-        Launch { config, arguments: &["replay", path], ..Launch::default() }.start()
+        Launch {
+            config,
+            arguments: &["replay", path],
+            ..Launch::default()
+        }
+        .start()
     }
 
     pub fn log(&self) -> String {

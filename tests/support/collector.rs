@@ -41,12 +41,21 @@ pub fn pairs(attributes: &[KeyValue]) -> std::collections::BTreeMap<String, Stri
         Some(any_value::Value::StringValue(text)) => text.clone(),
         other => format!("{other:?}"),
     };
-    attributes.iter().map(|pair| (pair.key.clone(), text(pair))).collect()
+    attributes
+        .iter()
+        .map(|pair| (pair.key.clone(), text(pair)))
+        .collect()
 }
 
 impl Received {
     pub fn resource(&self) -> std::collections::BTreeMap<String, String> {
-        pairs(&self.request.resource_metrics[0].resource.as_ref().unwrap().attributes)
+        pairs(
+            &self.request.resource_metrics[0]
+                .resource
+                .as_ref()
+                .unwrap()
+                .attributes,
+        )
     }
 
     /// The points of sums and gauges, with the names that Prometheus would give them.
@@ -65,9 +74,15 @@ impl Received {
                 _ => continue,
             };
             for point in points {
-                let Some(number_data_point::Value::AsDouble(value)) = point.value else { panic!("{point:?}") };
+                let Some(number_data_point::Value::AsDouble(value)) = point.value else {
+                    panic!("{point:?}")
+                };
                 found.push((
-                    Sample { name: format!("{}{suffix}", metric.name), labels: pairs(&point.attributes), value },
+                    Sample {
+                        name: format!("{}{suffix}", metric.name),
+                        labels: pairs(&point.attributes),
+                        value,
+                    },
                     point,
                 ));
             }
@@ -98,18 +113,35 @@ fn answer(stream: &mut BufReader<TcpStream>, state: &Mutex<State>) -> Option<()>
     let mut body = vec![0; super::figure(&head, "content-length:") as usize];
     stream.read_exact(&mut body).ok()?;
     if head.contains("content-encoding: gzip") {
-        flate2::read::GzDecoder::new(&*std::mem::take(&mut body)).read_to_end(&mut body).unwrap();
+        flate2::read::GzDecoder::new(&*std::mem::take(&mut body))
+            .read_to_end(&mut body)
+            .unwrap();
     }
     let mut locked = state.lock();
-    let reply = locked.script.pop_front().or(locked.usual).unwrap_or(Reply::Taken(0));
-    locked.received.push(Received { time: Instant::now(), head, request: Message::decode(&*body).unwrap(), reply });
+    let reply = locked
+        .script
+        .pop_front()
+        .or(locked.usual)
+        .unwrap_or(Reply::Taken(0));
+    locked.received.push(Received {
+        time: Instant::now(),
+        head,
+        request: Message::decode(&*body).unwrap(),
+        reply,
+    });
     drop(locked);
     let response = match reply {
         Reply::Taken(rejected_data_points) => {
-            let partial_success =
-                Some(ExportMetricsPartialSuccess { rejected_data_points, error_message: String::new() });
+            let partial_success = Some(ExportMetricsPartialSuccess {
+                rejected_data_points,
+                error_message: String::new(),
+            });
             let body = ExportMetricsServiceResponse { partial_success }.encode_to_vec();
-            [format!("HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n", body.len()).into_bytes(), body].concat()
+            [
+                format!("HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n", body.len()).into_bytes(),
+                body,
+            ]
+            .concat()
         }
         Reply::Refused(status, headers) => {
             format!("HTTP/1.1 {status} No\r\n{headers}content-length: 0\r\n\r\n").into_bytes()
@@ -117,7 +149,12 @@ fn answer(stream: &mut BufReader<TcpStream>, state: &Mutex<State>) -> Option<()>
         Reply::Junk => b"\x00\xff junk\r\n\r\n".to_vec(),
         Reply::Hang => return stream.read_to_end(&mut body).ok().and(None),
         Reply::Reset => {
-            return rustix::net::sockopt::set_socket_linger(stream.get_ref(), Some(Default::default())).ok().and(None);
+            return rustix::net::sockopt::set_socket_linger(
+                stream.get_ref(),
+                Some(Default::default()),
+            )
+            .ok()
+            .and(None);
         }
     };
     stream.get_mut().write_all(&response).ok()
@@ -130,11 +167,19 @@ impl Collector {
 
     pub fn on(port: u16, script: &[Reply]) -> Self {
         let listener = TcpListener::bind(("127.0.0.1", port)).unwrap();
-        let state = Arc::new(Mutex::new(State { script: script.iter().copied().collect(), ..State::default() }));
-        let collector = Self { url: format!("http://{}", listener.local_addr().unwrap()), state: state.clone() };
+        let state = Arc::new(Mutex::new(State {
+            script: script.iter().copied().collect(),
+            ..State::default()
+        }));
+        let collector = Self {
+            url: format!("http://{}", listener.local_addr().unwrap()),
+            state: state.clone(),
+        };
         std::thread::spawn(move || {
-            for (mut stream, state) in
-                listener.incoming().flatten().map(|stream| (BufReader::new(stream), state.clone()))
+            for (mut stream, state) in listener
+                .incoming()
+                .flatten()
+                .map(|stream| (BufReader::new(stream), state.clone()))
             {
                 std::thread::spawn(move || while answer(&mut stream, &state).is_some() {});
             }
@@ -151,7 +196,15 @@ impl Collector {
     /// Every point of the requests that were taken, but for stale markers, the oldest first.
     pub fn taken(&self) -> Metrics {
         let received = self.state.lock().received.clone();
-        let points = received.iter().filter(|one| matches!(one.reply, Reply::Taken(_))).flat_map(Received::points);
-        Metrics::new(points.filter(|(_, point)| point.flags == 0).map(|(sample, _)| sample).collect())
+        let points = received
+            .iter()
+            .filter(|one| matches!(one.reply, Reply::Taken(_)))
+            .flat_map(Received::points);
+        Metrics::new(
+            points
+                .filter(|(_, point)| point.flags == 0)
+                .map(|(sample, _)| sample)
+                .collect(),
+        )
     }
 }

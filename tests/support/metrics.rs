@@ -38,19 +38,30 @@ pub fn with_every_switch(test: impl Fn()) {
 fn sample(line: &str) -> Option<Sample> {
     let (name, mut rest) = line.split_at(line.find(['{', ' '])?);
     let mut labels = BTreeMap::new();
-    while let Some((key, quoted)) = rest.strip_prefix(['{', ',']).and_then(|rest| rest.split_once("=\"")) {
+    while let Some((key, quoted)) = rest
+        .strip_prefix(['{', ','])
+        .and_then(|rest| rest.split_once("=\""))
+    {
         let (mut value, mut letters) = (String::new(), quoted.chars());
         loop {
             match letters.next()? {
                 '"' => break,
-                '\\' => value.push(letters.next().map(|letter| if letter == 'n' { '\n' } else { letter })?),
+                '\\' => value.push(
+                    letters
+                        .next()
+                        .map(|letter| if letter == 'n' { '\n' } else { letter })?,
+                ),
                 letter => value.push(letter),
             }
         }
         assert!(labels.insert(key.to_owned(), value).is_none(), "{line}");
         rest = letters.as_str();
     }
-    Some(Sample { name: name.into(), labels, value: rest.trim_start_matches(['}', ' ']).parse().ok()? })
+    Some(Sample {
+        name: name.into(),
+        labels,
+        value: rest.trim_start_matches(['}', ' ']).parse().ok()?,
+    })
 }
 
 impl Metrics {
@@ -67,18 +78,31 @@ impl Metrics {
                 .map(|line| sample(line).unwrap_or_else(|| panic!("{line}")))
                 .collect(),
         );
-        let distinct: std::collections::BTreeSet<_> =
-            metrics.0.iter().map(|sample| (&sample.name, &sample.labels)).collect();
-        assert_eq!(distinct.len(), metrics.0.len(), "a series is repeated in\n{text}");
+        let distinct: std::collections::BTreeSet<_> = metrics
+            .0
+            .iter()
+            .map(|sample| (&sample.name, &sample.labels))
+            .collect();
+        assert_eq!(
+            distinct.len(),
+            metrics.0.len(),
+            "a series is repeated in\n{text}"
+        );
         metrics
     }
 
     /// The name may leave out `pmuscope_`.
     pub fn all(&self, name: &str, labels: Labels) -> Vec<&Sample> {
         let matches = |sample: &&Sample| {
-            labels.iter().all(|(key, value)| sample.labels.get(*key).map_or("", |own| own) == *value)
+            labels
+                .iter()
+                .all(|(key, value)| sample.labels.get(*key).map_or("", |own| own) == *value)
         };
-        self.0.iter().filter(|sample| sample.name.trim_start_matches("pmuscope_") == name).filter(matches).collect()
+        self.0
+            .iter()
+            .filter(|sample| sample.name.trim_start_matches("pmuscope_") == name)
+            .filter(matches)
+            .collect()
     }
 
     pub fn has(&self, name: &str, labels: Labels) -> bool {
@@ -86,13 +110,20 @@ impl Metrics {
     }
 
     pub fn sum(&self, name: &str, labels: Labels) -> f64 {
-        self.all(name, labels).iter().fold(0.0, |sum, sample| sum + sample.value)
+        self.all(name, labels)
+            .iter()
+            .fold(0.0, |sum, sample| sum + sample.value)
     }
 
     #[track_caller]
     pub fn get(&self, name: &str, labels: Labels) -> f64 {
         let found = self.all(name, labels);
-        assert!(found.len() == 1, "{} series of {name} {labels:?} among {:#?}", found.len(), self.all(name, &[]));
+        assert!(
+            found.len() == 1,
+            "{} series of {name} {labels:?} among {:#?}",
+            found.len(),
+            self.all(name, &[])
+        );
         found[0].value
     }
 
@@ -100,13 +131,17 @@ impl Metrics {
     pub fn by(&self, key: &str, name: &str, labels: Labels) -> BTreeMap<String, f64> {
         let mut sums = BTreeMap::new();
         self.all(name, labels).iter().for_each(|sample| {
-            *sums.entry(sample.labels.get(key).cloned().unwrap_or_default()).or_default() += sample.value
+            *sums
+                .entry(sample.labels.get(key).cloned().unwrap_or_default())
+                .or_default() += sample.value
         });
         sums
     }
 
     pub fn state(&self, source: &str) -> String {
-        self.by("state", "source_state", &[("source", source)]).into_keys().collect()
+        self.by("state", "source_state", &[("source", source)])
+            .into_keys()
+            .collect()
     }
 
     pub fn runs(&self, session: &str) -> f64 {
@@ -119,16 +154,20 @@ impl Metrics {
 
     #[track_caller]
     pub fn assert_no_counter_fell_since(&self, earlier: &Self) {
-        let now: BTreeMap<_, _> = self.0.iter().map(|sample| ((&sample.name, &sample.labels), sample.value)).collect();
-        for old in earlier
+        let now: BTreeMap<_, _> = self
             .0
             .iter()
-            .filter(|old| ["_total", "_count", "_sum", "_bucket"].iter().any(|suffix| old.name.ends_with(suffix)))
-        {
+            .map(|sample| ((&sample.name, &sample.labels), sample.value))
+            .collect();
+        for old in earlier.0.iter().filter(|old| {
+            ["_total", "_count", "_sum", "_bucket"]
+                .iter()
+                .any(|suffix| old.name.ends_with(suffix))
+        }) {
             // A function's counter starts again if it has been retired meanwhile.
-            let fell = now
-                .get(&(&old.name, &old.labels))
-                .is_some_and(|value| *value < old.value && old.name != "pmuscope_function_cpu_seconds_total");
+            let fell = now.get(&(&old.name, &old.labels)).is_some_and(|value| {
+                *value < old.value && old.name != "pmuscope_function_cpu_seconds_total"
+            });
             assert!(!fell, "{old:?} fell to {}", now[&(&old.name, &old.labels)]);
         }
     }

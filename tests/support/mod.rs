@@ -33,7 +33,10 @@ macro_rules! need {
 }
 
 pub fn skip(missing: &str) {
-    assert!(std::env::var_os("PMUSCOPE_NO_SKIP").is_none(), "this test needs {missing}");
+    assert!(
+        std::env::var_os("PMUSCOPE_NO_SKIP").is_none(),
+        "this test needs {missing}"
+    );
     // Straight to the stream, since the harness hides what a passing test prints.
     let _ = writeln!(
         std::io::stderr(),
@@ -58,7 +61,9 @@ pub fn repository(path: &str) -> PathBuf {
 
 /// Recordings and vendors' tables, which are not part of the project.
 pub fn data(path: &str) -> PathBuf {
-    std::env::var_os("PMUSCOPE_DATA").map_or_else(|| repository("../shared/data"), PathBuf::from).join(path)
+    std::env::var_os("PMUSCOPE_DATA")
+        .map_or_else(|| repository("../shared/data"), PathBuf::from)
+        .join(path)
 }
 
 pub fn binary() -> String {
@@ -67,7 +72,10 @@ pub fn binary() -> String {
 
 /// A folder that any user can read.
 pub fn folder() -> tempfile::TempDir {
-    tempfile::Builder::new().permissions(std::os::unix::fs::PermissionsExt::from_mode(0o755)).tempdir().unwrap()
+    tempfile::Builder::new()
+        .permissions(std::os::unix::fs::PermissionsExt::from_mode(0o755))
+        .tempdir()
+        .unwrap()
 }
 
 pub fn write(path: impl AsRef<Path>, content: impl AsRef<[u8]>) -> String {
@@ -84,7 +92,12 @@ pub fn output(words: &[&str]) -> Output {
 #[track_caller]
 pub fn run(words: &[&str]) -> String {
     let output = output(words);
-    assert!(output.status.success(), "{words:?}: {}{}", text(&output.stdout), text(&output.stderr));
+    assert!(
+        output.status.success(),
+        "{words:?}: {}{}",
+        text(&output.stdout),
+        text(&output.stderr)
+    );
     text(&output.stdout)
 }
 
@@ -100,12 +113,20 @@ pub fn text(bytes: &[u8]) -> String {
 /// Runs the binary, and returns its status, its output and its log.
 pub fn pmuscope(arguments: &[&str]) -> (i32, String, String) {
     let output = output(&[&[&*binary()], arguments].concat());
-    (output.status.code().unwrap_or(-1), text(&output.stdout), text(&output.stderr))
+    (
+        output.status.code().unwrap_or(-1),
+        text(&output.stdout),
+        text(&output.stderr),
+    )
 }
 
 #[track_caller]
 pub fn replay(arguments: &[&str]) -> Metrics {
-    Metrics::parse(&run(&[&[&*binary(), "replay", "--format", "prometheus"], arguments].concat()))
+    Metrics::parse(&run(&[
+        &[&*binary(), "replay", "--format", "prometheus"],
+        arguments,
+    ]
+    .concat()))
 }
 
 fn scratch(name: &str) -> PathBuf {
@@ -123,22 +144,39 @@ pub fn build(name: &str, source: &str, command: &str) -> String {
     let lock = File::open(out.parent().unwrap()).unwrap();
     lock.lock().unwrap();
     if !out.exists() {
-        shell(&format!("in='{}' out='{}'; {command}", source.display(), out.display()));
+        shell(&format!(
+            "in='{}' out='{}'; {command}",
+            source.display(),
+            out.display()
+        ));
     }
     out.display().to_string()
 }
 
 /// The program of `fixtures/work.c`.
 pub fn work() -> String {
-    std::env::var("PMUSCOPE_WORK")
-        .unwrap_or_else(|_| build("work", "work.c", r#"cc -O1 -g -fno-omit-frame-pointer -pthread -o "$out" "$in""#))
+    std::env::var("PMUSCOPE_WORK").unwrap_or_else(|_| {
+        build(
+            "work",
+            "work.c",
+            r#"cc -O1 -g -fno-omit-frame-pointer -pthread -o "$out" "$in""#,
+        )
+    })
 }
 
 /// The file addresses and sizes of a program's functions, as `nm` has them.
 pub fn symbol(program: &str, name: &str) -> (u64, u64) {
     let table = run(&["nm", "-S", program]);
-    let fields: Vec<_> = table.lines().find(|line| line.ends_with(&format!(" {name}"))).unwrap().split(' ').collect();
-    (u64::from_str_radix(fields[0], 16).unwrap(), u64::from_str_radix(fields[1], 16).unwrap())
+    let fields: Vec<_> = table
+        .lines()
+        .find(|line| line.ends_with(&format!(" {name}")))
+        .unwrap()
+        .split(' ')
+        .collect();
+    (
+        u64::from_str_radix(fields[0], 16).unwrap(),
+        u64::from_str_radix(fields[1], 16).unwrap(),
+    )
 }
 
 /// Held by a test that compares the agent with a workload's own clock, so that no two share the CPUs.
@@ -155,7 +193,10 @@ pub fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Result<T, String>)
     loop {
         match attempt() {
             Ok(answer) => return answer,
-            Err(state) => assert!(start.elapsed() < Duration::from_secs(60), "waited in vain for {what}\n{state}"),
+            Err(state) => assert!(
+                start.elapsed() < Duration::from_secs(60),
+                "waited in vain for {what}\n{state}"
+            ),
         }
         pause(50);
     }
@@ -180,12 +221,22 @@ pub fn assert_near(what: &str, value: f64, expected: f64, share: f64) {
 }
 
 pub fn free_port() -> u16 {
-    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+    std::net::TcpListener::bind("127.0.0.1:0")
+        .unwrap()
+        .local_addr()
+        .unwrap()
+        .port()
 }
 
 /// Reads lines such as `alpha 1.5`.
 pub fn figure(text: &str, name: &str) -> f64 {
     text.lines()
-        .find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
+        .find_map(|line| {
+            line.strip_prefix(name)?
+                .split_whitespace()
+                .next()?
+                .parse()
+                .ok()
+        })
         .unwrap_or_else(|| panic!("no {name} in {text}"))
 }

@@ -14,11 +14,21 @@ pub struct Process(pub Child);
 
 impl Process {
     pub fn start(words: &[&str]) -> Self {
-        Self::of(Command::new(words[0]).args(&words[1..]).stdin(Stdio::piped()).stdout(Stdio::piped()))
+        Self::of(
+            Command::new(words[0])
+                .args(&words[1..])
+                .stdin(Stdio::piped())
+                .stdout(Stdio::piped()),
+        )
     }
 
     pub fn quiet(words: &[&str]) -> Self {
-        Self::of(Command::new(words[0]).args(&words[1..]).stdout(Stdio::null()).stderr(Stdio::null()))
+        Self::of(
+            Command::new(words[0])
+                .args(&words[1..])
+                .stdout(Stdio::null())
+                .stderr(Stdio::null()),
+        )
     }
 
     pub fn of(command: &mut Command) -> Self {
@@ -43,7 +53,9 @@ impl Process {
     }
 
     pub fn descriptors(&self) -> usize {
-        std::fs::read_dir(format!("/proc/{}/fd", self.pid())).unwrap().count()
+        std::fs::read_dir(format!("/proc/{}/fd", self.pid()))
+            .unwrap()
+            .count()
     }
 
     pub fn perf_descriptors(&self) -> usize {
@@ -51,7 +63,9 @@ impl Process {
             .unwrap()
             .flatten()
             .filter_map(|entry| entry.path().read_link().ok());
-        links.filter(|link| link.as_os_str() == "anon_inode:[perf_event]").count()
+        links
+            .filter(|link| link.as_os_str() == "anon_inode:[perf_event]")
+            .count()
     }
 
     pub fn tell(&mut self) {
@@ -62,7 +76,12 @@ impl Process {
     #[track_caller]
     pub fn finish(mut self) -> String {
         let mut text = String::new();
-        self.0.stdout.take().unwrap().read_to_string(&mut text).unwrap();
+        self.0
+            .stdout
+            .take()
+            .unwrap()
+            .read_to_string(&mut text)
+            .unwrap();
         assert!(self.0.wait().unwrap().success(), "{text}");
         text
     }
@@ -84,20 +103,39 @@ pub struct Cgroup {
 
 /// The seconds for which a hypervisor has kept this machine's CPUs waiting.
 fn stolen() -> f64 {
-    let ticks: f64 = std::fs::read_to_string("/proc/stat").unwrap().split_whitespace().nth(8).unwrap().parse().unwrap();
+    let ticks: f64 = std::fs::read_to_string("/proc/stat")
+        .unwrap()
+        .split_whitespace()
+        .nth(8)
+        .unwrap()
+        .parse()
+        .unwrap();
     ticks / rustix::param::clock_ticks_per_second() as f64
 }
 
 impl Cgroup {
     fn at(path: String, folder: PathBuf) -> Self {
-        Self { path, folder, stolen_before: stolen() }
+        Self {
+            path,
+            folder,
+            stolen_before: stolen(),
+        }
     }
 
     pub fn try_new() -> Option<Self> {
         static MADE: AtomicU32 = AtomicU32::new(0);
-        let name = format!("pmuscope-test-{}-{}", std::process::id(), MADE.fetch_add(1, Ordering::Relaxed));
-        let folder = Hierarchy::find(&Host::under("/".as_ref())).ok()?.mount.join(&name);
-        std::fs::create_dir(&folder).ok().map(|()| Self::at(format!("/{name}"), folder))
+        let name = format!(
+            "pmuscope-test-{}-{}",
+            std::process::id(),
+            MADE.fetch_add(1, Ordering::Relaxed)
+        );
+        let folder = Hierarchy::find(&Host::under("/".as_ref()))
+            .ok()?
+            .mount
+            .join(&name);
+        std::fs::create_dir(&folder)
+            .ok()
+            .map(|()| Self::at(format!("/{name}"), folder))
     }
 
     pub fn new() -> Self {
@@ -115,7 +153,8 @@ impl Cgroup {
 
     /// The process is moved in while it sleeps, so all that the command does is the cgroup's.
     pub fn start(&self, words: &[&str]) -> Process {
-        let mut process = Process::start(&[&["sh", "-c", "read -r _ && exec \"$@\"", "sh"], words].concat());
+        let mut process =
+            Process::start(&[&["sh", "-c", "read -r _ && exec \"$@\"", "sh"], words].concat());
         while !process.proc("stat").contains(") S ") {
             pause(2);
         }
@@ -130,7 +169,10 @@ impl Cgroup {
     }
 
     pub fn cpu_seconds(&self) -> f64 {
-        figure(&std::fs::read_to_string(self.folder.join("cpu.stat")).unwrap(), "usage_usec") / 1e6
+        figure(
+            &std::fs::read_to_string(self.folder.join("cpu.stat")).unwrap(),
+            "usage_usec",
+        ) / 1e6
     }
 
     /// The most that `cpu-clock` can truly read: unlike `cpu.stat`, it runs on while the hypervisor holds the CPU.
@@ -140,7 +182,12 @@ impl Cgroup {
 
     #[track_caller]
     pub fn assert_clock_near(&self, what: &str, seconds: f64, share: f64) {
-        assert_near(what, seconds, seconds.clamp(self.cpu_seconds(), self.most_clock_seconds() + 1e-9), share);
+        assert_near(
+            what,
+            seconds,
+            seconds.clamp(self.cpu_seconds(), self.most_clock_seconds() + 1e-9),
+            share,
+        );
     }
 
     /// Holds this child of `top` to a fifth of a CPU. Returns the cgroup with the quota, which a process must join:
@@ -156,7 +203,8 @@ impl Cgroup {
         }
         let set = std::fs::write(top.folder.join("cgroup.subtree_control"), "+cpu")
             .and_then(|()| std::fs::write(self.folder.join("cpu.max"), "20000"));
-        set.ok().map(|()| Self::at(self.path.clone(), self.folder.clone()))
+        set.ok()
+            .map(|()| Self::at(self.path.clone(), self.folder.clone()))
     }
 
     /// The label that selects its series.
@@ -181,10 +229,11 @@ impl Drop for Cgroup {
         for _ in 0..100 {
             if remove(&self.folder) {
                 // The parent of a twin in a v1 hierarchy has no owner of its own.
-                let twin = self
-                    .folder
-                    .parent()
-                    .filter(|parent| parent.parent().is_some_and(|root| root.ends_with("cgroup/cpu")));
+                let twin = self.folder.parent().filter(|parent| {
+                    parent
+                        .parent()
+                        .is_some_and(|root| root.ends_with("cgroup/cpu"))
+                });
                 twin.map(std::fs::remove_dir);
                 return;
             }

@@ -14,17 +14,29 @@ impl Prometheus {
     /// Scrapes each target twice a second. `native` chooses the form of histograms, and `rules` are files.
     pub fn scraping(targets: &[&str], native: bool, rules: &[&str]) -> Self {
         // Native histograms take a feature flag before 3.8, and a key of the job from then on.
-        let by_key =
-            super::figure(&super::run(&["prometheus", "--version"]).replace('.', " "), "prometheus, version 3 ") >= 8.0;
-        let options = if native && by_key { "scrape_native_histograms: true" } else { "" };
-        let features = if native && !by_key { "--enable-feature=native-histograms" } else { "--enable-feature=" };
+        let by_key = super::figure(
+            &super::run(&["prometheus", "--version"]).replace('.', " "),
+            "prometheus, version 3 ",
+        ) >= 8.0;
+        let options = if native && by_key {
+            "scrape_native_histograms: true"
+        } else {
+            ""
+        };
+        let features = if native && !by_key {
+            "--enable-feature=native-histograms"
+        } else {
+            "--enable-feature="
+        };
         let (folder, address) = (folder(), format!("127.0.0.1:{}", free_port()));
         let config = format!(
             "global: {{scrape_interval: 500ms, evaluation_interval: 1s}}\nrule_files: {rules:?}\n\
              scrape_configs: [{{job_name: pmuscope, static_configs: [{{targets: {targets:?}}}], {options}}}]"
         );
-        let (config, store) =
-            (write(folder.path().join("prometheus.yml"), config), folder.path().join("store").display().to_string());
+        let (config, store) = (
+            write(folder.path().join("prometheus.yml"), config),
+            folder.path().join("store").display().to_string(),
+        );
         let words = [
             "prometheus",
             features,
@@ -69,18 +81,34 @@ impl Prometheus {
 
     #[track_caller]
     pub fn query(&self, query: &str) -> Metrics {
-        let answer = self
-            .endpoint
-            .text(&format!("/api/v1/query?nocache=1&query={}", utf8_percent_encode(query, NON_ALPHANUMERIC)));
+        let answer = self.endpoint.text(&format!(
+            "/api/v1/query?nocache=1&query={}",
+            utf8_percent_encode(query, NON_ALPHANUMERIC)
+        ));
         let answer: serde_json::Value = serde_json::from_str(&answer).unwrap();
         let sample = |series: &serde_json::Value| {
             let mut labels: std::collections::BTreeMap<String, String> =
                 serde_json::from_value(series["metric"].clone()).unwrap();
-            let value =
-                series["value"][1].as_str().or(series["histogram"][1]["count"].as_str()).unwrap().parse().unwrap();
-            Sample { name: labels.remove("__name__").unwrap_or_default(), labels, value }
+            let value = series["value"][1]
+                .as_str()
+                .or(series["histogram"][1]["count"].as_str())
+                .unwrap()
+                .parse()
+                .unwrap();
+            Sample {
+                name: labels.remove("__name__").unwrap_or_default(),
+                labels,
+                value,
+            }
         };
-        Metrics(answer["data"]["result"].as_array().unwrap().iter().map(sample).collect())
+        Metrics(
+            answer["data"]["result"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(sample)
+                .collect(),
+        )
     }
 
     /// The first value of a query, once it has one that is a number.

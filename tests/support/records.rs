@@ -19,7 +19,11 @@ pub fn padded(text: &str) -> Vec<u8> {
 }
 
 pub fn record(kind: u32, misc: u32, body: &[u8]) -> Vec<u8> {
-    [&bytes(&[pair(kind, misc | (8 + body.len() as u32) << 16)]), body].concat()
+    [
+        &bytes(&[pair(kind, misc | (8 + body.len() as u32) << 16)]),
+        body,
+    ]
+    .concat()
 }
 
 /// The fields of a record. An attr says which of them are written.
@@ -42,7 +46,12 @@ pub struct Fields {
 
 impl Fields {
     fn those(attr: &Attr, fields: &[(u32, &[u8])]) -> Vec<u8> {
-        fields.iter().filter(|field| attr.samples(field.0)).flat_map(|field| field.1).copied().collect()
+        fields
+            .iter()
+            .filter(|field| attr.samples(field.0))
+            .flat_map(|field| field.1)
+            .copied()
+            .collect()
     }
 
     pub fn sample(&self, attr: &Attr) -> Vec<u8> {
@@ -59,16 +68,26 @@ impl Fields {
             (PERF_SAMPLE_CPU, &pair(self.cpu, 0).to_le_bytes()),
             (PERF_SAMPLE_PERIOD, &1000u64.to_le_bytes()),
             (PERF_SAMPLE_READ, &bytes(&self.read)),
-            (PERF_SAMPLE_CALLCHAIN, &counted(self.callchain.len(), &self.callchain)),
+            (
+                PERF_SAMPLE_CALLCHAIN,
+                &counted(self.callchain.len(), &self.callchain),
+            ),
             (PERF_SAMPLE_RAW, &raw),
-            (PERF_SAMPLE_BRANCH_STACK, &counted(self.branches.len(), self.branches.as_flattened())),
+            (
+                PERF_SAMPLE_BRANCH_STACK,
+                &counted(self.branches.len(), self.branches.as_flattened()),
+            ),
             (PERF_SAMPLE_WEIGHT, &self.weight.to_le_bytes()),
             (PERF_SAMPLE_DATA_SRC, &self.data_source.to_le_bytes()),
             (PERF_SAMPLE_CGROUP, &self.cgroup.to_le_bytes()),
         ];
         record(
             PERF_RECORD_SAMPLE,
-            if self.ip >> 63 == 1 { PERF_RECORD_MISC_KERNEL } else { PERF_RECORD_MISC_USER },
+            if self.ip >> 63 == 1 {
+                PERF_RECORD_MISC_KERNEL
+            } else {
+                PERF_RECORD_MISC_USER
+            },
             &Self::those(attr, &fields),
         )
     }
@@ -84,13 +103,29 @@ impl Fields {
         record(
             kind,
             misc,
-            &[body, &Self::those(attr, if attr.has(Flag::SampleIdAll) { &fields } else { &[] })].concat(),
+            &[
+                body,
+                &Self::those(
+                    attr,
+                    if attr.has(Flag::SampleIdAll) {
+                        &fields
+                    } else {
+                        &[]
+                    },
+                ),
+            ]
+            .concat(),
         )
     }
 
     /// This task leaves its CPU to another.
     pub fn switch_to(&self, attr: &Attr, pid: u32, tid: u32) -> Vec<u8> {
-        self.other(attr, PERF_RECORD_SWITCH_CPU_WIDE, PERF_RECORD_MISC_SWITCH_OUT, &bytes(&[pair(pid, tid)]))
+        self.other(
+            attr,
+            PERF_RECORD_SWITCH_CPU_WIDE,
+            PERF_RECORD_MISC_SWITCH_OUT,
+            &bytes(&[pair(pid, tid)]),
+        )
     }
 }
 

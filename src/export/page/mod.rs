@@ -10,8 +10,16 @@ use crate::model::{Family, Map, Profile, Snapshot};
 /// Each route with its type and its text.
 pub const FILES: [(&str, &str, &str); 3] = [
     ("/", "text/html; charset=utf-8", include_str!("index.html")),
-    ("/page.js", "text/javascript; charset=utf-8", include_str!("page.js")),
-    ("/page.css", "text/css; charset=utf-8", include_str!("page.css")),
+    (
+        "/page.js",
+        "text/javascript; charset=utf-8",
+        include_str!("page.js"),
+    ),
+    (
+        "/page.css",
+        "text/css; charset=utf-8",
+        include_str!("page.css"),
+    ),
 ];
 pub const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; frame-ancestors 'none'";
 
@@ -51,9 +59,14 @@ fn flames(
     out: &mut Vec<Value>,
 ) {
     for group in stacks.chunk_by(|a, b| a.0.get(depth) == b.0.get(depth)) {
-        let width = group.iter().fold(0, |sum: u64, stack| sum.saturating_add(stack.1));
-        if let Some(function) =
-            group[0].0.get(depth).filter(|_| width > least).map(|id| &profile.functions[*id as usize])
+        let width = group
+            .iter()
+            .fold(0, |sum: u64, stack| sum.saturating_add(stack.1));
+        if let Some(function) = group[0]
+            .0
+            .get(depth)
+            .filter(|_| width > least)
+            .map(|id| &profile.functions[*id as usize])
         {
             out.push(json!([depth, start, width, function.name, function.module]));
             flames(profile, group, depth + 1, start, least, out);
@@ -65,7 +78,10 @@ fn flames(
 fn heaviest<K: Ord>(weights: impl IntoIterator<Item = (K, u64)>, most: usize) -> Vec<(K, u64)> {
     let mut sums = BTreeMap::<K, u64>::new();
     weights.into_iter().for_each(|(key, weight)| {
-        _ = sums.entry(key).and_modify(|sum| *sum = sum.saturating_add(weight)).or_insert(weight)
+        _ = sums
+            .entry(key)
+            .and_modify(|sum| *sum = sum.saturating_add(weight))
+            .or_insert(weight)
     });
     let mut sums: Vec<_> = sums.into_iter().collect();
     sums.sort_by_key(|(_, weight)| std::cmp::Reverse(*weight));
@@ -78,17 +94,37 @@ pub fn profile(profile: &Profile, cgroup: &str) -> Value {
     let frame = |index: &u32| &profile.frames[*index as usize];
     let mut stacks: Vec<(Vec<_>, _)> = profile
         .rows_of(cgroup)
-        .map(|row| (row.stack.iter().rev().map(|index| frame(index).function).collect(), row.weight))
+        .map(|row| {
+            (
+                row.stack
+                    .iter()
+                    .rev()
+                    .map(|index| frame(index).function)
+                    .collect(),
+                row.weight,
+            )
+        })
         .collect();
     stacks.sort_unstable();
-    let (total, mut boxes) = (stacks.iter().fold(0, |sum: u64, stack| sum.saturating_add(stack.1)), Vec::new());
+    let (total, mut boxes) = (
+        stacks
+            .iter()
+            .fold(0, |sum: u64, stack| sum.saturating_add(stack.1)),
+        Vec::new(),
+    );
     flames(profile, &stacks, 0, 0, total / NARROWEST, &mut boxes);
     let mut by_function = Map::<u32, Vec<(u32, u64)>>::default();
-    profile
-        .rows_of(cgroup)
-        .for_each(|row| by_function.entry(frame(&row.own).function).or_default().push((row.own, row.weight)));
+    profile.rows_of(cgroup).for_each(|row| {
+        by_function
+            .entry(frame(&row.own).function)
+            .or_default()
+            .push((row.own, row.weight))
+    });
     let place = |index: &u32| {
-        frame(index).lines.first().and_then(|line| Some(format!("{}:{}", line.file.as_ref()?, line.line?)))
+        frame(index)
+            .lines
+            .first()
+            .and_then(|line| Some(format!("{}:{}", line.file.as_ref()?, line.line?)))
     };
     let function = |(id, weight): (u32, u64)| {
         let (function, own) = (&profile.functions[id as usize], &by_function[&id]);
@@ -105,6 +141,11 @@ pub fn profile(profile: &Profile, cgroup: &str) -> Value {
             "addresses": heaviest(own.iter().copied(), ADDRESSES).into_iter().map(address).collect::<Vec<_>>(),
         })
     };
-    let functions = heaviest(profile.rows_of(cgroup).map(|row| (frame(&row.own).function, row.weight)), FUNCTIONS);
+    let functions = heaviest(
+        profile
+            .rows_of(cgroup)
+            .map(|row| (frame(&row.own).function, row.weight)),
+        FUNCTIONS,
+    );
     json!({"total": total, "weight": profile.weight.0, "flames": boxes, "functions": functions.into_iter().map(function).collect::<Vec<_>>()})
 }

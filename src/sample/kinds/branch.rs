@@ -11,14 +11,23 @@ struct Branches;
 
 impl Decoder for Branches {
     fn sample(&mut self, _role: usize, sample: &Sample, sink: &mut Sink) {
-        let Some(leaf) = sink.owner(sample) else { return };
+        let Some(leaf) = sink.owner(sample) else {
+            return;
+        };
         sink.tally.samples += 1;
         for entry in sample.branches.0.as_chunks::<3>().0 {
             let [from, to, flags] = entry.map(u64::from_le_bytes);
             // The hardware's stack may not be full.
             if (from, to) != (0, 0) {
-                let spot =
-                    sink.tasks.spot(sample.task, if from >> 63 == 1 { CpuMode::Kernel } else { CpuMode::User }, from);
+                let spot = sink.tasks.spot(
+                    sample.task,
+                    if from >> 63 == 1 {
+                        CpuMode::Kernel
+                    } else {
+                        CpuMode::User
+                    },
+                    from,
+                );
                 sink.tally.add(leaf, &[spot], &[1, flags & 1, 0, 0, 0, 0]);
             }
         }
@@ -26,7 +35,11 @@ impl Decoder for Branches {
 }
 
 fn lane(attr: &Attr, event: &str) -> Lane {
-    let ranking = |by, column| Ranking { by, column, weight: (by, "count") };
+    let ranking = |by, column| Ranking {
+        by,
+        column,
+        weight: (by, "count"),
+    };
     let style = Style {
         kind: SessionKind::Branch,
         mechanism: "branch-stack",
@@ -36,7 +49,10 @@ fn lane(attr: &Attr, event: &str) -> Lane {
         busiest: Some(32),
         ..Style::default()
     };
-    Lane { style, decoder: Box::new(Branches) }
+    Lane {
+        style,
+        decoder: Box::new(Branches),
+    }
 }
 
 pub fn recorded(attr: &Attr, event: &str) -> Option<Lane> {
@@ -63,19 +79,28 @@ fn bit(filter: &BranchFilter) -> u32 {
 }
 
 pub fn plan(setup: &Setup) -> Result<Plan, Problem> {
-    let mut plan = setup
+    let mut plan = setup.settings.event.as_ref().map_or_else(
+        || cpu::plan_generic(setup, "cycles"),
+        |event| cpu::plan_event(setup, event),
+    )?;
+    let mut filter = setup
         .settings
-        .event
-        .as_ref()
-        .map_or_else(|| cpu::plan_generic(setup, "cycles"), |event| cpu::plan_event(setup, event))?;
-    let mut filter =
-        setup.settings.branch_filter.iter().flat_map(|list| list.iter()).map(bit).fold(0, |all, bit| all | bit);
+        .branch_filter
+        .iter()
+        .flat_map(|list| list.iter())
+        .map(bit)
+        .fold(0, |all, bit| all | bit);
     // As in perf, levels alone mean any branch at those levels.
-    if filter & !(PERF_SAMPLE_BRANCH_USER | PERF_SAMPLE_BRANCH_KERNEL | PERF_SAMPLE_BRANCH_HV) == 0 {
+    if filter & !(PERF_SAMPLE_BRANCH_USER | PERF_SAMPLE_BRANCH_KERNEL | PERF_SAMPLE_BRANCH_HV) == 0
+    {
         filter |= PERF_SAMPLE_BRANCH_ANY;
     }
     for probe in &mut plan.probes {
-        probe.attr = Attr { branch_sample_type: filter.into(), ..probe.attr }.sampling(PERF_SAMPLE_BRANCH_STACK);
+        probe.attr = Attr {
+            branch_sample_type: filter.into(),
+            ..probe.attr
+        }
+        .sampling(PERF_SAMPLE_BRANCH_STACK);
         plan.lane = lane(&probe.attr, &plan.lane.style.event);
     }
     plan.rate *= 13;

@@ -89,7 +89,11 @@ impl Sink<'_> {
     fn stack(&mut self, sample: &Sample, callers: bool, stack: &mut Vec<Spot>) {
         stack.clear();
         let (mut mode, mut first) = (sample.mode, true);
-        for word in sample.callchain.iter().take(if callers { MAX_DEPTH } else { 0 }) {
+        for word in sample
+            .callchain
+            .iter()
+            .take(if callers { MAX_DEPTH } else { 0 })
+        {
             if word >= PERF_CONTEXT_MAX {
                 (mode, first) = match word {
                     PERF_CONTEXT_KERNEL => (CpuMode::Kernel, true),
@@ -99,7 +103,9 @@ impl Sink<'_> {
                 continue;
             }
             // A return address lies past its call, perhaps in the next function.
-            let spot = self.tasks.spot(sample.task, mode, word.wrapping_sub(u64::from(!first)));
+            let spot = self
+                .tasks
+                .spot(sample.task, mode, word.wrapping_sub(u64::from(!first)));
             if spot == Spot::UNKNOWN && !first {
                 // Code without frame pointers has led the walk astray.
                 break;
@@ -111,7 +117,11 @@ impl Sink<'_> {
         if sample.ip != 0 || stack.is_empty() {
             let own = self.tasks.spot(sample.task, sample.mode, sample.ip);
             match stack.first_mut() {
-                Some(top) if (top.place == super::space::KERNEL) == (sample.mode == CpuMode::Kernel) => *top = own,
+                Some(top)
+                    if (top.place == super::space::KERNEL) == (sample.mode == CpuMode::Kernel) =>
+                {
+                    *top = own
+                }
                 _ => stack.insert(0, own),
             }
         }
@@ -174,19 +184,34 @@ pub struct Setup<'a> {
 
 impl Setup<'_> {
     /// Every hit of each tracepoint, with its format.
-    fn tracepoints(&self, system: &str, names: &[&str]) -> Result<(Vec<Probe>, Vec<Format>), Problem> {
+    fn tracepoints(
+        &self,
+        system: &str,
+        names: &[&str],
+    ) -> Result<(Vec<Probe>, Vec<Format>), Problem> {
         let one = |name: &&str| {
-            let attr = Attr { period: 1, ..self.resolver.tracepoint(system, name)? }.sampling(PERF_SAMPLE_RAW);
-            let text = self
-                .node
-                .host
-                .tracepoints()
-                .and_then(|events| std::fs::read_to_string(events.join(system).join(name).join("format")).ok());
+            let attr = Attr {
+                period: 1,
+                ..self.resolver.tracepoint(system, name)?
+            }
+            .sampling(PERF_SAMPLE_RAW);
+            let text = self.node.host.tracepoints().and_then(|events| {
+                std::fs::read_to_string(events.join(system).join(name).join("format")).ok()
+            });
             let format = text.and_then(|text| Format::parse(&text));
             let format = format.ok_or_else(|| {
-                Problem::unsupported(format!("the format of {system}:{name} cannot be read"), "run as root")
+                Problem::unsupported(
+                    format!("the format of {system}:{name} cannot be read"),
+                    "run as root",
+                )
             })?;
-            Ok((Probe { attr, ..Probe::default() }, format))
+            Ok((
+                Probe {
+                    attr,
+                    ..Probe::default()
+                },
+                format,
+            ))
         };
         names.iter().map(one).collect()
     }
@@ -226,11 +251,19 @@ pub type Found = (String, Lane, Vec<usize>);
 
 impl Recorded<'_> {
     fn tracepoint(&self, name: &str) -> Option<(usize, Format)> {
-        self.metadata.events.iter().enumerate().find_map(|(index, event)| {
-            let format = self.metadata.tracepoints.get(&event.attr.config[0]).filter(|format| format.name == name)?;
-            (event.attr.pmu == PERF_TYPE_TRACEPOINT && event.attr.samples(PERF_SAMPLE_RAW))
-                .then(|| (index, format.clone()))
-        })
+        self.metadata
+            .events
+            .iter()
+            .enumerate()
+            .find_map(|(index, event)| {
+                let format = self
+                    .metadata
+                    .tracepoints
+                    .get(&event.attr.config[0])
+                    .filter(|format| format.name == name)?;
+                (event.attr.pmu == PERF_TYPE_TRACEPOINT && event.attr.samples(PERF_SAMPLE_RAW))
+                    .then(|| (index, format.clone()))
+            })
     }
 
     fn single(&self, index: usize) -> Found {
@@ -248,16 +281,20 @@ impl Recorded<'_> {
             .or_else(generic)
             .unwrap_or_else(|| format!("{}/{:#x}", attr.pmu, attr.config[0]));
         let lane = memory::recorded(self, attr, &name).or_else(|| branch::recorded(attr, &name));
-        let lane = lane.unwrap_or_else(|| cpu::lane(attr, &name, &(self.settings)(SessionKind::Cpu)));
+        let lane =
+            lane.unwrap_or_else(|| cpu::lane(attr, &name, &(self.settings)(SessionKind::Cpu)));
         (name, lane, vec![index])
     }
 
     /// Tracepoints that make a kind together, and then every other event by itself.
     pub fn lanes(&self) -> Vec<Found> {
-        let mut found: Vec<_> =
-            [runqueue::recorded, offcpu::recorded, syscall::recorded].iter().filter_map(|find| find(self)).collect();
-        let rest: Vec<_> =
-            (0..self.metadata.events.len()).filter(|index| !found.iter().any(|lane| lane.2.contains(index))).collect();
+        let mut found: Vec<_> = [runqueue::recorded, offcpu::recorded, syscall::recorded]
+            .iter()
+            .filter_map(|find| find(self))
+            .collect();
+        let rest: Vec<_> = (0..self.metadata.events.len())
+            .filter(|index| !found.iter().any(|lane| lane.2.contains(index)))
+            .collect();
         found.extend(rest.into_iter().map(|index| self.single(index)));
         found
     }

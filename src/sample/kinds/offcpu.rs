@@ -34,13 +34,19 @@ impl Sleep {
     fn credit(&mut self, until: u64, sink: &mut Sink) {
         let length = until.saturating_sub(std::mem::replace(&mut self.since, until));
         sink.tally.samples += 1;
-        sink.tally.add(self.leaf, &self.stack, &crate::sample::tally::weighing(length));
+        sink.tally.add(
+            self.leaf,
+            &self.stack,
+            &crate::sample::tally::weighing(length),
+        );
     }
 }
 
 impl Decoder for OffCpu {
     fn sample(&mut self, _role: usize, sample: &Sample, sink: &mut Sink) {
-        let Some((previous, leaving, next)) = self.switch.read(sample.raw) else { return };
+        let Some((previous, leaving, next)) = self.switch.read(sample.raw) else {
+            return;
+        };
         if let Some(mut sleep) = self.sleeping.remove(&next) {
             sleep.credit(sample.time, sink);
             self.spare.push(sleep.stack);
@@ -49,10 +55,17 @@ impl Decoder for OffCpu {
         if self.sleeping.remove(&previous).is_some() {
             sink.tally.drop("open_pairs", 1);
         }
-        if let Some(leaf) = (leaving == Leaving::Blocked).then(|| sink.owner(sample)).flatten() {
+        if let Some(leaf) = (leaving == Leaving::Blocked)
+            .then(|| sink.owner(sample))
+            .flatten()
+        {
             let mut stack = self.spare.pop().unwrap_or_default();
             sink.stack(sample, true, &mut stack);
-            let link = sample.registers.get(0).filter(|_| self.link_register).map(|word| (LINK_REGISTER, word));
+            let link = sample
+                .registers
+                .get(0)
+                .filter(|_| self.link_register)
+                .map(|word| (LINK_REGISTER, word));
             for (offset, word) in (0..u64::from(STACK_COPY))
                 .step_by(8)
                 .zip(sample.stack.iter())
@@ -60,10 +73,26 @@ impl Decoder for OffCpu {
                 .filter(|(_, word)| *word > 0xFFFF)
             {
                 // arm64 may sign a return address in its top bits.
-                let call = sink.tasks.spot(sample.task, CpuMode::User, (word & ((1 << 48) - 1)).wrapping_sub(1));
-                stack.extend((call != Spot::UNKNOWN).then(|| stack_word(offset, call)).into_iter().flatten());
+                let call = sink.tasks.spot(
+                    sample.task,
+                    CpuMode::User,
+                    (word & ((1 << 48) - 1)).wrapping_sub(1),
+                );
+                stack.extend(
+                    (call != Spot::UNKNOWN)
+                        .then(|| stack_word(offset, call))
+                        .into_iter()
+                        .flatten(),
+                );
             }
-            self.sleeping.insert(previous, Sleep { since: sample.time, leaf, stack });
+            self.sleeping.insert(
+                previous,
+                Sleep {
+                    since: sample.time,
+                    leaf,
+                    stack,
+                },
+            );
         }
     }
 
@@ -72,7 +101,9 @@ impl Decoder for OffCpu {
     }
 
     fn settle(&mut self, time: u64, sink: &mut Sink) {
-        self.sleeping.values_mut().for_each(|sleep| sleep.credit(time, sink));
+        self.sleeping
+            .values_mut()
+            .for_each(|sleep| sleep.credit(time, sink));
     }
 }
 
@@ -81,29 +112,58 @@ fn lane(format: &Format, link_register: bool) -> Result<Lane, Problem> {
         kind: SessionKind::Offcpu,
         mechanism: "tracepoint",
         event: "sched:sched_switch".into(),
-        rankings: vec![Ranking { by: "offcpu", column: 1, weight: ("offcpu", "nanoseconds") }],
+        rankings: vec![Ranking {
+            by: "offcpu",
+            column: 1,
+            weight: ("offcpu", "nanoseconds"),
+        }],
         blocking: true,
         busiest: Some(32),
         ..Style::default()
     };
-    let decoder = OffCpu { switch: Switch::new(format)?, link_register, sleeping: Map::default(), spare: Vec::new() };
-    Ok(Lane { style, decoder: Box::new(decoder) })
+    let decoder = OffCpu {
+        switch: Switch::new(format)?,
+        link_register,
+        sleeping: Map::default(),
+        spare: Vec::new(),
+    };
+    Ok(Lane {
+        style,
+        decoder: Box::new(decoder),
+    })
 }
 
 pub fn plan(setup: &Setup) -> Result<Plan, Problem> {
     let (mut probes, formats) = setup.tracepoints("sched", &["sched_switch"])?;
-    let (attr, arm) = (&mut probes[0].attr, setup.node.host.machine.arch == "aarch64");
-    *attr = Attr { stack_user: STACK_COPY, ..*attr }
-        .sampling(PERF_SAMPLE_IP | PERF_SAMPLE_CALLCHAIN | PERF_SAMPLE_STACK_USER);
-    if arm {
-        *attr = Attr { regs_user: 1 << 30, ..*attr }.sampling(PERF_SAMPLE_REGS_USER);
+    let (attr, arm) = (
+        &mut probes[0].attr,
+        setup.node.host.machine.arch == "aarch64",
+    );
+    *attr = Attr {
+        stack_user: STACK_COPY,
+        ..*attr
     }
-    Ok(Plan { lane: lane(&formats[0], arm)?, probes, rate: 2 * RATE, problems: Vec::new() })
+    .sampling(PERF_SAMPLE_IP | PERF_SAMPLE_CALLCHAIN | PERF_SAMPLE_STACK_USER);
+    if arm {
+        *attr = Attr {
+            regs_user: 1 << 30,
+            ..*attr
+        }
+        .sampling(PERF_SAMPLE_REGS_USER);
+    }
+    Ok(Plan {
+        lane: lane(&formats[0], arm)?,
+        probes,
+        rate: 2 * RATE,
+        problems: Vec::new(),
+    })
 }
 
 pub fn recorded(recorded: &Recorded) -> Option<Found> {
-    let (event, format) = recorded
-        .tracepoint("sched_switch")
-        .filter(|(event, _)| recorded.metadata.events[*event].attr.samples(PERF_SAMPLE_CALLCHAIN))?;
+    let (event, format) = recorded.tracepoint("sched_switch").filter(|(event, _)| {
+        recorded.metadata.events[*event]
+            .attr
+            .samples(PERF_SAMPLE_CALLCHAIN)
+    })?;
     Some(("offcpu".into(), lane(&format, false).ok()?, vec![event]))
 }

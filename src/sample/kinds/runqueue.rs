@@ -39,13 +39,29 @@ struct Cpu {
 impl Cpu {
     /// Credits the running task's wait to it, and to each other cgroup for the part that it held the CPU.
     fn credit(&mut self, waiter: Option<LeafId>, sink: &mut Sink) {
-        let Some((since, (_, until))) = self.waited.take().zip(self.running) else { return };
+        let Some((since, (_, until))) = self.waited.take().zip(self.running) else {
+            return;
+        };
         if let Some(leaf) = waiter {
             sink.tally.samples += 1;
-            sink.tally.histogram(leaf, LATENCY, Scale::Nanoseconds).record(until.saturating_sub(since), 1);
+            sink.tally
+                .histogram(leaf, LATENCY, Scale::Nanoseconds)
+                .record(until.saturating_sub(since), 1);
         }
-        for turn in self.turns.iter().rev().take_while(|turn| turn.end > since).filter(|turn| turn.leaf != waiter) {
-            turn.leaf.inspect(|leaf| sink.tally.count(*leaf, CAUSED, turn.end.saturating_sub(turn.start.max(since))));
+        for turn in self
+            .turns
+            .iter()
+            .rev()
+            .take_while(|turn| turn.end > since)
+            .filter(|turn| turn.leaf != waiter)
+        {
+            turn.leaf.inspect(|leaf| {
+                sink.tally.count(
+                    *leaf,
+                    CAUSED,
+                    turn.end.saturating_sub(turn.start.max(since)),
+                )
+            });
         }
     }
 }
@@ -61,26 +77,41 @@ struct Runqueue {
 impl Decoder for Runqueue {
     fn sample(&mut self, role: usize, sample: &Sample, sink: &mut Sink) {
         if let Some(field) = role.checked_sub(1).and_then(|index| self.woken.get(index)) {
-            field.read(sample.raw).inspect(|tid| _ = self.waiting.entry(*tid as Pid).or_insert(sample.time));
+            field
+                .read(sample.raw)
+                .inspect(|tid| _ = self.waiting.entry(*tid as Pid).or_insert(sample.time));
             return;
         }
-        let Some((previous, leaving, next)) = self.switch.read(sample.raw) else { return };
+        let Some((previous, leaving, next)) = self.switch.read(sample.raw) else {
+            return;
+        };
         let cpu = self.cpus.entry(sample.cpu).or_default();
-        match cpu.running.filter(|(tid, _)| *tid == previous && previous != 0) {
+        match cpu
+            .running
+            .filter(|(tid, _)| *tid == previous && previous != 0)
+        {
             Some((_, start)) => {
                 let leaf = sink.tasks.leaf(sample.task, sample.cgroup, sample.cpu);
                 cpu.credit(leaf, sink);
                 if cpu.turns.len() == HISTORY {
                     cpu.turns.pop_front();
                 }
-                cpu.turns.push_back(Turn { start, end: sample.time, leaf });
+                cpu.turns.push_back(Turn {
+                    start,
+                    end: sample.time,
+                    leaf,
+                });
             }
             // Whoever waited while this CPU was idle did not wait for those before.
             None => {
                 cpu.turns.clear();
                 let first = (cpu.running.is_none() && previous != 0)
                     .then(|| sink.tasks.leaf(sample.task, sample.cgroup, sample.cpu));
-                cpu.turns.extend(first.map(|leaf| Turn { start: 0, end: sample.time, leaf }));
+                cpu.turns.extend(first.map(|leaf| Turn {
+                    start: 0,
+                    end: sample.time,
+                    leaf,
+                }));
             }
         }
         // A task can be woken while it still runs, which starts no wait.
@@ -93,7 +124,14 @@ impl Decoder for Runqueue {
     }
 
     fn unpair(&mut self) -> Option<usize> {
-        Some(self.waiting.drain().count() + self.cpus.drain().filter(|(_, cpu)| cpu.waited.is_some()).count())
+        Some(
+            self.waiting.drain().count()
+                + self
+                    .cpus
+                    .drain()
+                    .filter(|(_, cpu)| cpu.waited.is_some())
+                    .count(),
+        )
     }
 
     fn settle(&mut self, _time: u64, sink: &mut Sink) {
@@ -105,13 +143,23 @@ impl Decoder for Runqueue {
     }
 
     fn describe(&self, slot: Slot) -> Option<(Family, Labels)> {
-        Some((if slot == LATENCY { Family::RunqueueLatency } else { Family::RunqueueCaused }, Labels::default()))
+        Some((
+            if slot == LATENCY {
+                Family::RunqueueLatency
+            } else {
+                Family::RunqueueCaused
+            },
+            Labels::default(),
+        ))
     }
 }
 
 /// The formats are the switch's and then the wake-ups'.
 fn lane(formats: &[Format]) -> Result<Lane, Problem> {
-    let woken = formats[1..].iter().map(|format| field(format, "pid")).collect::<Result<_, _>>()?;
+    let woken = formats[1..]
+        .iter()
+        .map(|format| field(format, "pid"))
+        .collect::<Result<_, _>>()?;
     let style = Style {
         kind: SessionKind::Runqueue,
         mechanism: "tracepoint",
@@ -131,12 +179,22 @@ fn lane(formats: &[Format]) -> Result<Lane, Problem> {
 }
 
 pub fn plan(setup: &Setup) -> Result<Plan, Problem> {
-    let (probes, formats) = setup.tracepoints("sched", &["sched_switch", "sched_wakeup", "sched_wakeup_new"])?;
-    Ok(Plan { lane: lane(&formats)?, probes, rate: RATE, problems: Vec::new() })
+    let (probes, formats) = setup.tracepoints(
+        "sched",
+        &["sched_switch", "sched_wakeup", "sched_wakeup_new"],
+    )?;
+    Ok(Plan {
+        lane: lane(&formats)?,
+        probes,
+        rate: RATE,
+        problems: Vec::new(),
+    })
 }
 
 pub fn recorded(recorded: &Recorded) -> Option<Found> {
-    let wakeup = recorded.tracepoint("sched_wakeup").or_else(|| recorded.tracepoint("sched_waking"))?;
+    let wakeup = recorded
+        .tracepoint("sched_wakeup")
+        .or_else(|| recorded.tracepoint("sched_waking"))?;
     let (events, formats): (_, Vec<_>) = [recorded.tracepoint("sched_switch")?, wakeup]
         .into_iter()
         .chain(recorded.tracepoint("sched_wakeup_new"))

@@ -21,7 +21,11 @@ pub struct Switch([Field; 3]);
 
 impl Switch {
     pub fn new(format: &Format) -> Result<Self, Problem> {
-        Ok(Self([field(format, "prev_pid")?, field(format, "prev_state")?, field(format, "next_pid")?]))
+        Ok(Self([
+            field(format, "prev_pid")?,
+            field(format, "prev_state")?,
+            field(format, "next_pid")?,
+        ]))
     }
 
     /// The thread that leaves, why, and the one that comes.
@@ -33,6 +37,10 @@ impl Switch {
             1..0x10 => Leaving::Blocked,
             _ => Leaving::Done,
         };
-        Some((self.0[0].read(raw)? as Pid, leaving, self.0[2].read(raw)? as Pid))
+        Some((
+            self.0[0].read(raw)? as Pid,
+            leaving,
+            self.0[2].read(raw)? as Pid,
+        ))
     }
 }

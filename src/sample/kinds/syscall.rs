@@ -26,7 +26,9 @@ struct Syscalls {
 
 impl Decoder for Syscalls {
     fn sample(&mut self, role: usize, sample: &Sample, sink: &mut Sink) {
-        let Some((number, task)) = self.number[role % 2].read(sample.raw).zip(sample.task) else { return };
+        let Some((number, task)) = self.number[role % 2].read(sample.raw).zip(sample.task) else {
+            return;
+        };
         let number = number.min(INVALID.into()) as Slot;
         // Tasks of other pid namespaces are all task 0, and cannot be told apart.
         if !self.timed[number as usize] || self.own == Some(task.pid) || task.tid == 0 {
@@ -34,11 +36,16 @@ impl Decoder for Syscalls {
         }
         if role == 0 {
             self.inside.insert(task.tid, (number, sample.time));
-        } else if let Some((_, since)) = self.inside.remove(&task.tid).filter(|(entered, _)| *entered == number)
+        } else if let Some((_, since)) = self
+            .inside
+            .remove(&task.tid)
+            .filter(|(entered, _)| *entered == number)
             && let Some(leaf) = sink.owner(sample)
         {
             sink.tally.samples += 1;
-            sink.tally.histogram(leaf, number, Scale::Nanoseconds).record(sample.time.saturating_sub(since), 1);
+            sink.tally
+                .histogram(leaf, number, Scale::Nanoseconds)
+                .record(sample.time.saturating_sub(since), 1);
         }
     }
 
@@ -47,20 +54,42 @@ impl Decoder for Syscalls {
     }
 
     fn describe(&self, slot: Slot) -> Option<(Family, Labels)> {
-        let unnamed = if slot == INVALID { Function::UNKNOWN.to_owned() } else { format!("syscall_{slot}") };
-        Some((Family::SyscallLatency, Labels::new(&[("syscall", syscall_name(&self.arch, slot).unwrap_or(&unnamed))])))
+        let unnamed = if slot == INVALID {
+            Function::UNKNOWN.to_owned()
+        } else {
+            format!("syscall_{slot}")
+        };
+        Some((
+            Family::SyscallLatency,
+            Labels::new(&[(
+                "syscall",
+                syscall_name(&self.arch, slot).unwrap_or(&unnamed),
+            )]),
+        ))
     }
 }
 
 fn listed(settings: &Session, arch: &str) -> Option<Vec<u32>> {
-    settings.syscalls.as_ref().map(|calls| calls.iter().filter_map(|call| call.number(arch)).collect())
+    settings
+        .syscalls
+        .as_ref()
+        .map(|calls| calls.iter().filter_map(|call| call.number(arch)).collect())
 }
 
-fn lane(formats: &[Format], arch: &str, own: Option<Pid>, settings: &Session) -> Result<Lane, Problem> {
+fn lane(
+    formats: &[Format],
+    arch: &str,
+    own: Option<Pid>,
+    settings: &Session,
+) -> Result<Lane, Problem> {
     let listed = listed(settings, arch);
     let endless = ["exit", "exit_group"].map(|name| Syscall(name.into()).number(arch));
-    let timed =
-        |number| !endless.contains(&Some(number)) && listed.as_ref().is_none_or(|listed| listed.contains(&number));
+    let timed = |number| {
+        !endless.contains(&Some(number))
+            && listed
+                .as_ref()
+                .is_none_or(|listed| listed.contains(&number))
+    };
     let style = Style {
         kind: SessionKind::Syscall,
         mechanism: "tracepoint",
@@ -95,15 +124,28 @@ pub fn plan(setup: &Setup) -> Result<Plan, Problem> {
         }
         clauses.push(format!(
             "({})",
-            numbers.iter().map(|number| format!("id == {number}")).collect::<Vec<_>>().join(" || ")
+            numbers
+                .iter()
+                .map(|number| format!("id == {number}"))
+                .collect::<Vec<_>>()
+                .join(" || ")
         ));
     }
     // The filter knows threads by their ids in the initial namespace. The decoder leaves out those that it misses.
     if !host.privilege().pid_namespace {
-        clauses.extend(host.threads(own).iter().take(MAX_FILTERED_THREADS).map(|tid| format!("common_pid != {tid}")));
+        clauses.extend(
+            host.threads(own)
+                .iter()
+                .take(MAX_FILTERED_THREADS)
+                .map(|tid| format!("common_pid != {tid}")),
+        );
     }
-    let filter = CString::new(clauses.join(" && ")).ok().filter(|filter| !filter.is_empty());
-    probes.iter_mut().for_each(|probe| probe.filter = filter.clone());
+    let filter = CString::new(clauses.join(" && "))
+        .ok()
+        .filter(|filter| !filter.is_empty());
+    probes
+        .iter_mut()
+        .for_each(|probe| probe.filter = filter.clone());
     Ok(Plan {
         lane: lane(&formats, host.machine.arch, Some(own), setup.settings)?,
         probes,
@@ -113,8 +155,22 @@ pub fn plan(setup: &Setup) -> Result<Plan, Problem> {
 }
 
 pub fn recorded(recorded: &Recorded) -> Option<Found> {
-    let (events, formats): (_, Vec<_>) =
-        [recorded.tracepoint("sys_enter")?, recorded.tracepoint("sys_exit")?].into_iter().unzip();
+    let (events, formats): (_, Vec<_>) = [
+        recorded.tracepoint("sys_enter")?,
+        recorded.tracepoint("sys_exit")?,
+    ]
+    .into_iter()
+    .unzip();
     let arch = recorded.metadata.arch.as_deref().unwrap_or_default();
-    Some(("syscall".into(), lane(&formats, arch, None, &(recorded.settings)(SessionKind::Syscall)).ok()?, events))
+    Some((
+        "syscall".into(),
+        lane(
+            &formats,
+            arch,
+            None,
+            &(recorded.settings)(SessionKind::Syscall),
+        )
+        .ok()?,
+        events,
+    ))
 }

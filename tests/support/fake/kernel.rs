@@ -18,8 +18,11 @@ use crate::support::records::{Fields, bytes, pair};
 pub const NANOSECONDS_A_TICK: u64 = 40;
 
 pub fn now() -> u64 {
-    std::time::Duration::try_from(rustix::time::clock_gettime(rustix::time::ClockId::Monotonic)).unwrap().as_nanos()
-        as u64
+    std::time::Duration::try_from(rustix::time::clock_gettime(
+        rustix::time::ClockId::Monotonic,
+    ))
+    .unwrap()
+    .as_nanos() as u64
 }
 
 /// The memory behind a descriptor.
@@ -31,7 +34,10 @@ struct Memory {
 
 impl Memory {
     fn new(file: File) -> Self {
-        Self { file, ring: Mutex::default() }
+        Self {
+            file,
+            ring: Mutex::default(),
+        }
     }
 
     fn get(&self, offset: usize) -> u64 {
@@ -41,34 +47,56 @@ impl Memory {
     }
 
     fn set(&self, offset: usize, value: u64) {
-        self.file.write_all_at(&value.to_le_bytes(), offset as u64).unwrap();
+        self.file
+            .write_all_at(&value.to_le_bytes(), offset as u64)
+            .unwrap();
     }
 
     fn write_around(&self, start: u64, size: u64, position: u64, data: &[u8]) {
         let (first, second) = data.split_at(data.len().min((size - position % size) as usize));
-        self.file.write_all_at(first, start + position % size).unwrap();
+        self.file
+            .write_all_at(first, start + position % size)
+            .unwrap();
         self.file.write_all_at(second, start).unwrap();
     }
 
     /// The size with which the agent mapped the ring, or 0 if it has not.
     fn mapped_size(&self, page: u64) -> u64 {
-        let (maps, inode) =
-            (std::fs::read_to_string("/proc/self/maps").unwrap(), self.file.metadata().unwrap().ino().to_string());
+        let (maps, inode) = (
+            std::fs::read_to_string("/proc/self/maps").unwrap(),
+            self.file.metadata().unwrap().ino().to_string(),
+        );
         let fields = maps
             .lines()
             .filter(|line| line.contains("memfd:event"))
             .map(|line| line.split(' ').collect::<Vec<_>>())
             .find(|fields| fields[4] == inode && fields[2] == "00000000");
         let hex = |digits| u64::from_str_radix(digits, 16).unwrap();
-        let whole =
-            fields.and_then(|fields| fields[0].split_once('-')).map_or(page, |(start, end)| hex(end) - hex(start));
-        Some(self.get(offset_of!(Page, aux_offset))).filter(|offset| *offset > 0).unwrap_or(whole) - page
+        let whole = fields
+            .and_then(|fields| fields[0].split_once('-'))
+            .map_or(page, |(start, end)| hex(end) - hex(start));
+        Some(self.get(offset_of!(Page, aux_offset)))
+            .filter(|offset| *offset > 0)
+            .unwrap_or(whole)
+            - page
     }
 
     fn append(&self, record: &[u8], report: impl Fn(u64) -> Vec<u8>) {
         let (mut ring, page) = (self.ring.lock(), rustix::param::page_size() as u64);
-        ring.0 = if ring.0 == 0 { self.mapped_size(page) } else { ring.0 };
-        let data = [&if ring.1 > 0 { report(ring.1) } else { Vec::new() }, record].concat();
+        ring.0 = if ring.0 == 0 {
+            self.mapped_size(page)
+        } else {
+            ring.0
+        };
+        let data = [
+            &if ring.1 > 0 {
+                report(ring.1)
+            } else {
+                Vec::new()
+            },
+            record,
+        ]
+        .concat();
         let head = self.get(offset_of!(Page, data_head));
         if head + data.len() as u64 - self.get(offset_of!(Page, data_tail)) >= ring.0 {
             ring.1 += 1;
@@ -104,28 +132,52 @@ pub struct FakeEvent {
 impl FakeEvent {
     fn memory(&self) -> &Memory {
         self.memory.get_or_init(|| {
-            let memory =
-                Memory::new(rustix::fs::memfd_create("event", rustix::fs::MemfdFlags::CLOEXEC).unwrap().into());
+            let memory = Memory::new(
+                rustix::fs::memfd_create("event", rustix::fs::MemfdFlags::CLOEXEC)
+                    .unwrap()
+                    .into(),
+            );
             memory.file.set_len(64 << 20).unwrap();
             memory.set(offset_of!(Page, __bindgen_anon_1), 1 << 4);
-            memory.set(offset_of!(Page, pmc_width), pair(21 << 16, (NANOSECONDS_A_TICK << 21) as u32));
+            memory.set(
+                offset_of!(Page, pmc_width),
+                pair(21 << 16, (NANOSECONDS_A_TICK << 21) as u32),
+            );
             memory
         })
     }
 
     pub fn is_enabled(&self) -> bool {
-        self.leader.as_deref().unwrap_or(self).state.lock().enabled_since.is_some()
+        self.leader
+            .as_deref()
+            .unwrap_or(self)
+            .state
+            .lock()
+            .enabled_since
+            .is_some()
     }
 
     /// The fields that the kernel would give a record of this event now.
     pub fn fields(&self) -> Fields {
-        Fields { id: self.id, cpu: self.cpu.unwrap_or(0), time: now(), ..Fields::default() }
+        Fields {
+            id: self.id,
+            cpu: self.cpu.unwrap_or(0),
+            time: now(),
+            ..Fields::default()
+        }
     }
 
     pub fn write(&self, record: &[u8]) {
         let output = self.state.lock().output.clone();
-        let lost = |count| self.fields().other(&self.attr, PERF_RECORD_LOST, 0, &bytes(&[self.id, count]));
-        output.as_deref().unwrap_or(self).memory().append(record, lost);
+        let lost = |count| {
+            self.fields()
+                .other(&self.attr, PERF_RECORD_LOST, 0, &bytes(&[self.id, count]))
+        };
+        output
+            .as_deref()
+            .unwrap_or(self)
+            .memory()
+            .append(record, lost);
     }
 
     /// What `read()` gives. A hardware event counts at the machine's rate, if its group fits.
@@ -136,19 +188,37 @@ impl FakeEvent {
             return vec![0, enabled];
         }
         let group = || [&self.attr].into_iter().chain(&state.members);
-        let running =
-            if group().filter(|attr| attr.is_hardware()).count() <= self.machine.counters { enabled } else { 0 };
-        let count = |attr: &Attr| {
-            if is_switch(attr) { state.switches } else { (running as f64 * (self.machine.rate)(attr)) as u64 }
+        let running = if group().filter(|attr| attr.is_hardware()).count() <= self.machine.counters
+        {
+            enabled
+        } else {
+            0
         };
-        [group().count() as u64, enabled, running].into_iter().chain(group().map(count)).collect()
+        let count = |attr: &Attr| {
+            if is_switch(attr) {
+                state.switches
+            } else {
+                (running as f64 * (self.machine.rate)(attr)) as u64
+            }
+        };
+        [group().count() as u64, enabled, running]
+            .into_iter()
+            .chain(group().map(count))
+            .collect()
     }
 
     /// Reports that a cgroup has left the CPU, if this is an event that samples that.
     pub fn switch_from(&self, cgroup: u64) {
         if is_switch(&self.attr) && self.is_enabled() {
             self.state.lock().switches += 1;
-            self.write(&Fields { cgroup, read: self.reading(), ..self.fields() }.sample(&self.attr));
+            self.write(
+                &Fields {
+                    cgroup,
+                    read: self.reading(),
+                    ..self.fields()
+                }
+                .sample(&self.attr),
+            );
         }
     }
 
@@ -157,10 +227,15 @@ impl FakeEvent {
         let (memory, (size, flags)) = (self.memory(), std::mem::take(&mut state.traced));
         let head = memory.get(offset_of!(Page, aux_head));
         memory.set(offset_of!(Page, aux_head), head + size);
-        memory
-            .append(&self.fields().other(&self.attr, PERF_RECORD_AUX, 0, &bytes(&[head, size, flags.into()])), |_| {
-                Vec::new()
-            });
+        memory.append(
+            &self.fields().other(
+                &self.attr,
+                PERF_RECORD_AUX,
+                0,
+                &bytes(&[head, size, flags.into()]),
+            ),
+            |_| Vec::new(),
+        );
     }
 
     /// Writes SPE data, and says whether the event was running. What has no room truncates the stream and stops the event.
@@ -177,7 +252,11 @@ impl FakeEvent {
         ]
         .map(|offset| memory.get(offset));
         let len = (data.len() as u64).min(size - (head + state.traced.0 - tail));
-        flags |= if len < data.len() as u64 { PERF_AUX_FLAG_TRUNCATED } else { 0 };
+        flags |= if len < data.len() as u64 {
+            PERF_AUX_FLAG_TRUNCATED
+        } else {
+            0
+        };
         memory.write_around(start, size, head + state.traced.0, &data[..len as usize]);
         state.traced = (state.traced.0 + len, state.traced.1 | flags);
         if flags & PERF_AUX_FLAG_TRUNCATED != 0 {
@@ -194,7 +273,8 @@ impl FakeEvent {
     /// Whether the agent has taken all the AUX data.
     pub fn is_drained(&self) -> bool {
         self.state.lock().traced.0 == 0
-            && self.memory().get(offset_of!(Page, aux_head)) == self.memory().get(offset_of!(Page, aux_tail))
+            && self.memory().get(offset_of!(Page, aux_head))
+                == self.memory().get(offset_of!(Page, aux_tail))
     }
 }
 
@@ -214,7 +294,10 @@ impl Event for Descriptor {
     }
 
     fn read(&self, words: &mut [u64]) -> io::Result<usize> {
-        assert!(!self.0.machine.panics.load(Ordering::Relaxed), "the test asked for this panic");
+        assert!(
+            !self.0.machine.panics.load(Ordering::Relaxed),
+            "the test asked for this panic"
+        );
         let reading = self.0.reading();
         words[..reading.len()].copy_from_slice(&reading);
         Ok(reading.len())
@@ -225,12 +308,19 @@ impl Event for Descriptor {
         match control {
             Control::Enable if !event.is_enabled() => {
                 if let Some((pid, tid)) = event.machine.running.lock().filter(|_| traces) {
-                    event.write(&Fields { pid, tid, ..event.fields() }.other(
-                        &event.attr,
-                        PERF_RECORD_ITRACE_START,
-                        0,
-                        &bytes(&[pair(pid, tid)]),
-                    ));
+                    event.write(
+                        &Fields {
+                            pid,
+                            tid,
+                            ..event.fields()
+                        }
+                        .other(
+                            &event.attr,
+                            PERF_RECORD_ITRACE_START,
+                            0,
+                            &bytes(&[pair(pid, tid)]),
+                        ),
+                    );
                 }
                 event.state.lock().enabled_since = Some(now());
             }
@@ -243,7 +333,9 @@ impl Event for Descriptor {
             }
             Control::Output(ring) => {
                 let owns = |other: &Arc<FakeEvent>| {
-                    other.memory.get().is_some_and(|memory| format!("{:?}", memory.file.as_fd()) == format!("{ring:?}"))
+                    other.memory.get().is_some_and(|memory| {
+                        format!("{:?}", memory.file.as_fd()) == format!("{ring:?}")
+                    })
                 };
                 event.state.lock().output = event.machine.events(|_| true).into_iter().find(owns);
             }
@@ -303,14 +395,22 @@ impl Machine {
     pub fn events(&self, test: impl Fn(&FakeEvent) -> bool) -> Vec<Arc<FakeEvent>> {
         let mut open = self.open.lock();
         open.retain(|event| event.strong_count() > 0);
-        open.iter().filter_map(Weak::upgrade).filter(|event| test(event)).collect()
+        open.iter()
+            .filter_map(Weak::upgrade)
+            .filter(|event| test(event))
+            .collect()
     }
 }
 
 pub struct FakeKernel(pub Arc<Machine>);
 
 impl Kernel for FakeKernel {
-    fn open(&self, attr: &Attr, target: Target, leader: Option<&dyn Event>) -> io::Result<Box<dyn Event>> {
+    fn open(
+        &self,
+        attr: &Attr,
+        target: Target,
+        leader: Option<&dyn Event>,
+    ) -> io::Result<Box<dyn Event>> {
         let machine = self.0.clone();
         if let Some(errno) = (*machine.refuse.lock())(attr) {
             return Err(io::Error::from_raw_os_error(errno));
@@ -319,10 +419,22 @@ impl Kernel for FakeKernel {
             Target::Cpu(cpu) | Target::Cgroup(_, cpu) => Some(cpu.0),
             Target::Thread(_, cpu) => cpu.map(|cpu| cpu.0),
         };
-        let leader = leader.and_then(|leader| machine.events(|event| event.id == leader.id().unwrap()).pop());
-        leader.iter().for_each(|leader| leader.state.lock().members.push(*attr));
-        machine.opened.lock().push((*attr, cpu, leader.as_ref().map(|leader| leader.attr)));
-        let state = Mutex::new(State { enabled_since: (!attr.has(Flag::Disabled)).then(now), ..State::default() });
+        let leader = leader.and_then(|leader| {
+            machine
+                .events(|event| event.id == leader.id().unwrap())
+                .pop()
+        });
+        leader
+            .iter()
+            .for_each(|leader| leader.state.lock().members.push(*attr));
+        machine
+            .opened
+            .lock()
+            .push((*attr, cpu, leader.as_ref().map(|leader| leader.attr)));
+        let state = Mutex::new(State {
+            enabled_since: (!attr.has(Flag::Disabled)).then(now),
+            ..State::default()
+        });
         let event = Arc::new(FakeEvent {
             attr: *attr,
             cpu,

@@ -17,8 +17,7 @@ use super::{Endpoint, write};
 /// Where made-up processes map their program.
 pub const BASE: u64 = 0x5555_0000_0000;
 pub const SPE: u32 = 9;
-pub const INTEL_CORE: &str =
-    "event=config:0-7 umask=config:8-15 edge=config:18 inv=config:23 cmask=config:24-31 ldlat=config1:0-15";
+pub const INTEL_CORE: &str = "event=config:0-7 umask=config:8-15 edge=config:18 inv=config:23 cmask=config:24-31 ldlat=config1:0-15";
 
 pub struct Tree(tempfile::TempDir);
 
@@ -30,7 +29,10 @@ impl Tree {
             .file("cgroup/cgroup.procs", "");
         tree.file(
             "proc/self/mountinfo",
-            &format!("1 0 0:1 / {} rw - cgroup2 none rw\n", tree.path("cgroup").display()),
+            &format!(
+                "1 0 0:1 / {} rw - cgroup2 none rw\n",
+                tree.path("cgroup").display()
+            ),
         );
         tree.file(
             "proc/kallsyms",
@@ -42,14 +44,20 @@ impl Tree {
     pub fn x86(online: &str, vendor: &str, family: u32, model: u32) -> Self {
         Self::new(
             online,
-            &format!("vendor_id\t: {vendor}\ncpu family\t: {family}\nmodel\t\t: {model}\nmodel name\t: Made up\n"),
+            &format!(
+                "vendor_id\t: {vendor}\ncpu family\t: {family}\nmodel\t\t: {model}\nmodel name\t: Made up\n"
+            ),
         )
     }
 
     /// A core PMU that counts all the common events.
     pub fn arm(cpus: u32, midr: u64) -> Self {
-        let (online, events) =
-            (format!("0-{}", cpus - 1), (1..0x40).map(|code| format!("e{code}=event={code:#x} ")).collect::<String>());
+        let (online, events) = (
+            format!("0-{}", cpus - 1),
+            (1..0x40)
+                .map(|code| format!("e{code}=event={code:#x} "))
+                .collect::<String>(),
+        );
         let tree = Self::new(&online, "processor\t: 0\n");
         (0..cpus).for_each(|cpu| {
             _ = tree.file(
@@ -57,7 +65,13 @@ impl Tree {
                 &format!("{midr:#018x}"),
             )
         });
-        tree.pmu("armv8_pmuv3_0", 8, &format!("cpus={online}"), "event=config:0-15", &events);
+        tree.pmu(
+            "armv8_pmuv3_0",
+            8,
+            &format!("cpus={online}"),
+            "event=config:0-15",
+            &events,
+        );
         tree
     }
 
@@ -84,9 +98,19 @@ impl Tree {
 
     /// Each list is of `name=text`, split by spaces.
     pub fn pmu(&self, name: &str, kind: u32, files: &str, formats: &str, events: &str) -> &Self {
-        for (folder, list) in [("", &*format!("type={kind} {files}")), ("format/", formats), ("events/", events)] {
-            for (file, text) in list.split_whitespace().filter_map(|pair| pair.split_once('=')) {
-                self.file(&format!("sys/bus/event_source/devices/{name}/{folder}{file}"), text);
+        for (folder, list) in [
+            ("", &*format!("type={kind} {files}")),
+            ("format/", formats),
+            ("events/", events),
+        ] {
+            for (file, text) in list
+                .split_whitespace()
+                .filter_map(|pair| pair.split_once('='))
+            {
+                self.file(
+                    &format!("sys/bus/event_source/devices/{name}/{folder}{file}"),
+                    text,
+                );
             }
         }
         self
@@ -109,7 +133,10 @@ impl Tree {
             .file(&format!("proc/{tid}/cgroup"), &format!("0::{cgroup}\n"));
         self.file(
             &format!("proc/{pid}/maps"),
-            &format!("{BASE:x}-{:x} r-xp 00000000 08:01 {inode} {program}\n", BASE + (1 << 30)),
+            &format!(
+                "{BASE:x}-{:x} r-xp 00000000 08:01 {inode} {program}\n",
+                BASE + (1 << 30)
+            ),
         )
     }
 
@@ -119,24 +146,46 @@ impl Tree {
 
     /// Runs the agent in this process, until the result is dropped.
     pub fn agent(&self, machine: &Arc<Machine>, config: &str) -> FakeAgent {
-        let (listener, (commands, receiver)) =
-            (bind(&"127.0.0.1:0".parse().unwrap()).unwrap(), mpsc::unbounded_channel());
+        let (listener, (commands, receiver)) = (
+            bind(&"127.0.0.1:0".parse().unwrap()).unwrap(),
+            mpsc::unbounded_channel(),
+        );
         let endpoint = Endpoint::new(format!("http://{}", listener.local_addr().unwrap()));
-        let config = format!("kubernetes: {{log_links: {}}}\n{config}", self.path("links").display());
-        let files = Files { config: Some(write(self.path("config.yaml"), config).into()), web_config: None };
+        let config = format!(
+            "kubernetes: {{log_links: {}}}\n{config}",
+            self.path("links").display()
+        );
+        let files = Files {
+            config: Some(write(self.path("config.yaml"), config).into()),
+            web_config: None,
+        };
         let (node, cgroups) = Node::new(self.host(), Arc::new(FakeKernel(machine.clone())));
         let directory = node.directory.clone();
         let run = async move {
             let settings = files.load().unwrap();
-            let supply = Supply::Live(Box::new(Collectors::start(node, cgroups, &settings.config).unwrap()));
-            Agent::run(supply, (files, settings), "fake".into(), listener, receiver).await.unwrap();
+            let supply = Supply::Live(Box::new(
+                Collectors::start(node, cgroups, &settings.config).unwrap(),
+            ));
+            Agent::run(supply, (files, settings), "fake".into(), listener, receiver)
+                .await
+                .unwrap();
         };
         let thread = std::thread::Builder::new().name("agent".into());
         thread
-            .spawn(|| tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(run))
+            .spawn(|| {
+                tokio::runtime::Builder::new_current_thread()
+                    .enable_all()
+                    .build()
+                    .unwrap()
+                    .block_on(run)
+            })
             .unwrap();
         endpoint.wait_for("/readyz");
-        FakeAgent { endpoint, directory, _commands: commands }
+        FakeAgent {
+            endpoint,
+            directory,
+            _commands: commands,
+        }
     }
 }
 
