@@ -15,6 +15,7 @@ mod memory_replay;
 mod page;
 mod presets;
 mod push;
+mod release;
 mod replay;
 mod sampling;
 mod serving;
