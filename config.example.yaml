@@ -52,6 +52,7 @@ sessions:
 #   endpoint: http://127.0.0.1:4318
 #   protocol: http/protobuf # or grpc
 #   interval: 15s
+#   max_request_size: 1MB # a larger push is split
 #   headers:
 #     authorization: Bearer ${OTLP_TOKEN}
 

@@ -6,10 +6,14 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer, de};
 
-use super::Span;
 use super::value::{choice, section, text_settings};
+use super::{Bytes, Span};
+
+const DEFAULT_REQUEST_SIZE: Bytes = Bytes(1_000_000);
+/// Room for the resource's attributes and a few points.
+const MIN_REQUEST_SIZE: Bytes = Bytes(4_000);
 
 choice!(Protocol { Http = "http/protobuf", Grpc = "grpc" });
 choice!(HistogramStyle { Explicit = "explicit", Exponential = "exponential" });
@@ -18,7 +22,7 @@ choice!(Temporality { Cumulative = "cumulative", Delta = "delta" });
 choice!(AttributeNames { Prometheus = "prometheus", Semconv = "semconv" });
 
 /// Off unless an endpoint is set here or by `OTEL_EXPORTER_OTLP_*`.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Otlp {
     /// A base URL: over HTTP, `/v1/metrics` is appended.
@@ -27,6 +31,9 @@ pub struct Otlp {
     pub interval: Option<Span>,
     /// The limit for one request.
     pub timeout: Option<Span>,
+    /// The size of one request before compression, at least 4KB. A larger push is split.
+    #[serde(deserialize_with = "request_size")]
+    pub max_request_size: Bytes,
     pub histograms: Option<HistogramStyle>,
     pub compression: Option<Compression>,
     pub temporality: Option<Temporality>,
@@ -43,6 +50,35 @@ pub struct Otlp {
     /// Set if `endpoint` is the whole URL already.
     #[serde(skip)]
     pub whole_url: bool,
+}
+
+impl Default for Otlp {
+    fn default() -> Self {
+        Self {
+            endpoint: None,
+            protocol: None,
+            interval: None,
+            timeout: None,
+            max_request_size: DEFAULT_REQUEST_SIZE,
+            histograms: None,
+            compression: None,
+            temporality: None,
+            attribute_names: None,
+            headers: BTreeMap::new(),
+            header_files: BTreeMap::new(),
+            tls: ClientTls::default(),
+            whole_url: false,
+        }
+    }
+}
+
+fn request_size<'de, D: Deserializer<'de>>(yaml: D) -> Result<Bytes, D::Error> {
+    let size = Option::<Bytes>::deserialize(yaml)?;
+    match size {
+        None => Ok(DEFAULT_REQUEST_SIZE),
+        Some(size) if size.0 >= MIN_REQUEST_SIZE.0 => Ok(size),
+        Some(_) => Err(de::Error::custom("must be at least 4KB, such as 1MB")),
+    }
 }
 
 /// PEM files, which are read again when they change.
@@ -279,6 +315,15 @@ mod tests {
             resolved("endpoint: http://c", &[("OTEL_SDK_DISABLED", "TRUE")]),
             Ok(None)
         );
+    }
+
+    #[test]
+    fn a_request_is_1_mb_by_default_and_at_least_4_kb() {
+        let size = |yaml| crate::config::parse_yaml::<Otlp>(yaml).map(|otlp| otlp.max_request_size);
+        assert_eq!(size(""), Ok(Bytes(1_000_000)));
+        assert_eq!(size("max_request_size: 4KiB"), Ok(Bytes(4096)));
+        let error = size("\nmax_request_size: 100").unwrap_err();
+        assert!(error.contains("4KB") && error.contains("line 2"), "{error}");
     }
 
     #[test]
