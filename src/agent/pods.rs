@@ -1,25 +1,34 @@
 //! Lists and watches this node's pods on the API server. It asks for their metadata only, never their specs.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use bytes::Bytes;
+use reqwest::{Response, Url};
 use serde::Deserialize;
 
-use super::board::Board;
-use super::transport::{Credentials, root_cause};
+use super::credentials::{Credentials, root_cause};
+use super::service::ServiceStatus;
+use super::settings::{ActiveSettings, SettingsWatch};
 use crate::config::Kubernetes;
 use crate::identity::{Directory, Pairs, PodMetadata};
 use crate::model::{Map, Problem, State};
 
-const WATCH_SECONDS: u64 = 300;
+/// The server ends a watch after this time.
+const WATCH_TIME: Duration = Duration::from_secs(300);
+const REQUEST_TIMEOUT: Duration = WATCH_TIME.saturating_add(Duration::from_secs(30));
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const FIRST_BACKOFF: Duration = Duration::from_secs(1);
+const MAX_BACKOFF: Duration = Duration::from_secs(60);
 const MAX_BYTES: usize = 64 << 20;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Object {
     metadata: PodMetadata,
-    /// Those of a list.
+    /// Only a list has these.
     items: Option<Vec<Object>>,
 }
 
@@ -29,167 +38,194 @@ struct Event {
     object: Object,
 }
 
-pub struct Pods {
-    pub settings: Kubernetes,
-    pub node: String,
-    pub directory: Arc<Directory>,
-    pub board: Arc<Board>,
+/// The labels of pods, by the uid in their cgroups' names.
+type PodLabels = Map<String, Pairs>;
+
+/// Keeps the directory's pods current, and starts again when a reload changes how.
+pub async fn follow(mut settings: SettingsWatch, directory: Arc<Directory>, status: ServiceStatus) {
+    loop {
+        let active = settings.borrow().clone();
+        let watcher = PodWatcher {
+            settings: &active.config.kubernetes,
+            node: &active.node,
+            directory: &directory,
+            status: &status,
+        };
+        let differs = |new: &Arc<ActiveSettings>| {
+            new.config.kubernetes != active.config.kubernetes || new.node != active.node
+        };
+        tokio::select! {
+            never = watcher.run() => match never {},
+            reloaded = settings.wait_for(differs) => {
+                if reloaded.is_err() {
+                    return;
+                }
+            }
+        }
+        status.clear_state();
+    }
 }
 
-impl Pods {
-    fn url(&self) -> Result<reqwest::Url> {
-        let base = match &self.settings.api_server {
-            Some(endpoint) => endpoint.0.clone(),
-            None => {
-                let variable = |name| {
-                    std::env::var(name).with_context(|| {
-                        format!("{name} is not set, and nor is kubernetes.api_server")
-                    })
-                };
-                let (host, port) = (
-                    variable("KUBERNETES_SERVICE_HOST")?,
-                    variable("KUBERNETES_SERVICE_PORT")?,
-                );
-                if host.contains(':') {
-                    format!("https://[{host}]:{port}")
-                } else {
-                    format!("https://{host}:{port}")
+struct PodWatcher<'a> {
+    settings: &'a Kubernetes,
+    node: &'a str,
+    directory: &'a Directory,
+    status: &'a ServiceStatus,
+}
+
+/// The API server's address, as the kubelet tells it to every pod.
+fn in_cluster_server() -> Result<Url> {
+    let variable = |name| {
+        std::env::var(name)
+            .with_context(|| format!("{name} is not set, and nor is kubernetes.api_server"))
+    };
+    let host = variable("KUBERNETES_SERVICE_HOST")?;
+    let port = variable("KUBERNETES_SERVICE_PORT")?;
+    let url = if host.contains(':') {
+        format!("https://[{host}]:{port}")
+    } else {
+        format!("https://{host}:{port}")
+    };
+    Ok(url.parse()?)
+}
+
+async fn next_chunk(response: &mut Response) -> Result<Option<Bytes>> {
+    let chunk = response.chunk().await;
+    Ok(chunk.map_err(reqwest::Error::without_url)?)
+}
+
+impl PodWatcher<'_> {
+    async fn run(&self) -> Infallible {
+        if !self.settings.api {
+            self.directory.forget_pods();
+            return std::future::pending().await;
+        }
+        let mut backoff = FIRST_BACKOFF;
+        loop {
+            match self.list_and_watch().await {
+                Ok(()) => backoff = FIRST_BACKOFF,
+                Err(error) => {
+                    self.set_state(Some(Problem::new(
+                        State::Failed,
+                        format!("{error:#}"),
+                        "let the service account list and watch pods, or set kubernetes.api to false",
+                    )));
+                    backoff = (2 * backoff).min(MAX_BACKOFF);
                 }
-                .parse()?
             }
-        };
-        Ok(base.join("api/v1/pods")?)
+            // The jitter keeps a fleet's agents out of step.
+            tokio::time::sleep(backoff.mul_f64(0.5 + fastrand::f64())).await;
+        }
+    }
+
+    fn set_state(&self, problem: Option<Problem>) {
+        let detail = "workloads and pod labels from the API server";
+        self.status.set_state(detail.into(), problem);
+    }
+
+    fn read_credential(&self, name: &str) -> Result<String> {
+        let path = self.settings.credentials.join(name);
+        std::fs::read_to_string(&path).with_context(|| path.display().to_string())
     }
 
     /// The token is read for each request, since the kubelet rotates it.
-    async fn get(&self, kind: &str, query: &[(&str, &str)]) -> Result<reqwest::Response> {
-        let mut url = self.url()?;
+    async fn get(&self, kind: &str, query: &[(&str, &str)]) -> Result<Response> {
+        let server = match &self.settings.api_server {
+            Some(endpoint) => endpoint.0.clone(),
+            None => in_cluster_server()?,
+        };
+        let mut url = server.join("api/v1/pods")?;
         url.query_pairs_mut()
             .append_pair("fieldSelector", &format!("spec.nodeName={}", self.node))
             .extend_pairs(query);
-        let file = |name| {
-            std::fs::read_to_string(self.settings.credentials.join(name))
-                .with_context(|| self.settings.credentials.join(name).display().to_string())
-        };
-        let credentials = Credentials::trusting(
-            (url.scheme() == "https")
-                .then(|| file("ca.crt"))
-                .transpose()?
-                .map(String::into_bytes),
-        );
+        let mut credentials = Credentials::default();
+        if url.scheme() == "https" {
+            credentials.authority = Some(self.read_credential("ca.crt")?.into_bytes());
+        }
         let client = credentials
             .http_client(&url)?
             .no_proxy()
-            .connect_timeout(Duration::from_secs(10))
-            .timeout(Duration::from_secs(WATCH_SECONDS + 30))
+            .connect_timeout(CONNECT_TIMEOUT)
+            .timeout(REQUEST_TIMEOUT)
             .build()?;
-        let request = client.get(url).bearer_auth(file("token")?.trim()).header(
-            "accept",
-            format!("application/json;as={kind};g=meta.k8s.io;v=v1"),
-        );
-        let response = request
+        let accept = format!("application/json;as={kind};g=meta.k8s.io;v=v1");
+        let response = client
+            .get(url)
+            .bearer_auth(self.read_credential("token")?.trim())
+            .header("accept", accept)
             .send()
             .await
             .map_err(|error| anyhow::Error::msg(root_cause(&error.without_url())))?;
-        ensure!(
-            response.status().is_success(),
-            "the API server answered {}",
-            response.status()
-        );
+        let status = response.status();
+        ensure!(status.is_success(), "the API server answered {status}");
         Ok(response)
     }
 
-    fn note(&self, problem: Option<Problem>) {
-        self.board.notes.lock().set_service(
-            "kubernetes",
-            "workloads and pod labels from the API server".into(),
-            problem,
-        );
+    fn insert(&self, pods: &mut PodLabels, pod: &PodMetadata) {
+        let labels = pod.labels(&self.settings.pod_labels);
+        pods.insert(pod.cgroup_uid().to_owned(), labels);
+    }
+
+    async fn list(&self) -> Result<Object> {
+        // Version 0 lets the server answer from its cache, which a fleet's worth of agents needs.
+        let query = [("resourceVersion", "0")];
+        let mut response = self.get("PartialObjectMetadataList", &query).await?;
+        let mut body = Vec::new();
+        while let Some(chunk) = next_chunk(&mut response).await? {
+            ensure!(
+                body.len() < MAX_BYTES,
+                "the list of pods is larger than 64 MiB"
+            );
+            body.extend_from_slice(&chunk);
+        }
+        Ok(serde_json::from_slice(&body)?)
     }
 
     /// One list, and one watch until the server ends it.
-    async fn follow(&self) -> Result<()> {
-        let entry = |pod: &PodMetadata| {
-            (
-                pod.cgroup_uid().to_owned(),
-                pod.labels(&self.settings.pod_labels),
-            )
-        };
-        // Version 0 lets the server answer from its cache, which a fleet's worth of agents needs.
-        let (mut response, mut bytes) = (
-            self.get("PartialObjectMetadataList", &[("resourceVersion", "0")])
-                .await?,
-            Vec::new(),
-        );
-        while let Some(chunk) = response
-            .chunk()
-            .await
-            .map_err(reqwest::Error::without_url)?
-        {
-            ensure!(
-                bytes.len() < MAX_BYTES,
-                "the list of pods is larger than 64 MiB"
-            );
-            bytes.extend(chunk);
+    async fn list_and_watch(&self) -> Result<()> {
+        let list = self.list().await?;
+        let mut pods = PodLabels::default();
+        for pod in list.items.into_iter().flatten() {
+            self.insert(&mut pods, &pod.metadata);
         }
-        let list: Object = serde_json::from_slice(&std::mem::take(&mut bytes))?;
-        let mut pods: Map<String, Pairs> = list
-            .items
-            .into_iter()
-            .flatten()
-            .map(|pod| entry(&pod.metadata))
-            .collect();
         self.directory.set_pods(&pods);
+
         let query = [
             ("watch", "1"),
             ("resourceVersion", &list.metadata.resource_version),
-            ("timeoutSeconds", &WATCH_SECONDS.to_string()),
+            ("timeoutSeconds", &WATCH_TIME.as_secs().to_string()),
         ];
         let mut response = self.get("PartialObjectMetadata", &query).await?;
-        self.note(None);
-        while let Some(chunk) = response
-            .chunk()
-            .await
-            .map_err(reqwest::Error::without_url)?
-        {
-            ensure!(bytes.len() < MAX_BYTES, "a pod is larger than 64 MiB");
-            bytes.extend(&chunk);
-            let whole = chunk
-                .iter()
-                .rposition(|byte| *byte == b'\n')
-                .map_or(0, |end| bytes.len() - chunk.len() + end + 1);
-            for event in serde_json::Deserializer::from_slice(bytes.drain(..whole).as_slice())
-                .into_iter::<Event>()
-            {
-                let Event { r#type, object } = event?;
-                match r#type.as_str() {
-                    "ADDED" | "MODIFIED" => pods.extend([entry(&object.metadata)]),
-                    "DELETED" => _ = pods.remove(object.metadata.cgroup_uid()),
-                    "BOOKMARK" => {}
-                    _ => bail!("the API server ended the watch with an error"),
-                }
-            }
+        self.set_state(None);
+        // Each event is a line, which may come in several chunks.
+        let mut unparsed = Vec::new();
+        while let Some(chunk) = next_chunk(&mut response).await? {
+            ensure!(unparsed.len() < MAX_BYTES, "a pod is larger than 64 MiB");
+            let chunk_start = unparsed.len();
+            unparsed.extend_from_slice(&chunk);
+            let Some(last_newline) = chunk.iter().rposition(|byte| *byte == b'\n') else {
+                continue;
+            };
+            let whole_lines = ..=chunk_start + last_newline;
+            self.apply_events(&mut pods, &unparsed[whole_lines])?;
+            unparsed.drain(whole_lines);
             self.directory.set_pods(&pods);
         }
         Ok(())
     }
 
-    pub async fn run(self) {
-        let mut rest = Duration::from_secs(1);
-        loop {
-            rest = match self.follow().await {
-                Ok(()) => Duration::from_secs(1),
-                Err(error) => {
-                    let remedy = "let the service account list and watch pods, or set kubernetes.api to false";
-                    self.note(Some(Problem::new(
-                        State::Failed,
-                        format!("{error:#}"),
-                        remedy,
-                    )));
-                    (2 * rest).min(Duration::from_secs(60))
+    fn apply_events(&self, pods: &mut PodLabels, lines: &[u8]) -> Result<()> {
+        for event in serde_json::Deserializer::from_slice(lines).into_iter::<Event>() {
+            let Event { r#type, object } = event?;
+            match r#type.as_str() {
+                "ADDED" | "MODIFIED" => self.insert(pods, &object.metadata),
+                "DELETED" => {
+                    pods.remove(object.metadata.cgroup_uid());
                 }
-            };
-            tokio::time::sleep(rest.mul_f64(0.5 + fastrand::f64())).await;
+                "BOOKMARK" => {}
+                _ => bail!("the API server ended the watch with an error"),
+            }
         }
+        Ok(())
     }
 }

@@ -8,122 +8,167 @@ use std::time::Duration;
 use axum::{Extension, Router};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use rustix::net::sockopt;
+use rustix::process::{Resource, getrlimit};
+use rustls::ServerConfig;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::watch;
+use tokio::sync::Notify;
+use tokio::task::JoinHandle;
 use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
 
-use super::board::Board;
-use super::guard::Guard;
+use super::service::ServiceStatus;
+use super::settings::SettingsWatch;
 use crate::config::Listen;
 
-const MAX_CONNECTIONS: usize = 128;
+pub const MAX_CONNECTIONS: usize = 128;
+const MIN_CONNECTIONS: usize = 2;
+/// Connections may take one in this many of the agent's descriptors.
+const DESCRIPTORS_PER_CONNECTION: u64 = 8;
 const MAX_HEADER: usize = 32 << 10;
+/// The kernel would let each socket's buffer grow to megabytes, and charge them to the agent's cgroup.
+const SEND_BUFFER: usize = 128 << 10;
 /// How long a client may take over a handshake or a header, or leave a response unread.
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
+const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(50);
+/// The first byte that a TLS client sends.
 const TLS_HANDSHAKE: u8 = 0x16;
 
-/// How a request came.
-#[derive(Clone, Copy, Default)]
-pub struct Channel {
-    pub encrypted: bool,
-    pub certified: bool,
+#[derive(Clone, Copy, PartialEq)]
+pub enum Security {
+    Plain,
+    Tls,
+    TlsWithClientCertificate,
+}
+
+/// The connection on which a request came.
+#[derive(Clone)]
+pub struct Connection {
+    pub security: Security,
+    close: Arc<Notify>,
+}
+
+impl Connection {
+    /// Resets the connection, and frees what it has not sent.
+    pub fn close(&self) {
+        self.close.notify_one();
+    }
 }
 
 pub fn bind(listen: &Listen) -> io::Result<std::net::TcpListener> {
-    let bind = |host: &str| std::net::TcpListener::bind((host, listen.port));
-    let every = |error: io::Error| {
-        if error.kind() == io::ErrorKind::AddrInUse {
-            Err(error)
-        } else {
-            bind("0.0.0.0")
-        }
-    };
     let listener = if listen.host.is_empty() {
-        bind("::").or_else(every)
+        bind_every_interface(listen.port)?
     } else {
-        bind(&listen.host)
-    }?;
-    listener.set_nonblocking(true).map(|()| listener)
+        std::net::TcpListener::bind((listen.host.as_str(), listen.port))?
+    };
+    listener.set_nonblocking(true)?;
+    Ok(listener)
 }
 
-async fn speak(stream: impl AsyncRead + AsyncWrite + Unpin, routes: Router, channel: Channel) {
-    let mut http = hyper::server::conn::http1::Builder::new();
-    http.timer(TokioTimer::new())
-        .header_read_timeout(CLIENT_TIMEOUT)
-        .max_buf_size(MAX_HEADER);
-    let _ = http
-        .serve_connection(
-            TokioIo::new(stream),
-            TowerToHyperService::new(routes.layer(Extension(channel))),
-        )
-        .await;
-}
-
-/// The port also takes plain HTTP when TLS is on, for the probes. The routes refuse the rest.
-async fn connection(stream: TcpStream, routes: Router, guard: Arc<Guard>) -> io::Result<()> {
-    stream.set_nodelay(true)?;
-    rustix::net::sockopt::set_tcp_user_timeout(&stream, CLIENT_TIMEOUT.as_millis() as u32)?;
-    let mut first = [0];
-    timeout(CLIENT_TIMEOUT, stream.peek(&mut first)).await??;
-    match guard.tls.clone().filter(|_| first == [TLS_HANDSHAKE]) {
-        Some(tls) => {
-            let stream = timeout(
-                CLIENT_TIMEOUT,
-                tokio_rustls::TlsAcceptor::from(tls).accept(stream),
-            )
-            .await??;
-            let certified = stream.get_ref().1.peer_certificates().is_some();
-            speak(
-                stream,
-                routes,
-                Channel {
-                    encrypted: true,
-                    certified,
-                },
-            )
-            .await;
+/// IPv6 takes IPv4 too, but a host may have it turned off.
+fn bind_every_interface(port: u16) -> io::Result<std::net::TcpListener> {
+    match std::net::TcpListener::bind(("::", port)) {
+        Err(error) if error.kind() != io::ErrorKind::AddrInUse => {
+            std::net::TcpListener::bind(("0.0.0.0", port))
         }
-        None => speak(stream, routes, Channel::default()).await,
+        bound => bound,
     }
-    Ok(())
+}
+
+fn connection_limit() -> usize {
+    let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    let affordable = (descriptors / DESCRIPTORS_PER_CONNECTION) as usize;
+    affordable.clamp(MIN_CONNECTIONS, MAX_CONNECTIONS)
 }
 
 pub async fn serve(
     listener: TcpListener,
     routes: Router,
-    guard: watch::Receiver<Arc<Guard>>,
-    board: Arc<Board>,
+    settings: SettingsWatch,
+    status: ServiceStatus,
 ) {
-    let descriptors = rustix::process::getrlimit(rustix::process::Resource::Nofile)
-        .current
-        .unwrap_or(u64::MAX);
-    let (most, mut open) = (
-        MAX_CONNECTIONS.min(descriptors as usize / 8).max(2),
-        VecDeque::<tokio::task::JoinHandle<_>>::new(),
-    );
+    let limit = connection_limit();
+    let mut open = VecDeque::<JoinHandle<_>>::new();
     loop {
         let accepted = listener.accept().await;
         open.retain(|task| !task.is_finished());
         // The oldest connection gives way, so clients that hang cannot keep a scraper out.
-        if let Some(oldest) = open
-            .pop_front_if(|_| accepted.is_err())
-            .or_else(|| (open.len() >= most).then(|| open.pop_front()).flatten())
+        if (accepted.is_err() || open.len() >= limit)
+            && let Some(oldest) = open.pop_front()
         {
             oldest.abort();
-            board
-                .notes
-                .lock()
-                .totals
-                .dropped("[agent]", "connection_limit", 1);
+            status.count_dropped("connection_limit", 1);
         }
-        match accepted {
-            Ok((stream, _)) => open.push_back(tokio::spawn(connection(
-                stream,
-                routes.clone(),
-                guard.borrow().clone(),
-            ))),
-            Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+        let Ok((stream, _)) = accepted else {
+            tokio::time::sleep(PAUSE_AFTER_FAILED_ACCEPT).await;
+            continue;
+        };
+        let tls = settings.borrow().guard.tls.clone();
+        open.push_back(tokio::spawn(serve_until_closed(
+            stream,
+            routes.clone(),
+            tls,
+        )));
+        // Connections whose clients have hung up get to end, before a burst of new ones pushes out a live one.
+        tokio::task::yield_now().await;
+    }
+}
+
+async fn serve_until_closed(
+    mut stream: TcpStream,
+    routes: Router,
+    tls: Option<Arc<ServerConfig>>,
+) -> io::Result<()> {
+    stream.set_nodelay(true)?;
+    sockopt::set_tcp_user_timeout(&stream, CLIENT_TIMEOUT.as_millis() as u32)?;
+    sockopt::set_socket_send_buffer_size(&stream, SEND_BUFFER)?;
+    let close = Arc::new(Notify::new());
+    tokio::select! {
+        served = serve_plain_or_tls(&mut stream, routes, tls, close.clone()) => served,
+        () = close.notified() => Ok(sockopt::set_socket_linger(&stream, Some(Duration::ZERO))?),
+    }
+}
+
+/// The port also takes plain HTTP when TLS is on, for the probes. The routes refuse the rest.
+async fn serve_plain_or_tls(
+    stream: &mut TcpStream,
+    routes: Router,
+    tls: Option<Arc<ServerConfig>>,
+    close: Arc<Notify>,
+) -> io::Result<()> {
+    let mut first_byte = [0];
+    timeout(CLIENT_TIMEOUT, stream.peek(&mut first_byte)).await??;
+    match tls {
+        Some(tls) if first_byte == [TLS_HANDSHAKE] => {
+            let stream = timeout(CLIENT_TIMEOUT, TlsAcceptor::from(tls).accept(stream)).await??;
+            let (_, session) = stream.get_ref();
+            let security = match session.peer_certificates() {
+                Some(_) => Security::TlsWithClientCertificate,
+                None => Security::Tls,
+            };
+            serve_http(stream, routes, Connection { security, close }).await
+        }
+        _ => {
+            let security = Security::Plain;
+            serve_http(stream, routes, Connection { security, close }).await
         }
     }
+}
+
+async fn serve_http(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    routes: Router,
+    connection: Connection,
+) -> io::Result<()> {
+    let service = TowerToHyperService::new(routes.layer(Extension(connection)));
+    let mut http = hyper::server::conn::http1::Builder::new();
+    // With vectored writes, hyper keeps a body as it is, and makes no copy outside the budget of responses.
+    http.timer(TokioTimer::new())
+        .header_read_timeout(CLIENT_TIMEOUT)
+        .max_buf_size(MAX_HEADER)
+        .writev(true);
+    http.serve_connection(TokioIo::new(stream), service)
+        .await
+        .map_err(io::Error::other)
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::run::Serving;
 use super::{Failure, Outcome};
-use crate::agent::Supply;
+use crate::agent::Sources;
 use crate::config::{Config, SymbolDepth};
 use crate::export::{folded, pprof, prometheus, table};
 use crate::model::{Labels, Set, Snapshot};
@@ -107,7 +107,7 @@ impl Replay {
             return self.serving.serve(|config| {
                 self.input
                     .read(config)
-                    .map(|(replayed, node)| (Supply::Recorded(replayed.reports), node))
+                    .map(|(replayed, node)| (Sources::Recorded(replayed.reports), node))
             });
         }
         if self.format == Format::Pprof && std::io::stdout().is_terminal() {

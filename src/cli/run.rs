@@ -1,16 +1,22 @@
 //! `run`, and the serving that `replay --listen` shares with it.
 
+use std::io;
 use std::path::PathBuf;
+use std::sync::mpsc;
 
 use anyhow::Context;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::mpsc;
 
 use super::{Failure, Outcome};
-use crate::agent::{Agent, Collectors, Command, Files, Supply, bind};
+use crate::agent::{Agent, Collectors, Command, Files, Sources, bind};
 use crate::config::{Config, Listen};
 use crate::kernel::Node;
+
+/// How many signals may wait for a reload to end.
+const WAITING_COMMANDS: usize = 64;
+/// Tokio's blocking threads only check passwords and look up host names.
+const BLOCKING_THREADS: usize = 4;
 
 #[derive(clap::Args)]
 pub struct Serving {
@@ -25,21 +31,38 @@ pub struct Serving {
     web_config: Option<PathBuf>,
 }
 
-fn signals() -> std::io::Result<mpsc::UnboundedReceiver<Command>> {
-    let (sender, commands) = mpsc::unbounded_channel();
+fn commands_from_signals() -> io::Result<mpsc::Receiver<Command>> {
+    let (sender, commands) = mpsc::sync_channel(WAITING_COMMANDS);
     for (kind, command) in [
-        (SignalKind::terminate(), Command::Stop),
-        (SignalKind::interrupt(), Command::Stop),
         (SignalKind::hangup(), Command::Reload),
-        (SignalKind::user_defined1(), Command::Pause(true)),
-        (SignalKind::user_defined2(), Command::Pause(false)),
+        (SignalKind::user_defined1(), Command::Pause),
+        (SignalKind::user_defined2(), Command::Resume),
     ] {
-        let (mut signal, sender) = (signal(kind)?, sender.clone());
+        let mut signal = signal(kind)?;
+        let sender = sender.clone();
         tokio::spawn(async move {
-            while signal.recv().await.is_some() && sender.send(command).is_ok() {}
+            while signal.recv().await.is_some() {
+                if sender.try_send(command).is_err() {
+                    tracing::warn!(
+                        "a signal ({command:?}) is ignored, since earlier ones still wait"
+                    );
+                }
+            }
         });
     }
     Ok(commands)
+}
+
+/// Is ready once SIGTERM or SIGINT has come.
+fn stop_signal() -> io::Result<impl Future<Output = ()>> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    })
 }
 
 /// Descriptors and locked memory are there to be used up to the hard limits.
@@ -60,20 +83,19 @@ impl Serving {
     /// `start` gives what is served, and the node's name unless the config has one.
     pub fn serve(
         self,
-        start: impl FnOnce(&Config) -> Result<(Supply, String), Failure>,
+        start: impl FnOnce(&Config) -> Result<(Sources, String), Failure>,
     ) -> Outcome {
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
-            .max_blocking_threads(4)
+            .max_blocking_threads(BLOCKING_THREADS)
             .build()?;
         let served = runtime.block_on(async {
-            let (commands, files) = (
-                signals()?,
-                Files {
-                    config: self.config,
-                    web_config: self.web_config,
-                },
-            );
+            let stop = stop_signal()?;
+            let commands = commands_from_signals()?;
+            let files = Files {
+                config: self.config,
+                web_config: self.web_config,
+            };
             let settings = files
                 .load()
                 .map_err(|error| Failure::Input(format!("{error:#}")))?;
@@ -83,8 +105,16 @@ impl Serving {
             let listener = bind(&listen).with_context(|| {
                 format!("cannot listen on {listen} (choose another address with --listen)")
             })?;
-            let (supply, node) = start(&settings.config)?;
-            Ok(Agent::run(supply, (files, settings), node, listener, commands).await?)
+            let (sources, default_node) = start(&settings.config)?;
+            let agent = Agent {
+                sources,
+                files,
+                settings,
+                default_node,
+                listener,
+                commands,
+            };
+            Ok(agent.run(stop).await?)
         });
         runtime.shutdown_background();
         served
@@ -98,10 +128,8 @@ impl Serving {
                 .ok()
                 .filter(|name| !name.is_empty())
                 .unwrap_or_else(|| node.host.machine.hostname.clone());
-            Ok((
-                Supply::Live(Box::new(Collectors::start(node, cgroups, config)?)),
-                name,
-            ))
+            let collectors = Collectors::start(node, cgroups, config)?;
+            Ok((Sources::Live(Box::new(collectors)), name))
         })
     }
 }

@@ -1,6 +1,7 @@
 //! A snapshot as Prometheus, OTLP, pprof, folded stacks, a table or a page.
 
 pub mod folded;
+pub mod new_counters;
 pub mod otlp;
 pub mod page;
 pub mod pprof;
@@ -11,12 +12,12 @@ pub mod table;
 use std::io::Write;
 
 /// The fastest level, since this runs on production nodes.
-fn gzipper() -> flate2::write::GzEncoder<Vec<u8>> {
-    flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast())
+fn gzip_writer<W: Write>(out: W) -> flate2::write::GzEncoder<W> {
+    flate2::write::GzEncoder::new(out, flate2::Compression::fast())
 }
 
 pub fn gzip(bytes: &[u8]) -> std::io::Result<Vec<u8>> {
-    let mut encoder = gzipper();
+    let mut encoder = gzip_writer(Vec::new());
     encoder.write_all(bytes)?;
     encoder.finish()
 }

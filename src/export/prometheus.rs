@@ -15,6 +15,12 @@ use prometheus_client::registry::Registry;
 
 use crate::model::{Histogram, Kind, Labels, NATIVE_SCALE, Series, Snapshot, Value};
 
+/// Whole numbers below these are written as integers, which is shorter and faster.
+const MAX_INTEGER_COUNTER: f64 = 1e19;
+const MAX_INTEGER_GAUGE: f64 = 1e15;
+/// The text is compressed in pieces of this size.
+const GZIP_BUFFER: usize = 64 << 10;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Format {
     Classic,
@@ -22,28 +28,58 @@ pub enum Format {
     Protobuf,
 }
 
-/// The choice that an `Accept` or `Accept-Encoding` header prefers most, among those that `read` knows.
-pub fn preferred<T>(header: &str, read: impl Fn(&str, &str) -> Option<T>) -> Option<T> {
-    let header = header.to_ascii_lowercase();
-    let offers = header.split(',').filter_map(|offer| {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum ContentCoding {
+    Identity,
+    Gzip,
+}
+
+/// The form in which a scraper gets a snapshot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Encoding {
+    pub format: Format,
+    pub coding: ContentCoding,
+}
+
+impl Encoding {
+    /// Chooses by a request's `Accept` and `Accept-Encoding` headers.
+    pub fn negotiate(accept: &str, accept_encoding: &str) -> Self {
+        let recognize = |name: &str, _: &str| match name {
+            "identity" => Some(ContentCoding::Identity),
+            "gzip" => Some(ContentCoding::Gzip),
+            _ => None,
+        };
+        Self {
+            format: Format::negotiate(accept),
+            coding: preferred(accept_encoding, recognize).unwrap_or(ContentCoding::Identity),
+        }
+    }
+}
+
+/// The offer with the highest quality in an `Accept` or `Accept-Encoding` header, among those that are recognized
+/// by their name and parameters. Of equals, the first wins.
+fn preferred<T>(header: &str, recognize: impl Fn(&str, &str) -> Option<T>) -> Option<T> {
+    let mut best = None;
+    let mut best_quality = 0.0;
+    for offer in header.to_ascii_lowercase().split(',') {
         let (name, parameters) = offer.split_once(';').unwrap_or((offer, ""));
-        let quality = parameters
+        let quality: f32 = parameters
             .split(';')
             .find_map(|parameter| parameter.trim().strip_prefix("q=")?.parse().ok())
-            .unwrap_or(1.0_f32);
-        Some((
-            quality,
-            read(name.trim(), parameters).filter(|_| quality > 0.0)?,
-        ))
-    });
-    offers
-        .min_by(|a, b| b.0.total_cmp(&a.0))
-        .map(|offer| offer.1)
+            .unwrap_or(1.0);
+        if quality > best_quality
+            && let Some(choice) = recognize(name.trim(), parameters)
+        {
+            best = Some(choice);
+            best_quality = quality;
+        }
+    }
+    best
 }
 
 impl Format {
     pub fn negotiate(accept: &str) -> Self {
-        let read = |name: &str, parameters: &str| match name {
+        let recognize = |name: &str, parameters: &str| match name {
             "application/vnd.google.protobuf"
                 if parameters.contains("metricfamily") && parameters.contains("delimited") =>
             {
@@ -53,7 +89,7 @@ impl Format {
             "text/plain" | "*/*" => Some(Self::Classic),
             _ => None,
         };
-        preferred(accept, read).unwrap_or(Self::Classic)
+        preferred(accept, recognize).unwrap_or(Self::Classic)
     }
 
     pub fn content_type(self) -> &'static str {
@@ -67,27 +103,53 @@ impl Format {
     }
 }
 
-/// A series's own labels, its cgroup's and the node's.
-struct AllLabels<'a>([Option<&'a Labels>; 3]);
+struct AllLabels<'a> {
+    own: &'a Labels,
+    cgroup: Option<&'a Labels>,
+    node: &'a Labels,
+}
 
 impl EncodeLabelSet for AllLabels<'_> {
     fn encode(&self, encoder: &mut LabelSetEncoder) -> fmt::Result {
-        self.0
-            .iter()
-            .flatten()
-            .flat_map(|labels| labels.iter())
-            .try_for_each(|pair| pair.encode(encoder.encode_label()))
+        let sets = [Some(self.own), self.cgroup, Some(self.node)];
+        for labels in sets.into_iter().flatten() {
+            for pair in labels.iter() {
+                pair.encode(encoder.encode_label())?;
+            }
+        }
+        Ok(())
     }
 }
 
-fn histogram(encoder: &mut MetricEncoder, series: &Series, histogram: &Histogram) -> fmt::Result {
+fn encode_counter(encoder: &mut MetricEncoder, value: f64) -> fmt::Result {
+    if value.fract() == 0.0 && value < MAX_INTEGER_COUNTER {
+        encoder.encode_counter::<NoLabelSet, _, f64>(&(value as u64), None)
+    } else {
+        encoder.encode_counter::<NoLabelSet, _, f64>(&value, None)
+    }
+}
+
+fn encode_gauge(encoder: &mut MetricEncoder, value: f64) -> fmt::Result {
+    if value.fract() == 0.0 && value.abs() < MAX_INTEGER_GAUGE {
+        encoder.encode_gauge(&(value as i64))
+    } else {
+        encoder.encode_gauge(&value)
+    }
+}
+
+fn encode_histogram(
+    encoder: &mut MetricEncoder,
+    series: &Series,
+    histogram: &Histogram,
+) -> fmt::Result {
     let (first, counts) = histogram.native();
-    let deltas: Vec<_> = counts
-        .iter()
-        .scan(0, |before, count| {
-            Some(count.wrapping_sub(std::mem::replace(before, *count)) as i64)
-        })
-        .collect();
+    // A native histogram gives each bucket as its difference from the one before.
+    let mut deltas = Vec::with_capacity(counts.len());
+    let mut previous = 0;
+    for count in counts {
+        deltas.push(count.wrapping_sub(previous) as i64);
+        previous = *count;
+    }
     let native = NativeHistogram {
         schema: NATIVE_SCALE,
         zero_threshold: 0.0,
@@ -124,27 +186,19 @@ impl Collector for Exposition {
             };
             let mut metric = encoder.encode_descriptor(family.stem(), family.help(), None, kind)?;
             for (owner, series) in all {
-                let labels = AllLabels([
-                    Some(&series.labels),
-                    owner.map(|owner| &owner.labels),
-                    Some(&self.0.labels),
-                ]);
-                let mut one = metric.encode_family(&labels)?;
+                let labels = AllLabels {
+                    own: &series.labels,
+                    cgroup: owner.map(|owner| &owner.labels),
+                    node: &self.0.labels,
+                };
+                let mut line = metric.encode_family(&labels)?;
                 match (&series.value, family.kind()) {
-                    (Value::Histogram(values), _) => histogram(&mut one, series, values),
-                    (Value::Number(number), Kind::Counter)
-                        if number.fract() == 0.0 && *number < 1e19 =>
-                    {
-                        one.encode_counter::<NoLabelSet, _, f64>(&(*number as u64), None)
+                    (Value::Histogram(histogram), _) => {
+                        encode_histogram(&mut line, series, histogram)?
                     }
-                    (Value::Number(number), Kind::Counter) => {
-                        one.encode_counter::<NoLabelSet, _, f64>(number, None)
-                    }
-                    (Value::Number(number), _) if number.fract() == 0.0 && number.abs() < 1e15 => {
-                        one.encode_gauge(&(*number as i64))
-                    }
-                    (Value::Number(number), _) => one.encode_gauge(number),
-                }?;
+                    (Value::Number(value), Kind::Counter) => encode_counter(&mut line, *value)?,
+                    (Value::Number(value), _) => encode_gauge(&mut line, *value)?,
+                }
             }
         }
         Ok(())
@@ -159,32 +213,47 @@ impl<W: Write> fmt::Write for AsText<W> {
     }
 }
 
-fn write(snapshot: &Arc<Snapshot>, format: Format, out: impl Write) -> io::Result<()> {
-    let (mut registry, mut out) = (Registry::default(), AsText(out));
+fn write_uncompressed(
+    out: &mut impl Write,
+    snapshot: &Arc<Snapshot>,
+    format: Format,
+) -> io::Result<()> {
+    let mut registry = Registry::default();
     registry.register_collector(Box::new(Exposition(snapshot.clone())));
     match format {
-        Format::Classic => prometheus_text::encode(&mut out, &registry).map_err(io::Error::other),
-        Format::OpenMetrics => text::encode(&mut out, &registry).map_err(io::Error::other),
-        Format::Protobuf => out
-            .0
-            .write_all(&prometheus_protobuf::encode_to_vec(&registry).map_err(io::Error::other)?),
-    }?;
-    out.0.flush()
+        Format::Classic => {
+            prometheus_text::encode(&mut AsText(out), &registry).map_err(io::Error::other)
+        }
+        Format::OpenMetrics => text::encode(&mut AsText(out), &registry).map_err(io::Error::other),
+        Format::Protobuf => {
+            let message =
+                prometheus_protobuf::encode_to_vec(&registry).map_err(io::Error::other)?;
+            out.write_all(&message)
+        }
+    }
 }
 
-/// With `gzip`, the text is never held whole.
-pub fn encode(snapshot: &Arc<Snapshot>, format: Format, gzip: bool) -> io::Result<Vec<u8>> {
-    if gzip {
-        let mut packed = super::gzipper();
-        write(
-            snapshot,
-            format,
-            BufWriter::with_capacity(64 << 10, &mut packed),
-        )?;
-        return packed.finish();
+/// With gzip, the text is never held whole.
+pub fn write(out: &mut impl Write, snapshot: &Arc<Snapshot>, encoding: Encoding) -> io::Result<()> {
+    match encoding.coding {
+        ContentCoding::Identity => write_uncompressed(out, snapshot, encoding.format),
+        ContentCoding::Gzip => {
+            let mut buffered = BufWriter::with_capacity(GZIP_BUFFER, super::gzip_writer(out));
+            write_uncompressed(&mut buffered, snapshot, encoding.format)?;
+            buffered.into_inner()?.try_finish()
+        }
     }
-    let mut plain = Vec::new();
-    write(snapshot, format, &mut plain).map(|()| plain)
+}
+
+pub fn encode(snapshot: &Arc<Snapshot>, format: Format, gzip: bool) -> io::Result<Vec<u8>> {
+    let coding = if gzip {
+        ContentCoding::Gzip
+    } else {
+        ContentCoding::Identity
+    };
+    let mut body = Vec::new();
+    write(&mut body, snapshot, Encoding { format, coding })?;
+    Ok(body)
 }
 
 #[cfg(test)]

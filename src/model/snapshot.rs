@@ -3,10 +3,12 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use super::{Block, Family, Labels, Map, Owner, Profile, Series, Source, Tier};
+use super::{
+    Block, Family, Labels, Map, Owner, Problem, Profile, Series, Set, Source, State, Tier,
+};
 
 /// A series, with its cgroup if it has one.
-type Owned<'a> = (Option<&'a Arc<Owner>>, &'a Series);
+type OwnedSeries<'a> = (Option<&'a Arc<Owner>>, &'a Series);
 
 /// What one group or session has to show.
 #[derive(Clone, Debug)]
@@ -16,7 +18,64 @@ pub struct Report {
     pub profile: Option<Arc<Profile>>,
 }
 
-#[derive(Debug)]
+impl Report {
+    /// The lines that its blocks take on `/metrics`.
+    pub fn lines(&self) -> usize {
+        self.blocks.iter().map(|block| block.lines()).sum()
+    }
+
+    /// Sheds blocks until at most `limit` lines remain: by tier, and within one the idlest cgroups first.
+    /// A source that loses a block becomes degraded. Returns the lines shed.
+    pub fn shed(reports: &mut [Self], limit: usize) -> usize {
+        let total: usize = reports.iter().map(Self::lines).sum();
+        if total <= limit {
+            return 0;
+        }
+        let mut shed_lines = 0;
+        let mut shed_blocks = Set::default();
+        for block in shedding_order(reports) {
+            if total - shed_lines <= limit {
+                break;
+            }
+            shed_lines += block.lines();
+            shed_blocks.insert(Arc::as_ptr(block));
+        }
+        for report in reports {
+            let before = report.blocks.len();
+            report
+                .blocks
+                .retain(|block| !shed_blocks.contains(&Arc::as_ptr(block)));
+            if report.blocks.len() < before {
+                report.source.state = report.source.state.max(State::Degraded);
+                report.source.problems.push(Problem::degraded(
+                    "some of its series are left out to stay within `limits.series`",
+                    "raise `limits.series`, or select fewer cgroups, events or functions",
+                ));
+            }
+        }
+        shed_lines
+    }
+}
+
+/// The blocks that may be shed, the first to go first.
+fn shedding_order(reports: &[Report]) -> Vec<&Arc<Block>> {
+    fn path(block: &Block) -> &str {
+        block.owner.as_ref().map_or("/", |owner| &owner.path)
+    }
+    let mut blocks: Vec<_> = reports.iter().flat_map(|report| &report.blocks).collect();
+    let mut activity = Map::<&str, f64>::default();
+    for block in &blocks {
+        *activity.entry(path(block)).or_default() += block.activity;
+    }
+    // Within a tier, the node's own series go last.
+    activity.insert("/", f64::INFINITY);
+    blocks.retain(|block| block.tier != Tier::Health && !block.series.is_empty());
+    // The bits of floats that are not negative sort as the floats do.
+    blocks.sort_by_cached_key(|block| (block.tier, activity[path(block)].to_bits(), path(block)));
+    blocks
+}
+
+#[derive(Clone, Debug)]
 pub struct Snapshot {
     pub time: SystemTime,
     /// Labels that every series carries.
@@ -52,37 +111,7 @@ impl Snapshot {
         snapshot
     }
 
-    /// Sheds blocks until at most `limit` lines remain: by tier, and within one the idlest cgroups first.
-    /// Returns the lines shed.
-    pub fn shed(&mut self, limit: usize) -> usize {
-        let total: usize = self.blocks.iter().map(|block| block.lines()).sum();
-        if total <= limit {
-            return 0;
-        }
-        let path = |block: &Block| block.owner.as_ref().map(|owner| owner.path.clone());
-        let mut activity = Map::<_, f64>::default();
-        for block in &self.blocks {
-            let of_node = path(block).is_none_or(|path| &*path == "/");
-            *activity.entry(path(block)).or_default() += if of_node {
-                f64::INFINITY
-            } else {
-                block.activity
-            };
-        }
-        // The bits of floats that are not negative sort as the floats do.
-        self.blocks.sort_by_cached_key(|block| {
-            (block.tier, activity[&path(block)].to_bits(), path(block))
-        });
-        let mut shed = 0;
-        self.blocks.retain(|block| {
-            let keep = total - shed <= limit || block.tier == Tier::Health;
-            shed += if keep { 0 } else { block.lines() };
-            keep
-        });
-        shed
-    }
-
-    pub fn series(&self) -> impl Iterator<Item = Owned<'_>> {
+    pub fn series(&self) -> impl Iterator<Item = OwnedSeries<'_>> {
         self.blocks.iter().flat_map(|block| {
             block
                 .series
@@ -92,13 +121,14 @@ impl Snapshot {
     }
 
     /// The families that have series, in the catalog's order.
-    pub fn families(&self) -> Vec<(Family, Vec<Owned<'_>>)> {
+    pub fn families(&self) -> Vec<(Family, Vec<OwnedSeries<'_>>)> {
         let mut families: Vec<_> = Family::ALL
             .iter()
             .map(|family| (*family, Vec::new()))
             .collect();
         for (owner, series) in self.series() {
-            families[series.family as usize].1.push((owner, series));
+            let (_, members) = &mut families[series.family as usize];
+            members.push((owner, series));
         }
         families.retain(|(_, series)| !series.is_empty());
         families
@@ -109,39 +139,45 @@ impl Snapshot {
 mod tests {
     use super::*;
 
-    #[test]
-    fn lingering_goes_first_then_detail_then_the_idlest_counts() {
-        let block = |path: &str, tier, activity| {
-            let owner = Some(Arc::new(Owner {
-                path: path.into(),
-                labels: Labels::default(),
-            }));
-            let series = vec![Series::gauge(Family::Derived, Labels::default(), 1.0); 10];
-            Arc::new(Block {
-                owner,
-                tier,
-                activity,
-                series,
-            })
+    /// A source that is named for its one cgroup, which has ten lines.
+    fn report(path: &str, tier: Tier, activity: f64) -> Report {
+        let owner = Owner {
+            path: path.into(),
+            labels: Labels::default(),
         };
-        let mut snapshot = Snapshot::new(Labels::default(), []);
-        snapshot.blocks = vec![
-            block("/busy", Tier::Counts, 0.9),
-            block("/health", Tier::Health, 0.0),
-            block("/gone", Tier::Lingering, 1.0),
-            block("/idle", Tier::Counts, 0.1),
-            block("/detail", Tier::Detail, 1.0),
-        ];
-        assert_eq!(snapshot.shed(50), 0);
-        for (limit, victim) in [(49, "/gone"), (30, "/detail"), (20, "/idle"), (0, "/busy")] {
-            assert_eq!(snapshot.shed(limit), 10);
-            assert!(
-                snapshot
-                    .series()
-                    .all(|(owner, _)| &*owner.unwrap().path != victim),
-                "{victim}"
-            );
+        let block = Block {
+            owner: Some(Arc::new(owner)),
+            tier,
+            activity,
+            series: vec![Series::gauge(Family::Derived, Labels::default(), 1.0); 10],
+        };
+        Report {
+            source: Source::new("group", path.into(), true, String::new(), Vec::new()),
+            blocks: vec![Arc::new(block)],
+            profile: None,
         }
-        assert_eq!(snapshot.blocks.len(), 1);
+    }
+
+    #[test]
+    fn lingering_goes_first_then_detail_then_the_idlest_counts_and_their_sources_are_degraded() {
+        let mut reports = [
+            report("/gone", Tier::Lingering, 1.0),
+            report("/detail", Tier::Detail, 1.0),
+            report("/idle", Tier::Counts, 0.1),
+            report("/busy", Tier::Counts, 0.9),
+            report("/health", Tier::Health, 0.0),
+        ];
+        reports.rotate_left(3);
+        assert_eq!(Report::shed(&mut reports, 50), 0);
+        let mut victims = Vec::new();
+        for (limit, victim) in [(49, "/gone"), (30, "/detail"), (20, "/idle"), (0, "/busy")] {
+            assert_eq!(Report::shed(&mut reports, limit), 10);
+            victims.push(victim);
+            for report in &reports {
+                let is_victim = victims.contains(&&*report.source.name);
+                assert_eq!(report.blocks.is_empty(), is_victim, "{victim}");
+                assert_eq!(report.source.state == State::Degraded, is_victim);
+            }
+        }
     }
 }

@@ -7,19 +7,28 @@ use serde_json::{Value, json};
 use super::summary::{Summary, busiest};
 use crate::model::{Family, Map, Profile, Snapshot};
 
-/// Each route with its type and its text.
-pub const FILES: [(&str, &str, &str); 3] = [
-    ("/", "text/html; charset=utf-8", include_str!("index.html")),
-    (
-        "/page.js",
-        "text/javascript; charset=utf-8",
-        include_str!("page.js"),
-    ),
-    (
-        "/page.css",
-        "text/css; charset=utf-8",
-        include_str!("page.css"),
-    ),
+pub struct File {
+    pub route: &'static str,
+    pub content_type: &'static str,
+    pub text: &'static str,
+}
+
+pub const FILES: [File; 3] = [
+    File {
+        route: "/",
+        content_type: "text/html; charset=utf-8",
+        text: include_str!("index.html"),
+    },
+    File {
+        route: "/page.js",
+        content_type: "text/javascript; charset=utf-8",
+        text: include_str!("page.js"),
+    },
+    File {
+        route: "/page.css",
+        content_type: "text/css; charset=utf-8",
+        text: include_str!("page.css"),
+    },
 ];
 pub const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; frame-ancestors 'none'";
 

@@ -4,13 +4,13 @@ mod kernel;
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 
 pub use kernel::{FakeEvent, FakeKernel, Machine, NANOSECONDS_A_TICK, now};
-use pmuscope::agent::{Agent, Collectors, Command, Files, Supply, bind};
+use pmuscope::agent::{Agent, Collectors, Command, Files, Sources, bind};
 use pmuscope::host::Host;
 use pmuscope::kernel::Node;
-use tokio::sync::mpsc;
+use tokio::sync::oneshot;
 
 use super::{Endpoint, write};
 
@@ -146,10 +146,9 @@ impl Tree {
 
     /// Runs the agent in this process, until the result is dropped.
     pub fn agent(&self, machine: &Arc<Machine>, config: &str) -> FakeAgent {
-        let (listener, (commands, receiver)) = (
-            bind(&"127.0.0.1:0".parse().unwrap()).unwrap(),
-            mpsc::unbounded_channel(),
-        );
+        let listener = bind(&"127.0.0.1:0".parse().unwrap()).unwrap();
+        let (command_sender, commands) = mpsc::sync_channel(1);
+        let (stop, stopped) = oneshot::channel();
         let endpoint = Endpoint::new(format!("http://{}", listener.local_addr().unwrap()));
         let config = format!(
             "kubernetes: {{log_links: {}}}\n{config}",
@@ -163,12 +162,17 @@ impl Tree {
         let directory = node.directory.clone();
         let run = async move {
             let settings = files.load().unwrap();
-            let supply = Supply::Live(Box::new(
-                Collectors::start(node, cgroups, &settings.config).unwrap(),
-            ));
-            Agent::run(supply, (files, settings), "fake".into(), listener, receiver)
-                .await
-                .unwrap();
+            let collectors = Collectors::start(node, cgroups, &settings.config).unwrap();
+            let agent = Agent {
+                sources: Sources::Live(Box::new(collectors)),
+                files,
+                settings,
+                default_node: "fake".into(),
+                listener,
+                commands,
+            };
+            let stop = async { stopped.await.unwrap_or_default() };
+            agent.run(stop).await.unwrap();
         };
         let thread = std::thread::Builder::new().name("agent".into());
         thread
@@ -184,7 +188,8 @@ impl Tree {
         FakeAgent {
             endpoint,
             directory,
-            _commands: commands,
+            commands: command_sender,
+            _stop: stop,
         }
     }
 }
@@ -192,7 +197,9 @@ impl Tree {
 pub struct FakeAgent {
     pub endpoint: Endpoint,
     pub directory: Arc<pmuscope::identity::Directory>,
-    _commands: mpsc::UnboundedSender<Command>,
+    /// What signals would send.
+    pub commands: mpsc::SyncSender<Command>,
+    _stop: oneshot::Sender<()>,
 }
 
 impl std::ops::Deref for FakeAgent {

@@ -1,0 +1,124 @@
+//! What `/healthz` and `/readyz` answer.
+
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use tokio::sync::watch;
+
+use super::sources::SourceReader;
+
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+const STARTUP_CHECK_INTERVAL: Duration = Duration::from_millis(20);
+/// The counting thread has stalled if this many checks in a row find no progress.
+const MAX_MISSED_CHECKS: u32 = 30;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Readiness {
+    Starting,
+    /// Every source has been tried. The agent stays ready through reloads.
+    Ready,
+}
+
+#[derive(Clone)]
+pub struct Health {
+    sources: SourceReader,
+    readiness: watch::Receiver<Readiness>,
+    stalled_thread: watch::Receiver<Option<String>>,
+}
+
+impl Health {
+    pub fn readiness(&self) -> Readiness {
+        *self.readiness.borrow()
+    }
+
+    /// What has stopped making progress, if anything.
+    pub fn stalled(&self) -> Option<String> {
+        let thread = self.stalled_thread.borrow().clone();
+        thread.or_else(|| self.sources.live()?.sessions.stalled())
+    }
+}
+
+/// Starts the tasks that watch the sources and the agent's other threads.
+pub fn monitor(sources: SourceReader, threads: Vec<JoinHandle<()>>) -> Health {
+    let (ready, readiness) = watch::channel(Readiness::Starting);
+    let (stalled, stalled_thread) = watch::channel(None);
+    tokio::spawn(await_readiness(sources.clone(), ready));
+    tokio::spawn(check_threads(sources.clone(), threads, stalled));
+    Health {
+        sources,
+        readiness,
+        stalled_thread,
+    }
+}
+
+async fn await_readiness(sources: SourceReader, readiness: watch::Sender<Readiness>) {
+    while !sources.all_tried() {
+        tokio::time::sleep(STARTUP_CHECK_INTERVAL).await;
+    }
+    readiness.send_replace(Readiness::Ready);
+}
+
+async fn check_threads(
+    sources: SourceReader,
+    threads: Vec<JoinHandle<()>>,
+    stalled: watch::Sender<Option<String>>,
+) {
+    let mut watchdog = Watchdog::default();
+    loop {
+        tokio::time::sleep(CHECK_INTERVAL).await;
+        let mut problem = match sources.live() {
+            Some(live) => watchdog.check(live.counting.heartbeat()),
+            None => None,
+        };
+        if let Some(ended) = threads.iter().find(|thread| thread.is_finished()) {
+            let name = ended.thread().name().unwrap_or_default();
+            problem = Some(format!("the {name} thread has ended"));
+        }
+        stalled.send_replace(problem);
+    }
+}
+
+/// Watches the counting thread. It counts its own checks and reads no clock, so the time for which the whole
+/// agent is stopped or frozen does not count against the thread.
+#[derive(Default)]
+struct Watchdog {
+    last_heartbeat: u64,
+    missed_checks: u32,
+}
+
+impl Watchdog {
+    fn check(&mut self, heartbeat: Option<u64>) -> Option<String> {
+        let Some(heartbeat) = heartbeat else {
+            return Some("the counting thread has ended".into());
+        };
+        if heartbeat == self.last_heartbeat {
+            self.missed_checks = self.missed_checks.saturating_add(1);
+        } else {
+            self.last_heartbeat = heartbeat;
+            self.missed_checks = 0;
+        }
+        if self.missed_checks < MAX_MISSED_CHECKS {
+            return None;
+        }
+        let seconds = (CHECK_INTERVAL * self.missed_checks).as_secs();
+        Some(format!(
+            "the counting thread has made no progress for {seconds} s"
+        ))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_thread_is_stalled_after_thirty_checks_without_progress_until_it_moves_again() {
+        let mut watchdog = Watchdog::default();
+        for _ in 0..30 {
+            assert_eq!(watchdog.check(Some(7)), None);
+        }
+        assert!(watchdog.check(Some(7)).unwrap().contains("for 30 s"));
+        assert_eq!(watchdog.check(Some(8)), None);
+        assert!(watchdog.check(None).unwrap().contains("ended"));
+    }
+}

@@ -1,0 +1,249 @@
+//! The thread that gathers all reports into snapshots. Asking for one changes no series: what the series limit
+//! sheds is counted by the clock.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant, SystemTime};
+
+use tokio::sync::{oneshot, watch};
+
+use super::control::ControlStatus;
+use super::own_series::{self, PROCESS_USAGE_LINES};
+use super::problem_log::ProblemLog;
+use super::service::Services;
+use super::settings::SettingsWatch;
+use super::sources::SourceReader;
+use crate::model::{Block, Labels, Report, Series, Snapshot, Tier, Totals};
+
+/// How often problems are logged, and the series limit is looked at.
+const TICK: Duration = Duration::from_secs(1);
+/// The same, until every source has been tried.
+const STARTUP_TICK: Duration = Duration::from_millis(20);
+/// Scrapes, pages and the push each ask for one snapshot at a time.
+const QUEUE_LENGTH: usize = 8;
+/// The line that counts the shed lines.
+const SHED_COUNT_LINES: usize = 1;
+
+#[derive(Clone, Copy)]
+pub struct Freshness {
+    /// A snapshot that is younger than this is used again.
+    max_age: Duration,
+    /// How long to wait for new counts, before the last ones are used.
+    read_timeout: Duration,
+}
+
+impl Freshness {
+    pub const RECENT: Self = Self {
+        max_age: Duration::from_millis(250),
+        read_timeout: Duration::from_secs(1),
+    };
+    /// The very last counts, for an agent that is about to exit.
+    pub const FINAL: Self = Self {
+        max_age: Duration::ZERO,
+        read_timeout: Duration::from_millis(500),
+    };
+}
+
+enum Request {
+    Snapshot(Freshness, oneshot::Sender<Arc<Snapshot>>),
+    LogProblems(oneshot::Sender<()>),
+}
+
+/// The thread ends with the last of these.
+#[derive(Clone)]
+pub struct Snapshots {
+    requests: SyncSender<Request>,
+}
+
+impl Snapshots {
+    pub fn start(
+        sources: SourceReader,
+        settings: SettingsWatch,
+        control: watch::Receiver<ControlStatus>,
+        services: Services,
+    ) -> io::Result<(Self, JoinHandle<()>)> {
+        let (requests, queue) = mpsc::sync_channel(QUEUE_LENGTH);
+        let worker = Worker {
+            sources,
+            settings,
+            control,
+            services,
+            started: SystemTime::now(),
+            latest: None,
+            shed_total: Totals::default(),
+            shed_counted: None,
+            problem_log: ProblemLog::default(),
+        };
+        let thread = super::spawn_thread("snapshots", move || worker.run(&queue))?;
+        Ok((Self { requests }, thread))
+    }
+
+    pub async fn take(&self, freshness: Freshness) -> io::Result<Arc<Snapshot>> {
+        self.ask(freshness).await.map_err(no_answer)
+    }
+
+    /// For threads outside the Tokio runtime.
+    pub fn take_blocking(&self, freshness: Freshness) -> io::Result<Arc<Snapshot>> {
+        self.ask(freshness).blocking_recv().map_err(no_answer)
+    }
+
+    /// A request that cannot be queued is dropped, which its receiver sees.
+    fn ask(&self, freshness: Freshness) -> oneshot::Receiver<Arc<Snapshot>> {
+        let (reply, snapshot) = oneshot::channel();
+        let _ = self.requests.try_send(Request::Snapshot(freshness, reply));
+        snapshot
+    }
+
+    /// Logs the problems that have come up since the last tick.
+    pub async fn log_problems(&self) {
+        let (done, logged) = oneshot::channel();
+        let _ = self.requests.try_send(Request::LogProblems(done));
+        let _ = logged.await;
+    }
+}
+
+fn no_answer(_: oneshot::error::RecvError) -> io::Error {
+    io::Error::other("the snapshots thread does not answer")
+}
+
+struct Latest {
+    snapshot: Arc<Snapshot>,
+    taken: Instant,
+}
+
+/// All that a snapshot is made of but the process's usage, cut to the series limit.
+struct Gathered {
+    reports: Vec<Report>,
+    own_series: Vec<Series>,
+    shed_lines: usize,
+    /// The lines of all but the sessions' blocks, before any was shed.
+    lines_outside_sessions: usize,
+}
+
+struct Worker {
+    sources: SourceReader,
+    settings: SettingsWatch,
+    control: watch::Receiver<ControlStatus>,
+    services: Services,
+    started: SystemTime,
+    latest: Option<Latest>,
+    shed_total: Totals,
+    /// When shed lines were last added to the total.
+    shed_counted: Option<Instant>,
+    problem_log: ProblemLog,
+}
+
+impl Worker {
+    fn run(mut self, queue: &Receiver<Request>) {
+        let mut tick_due = Instant::now();
+        loop {
+            if Instant::now() >= tick_due {
+                let pause = if self.sources.all_tried() {
+                    TICK
+                } else {
+                    STARTUP_TICK
+                };
+                self.tick();
+                tick_due = Instant::now() + pause;
+            }
+            match queue.recv_timeout(tick_due.saturating_duration_since(Instant::now())) {
+                Ok(Request::Snapshot(freshness, reply)) => {
+                    let _ = reply.send(self.snapshot(freshness));
+                }
+                Ok(Request::LogProblems(done)) => {
+                    self.log_problems(&self.gather());
+                    let _ = done.send(());
+                }
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => return,
+            }
+        }
+    }
+
+    fn tick(&mut self) {
+        // An old snapshot would keep the profiles of past runs in memory.
+        self.latest
+            .take_if(|latest| latest.taken.elapsed() >= Freshness::RECENT.max_age);
+        let gathered = self.gather();
+        self.log_problems(&gathered);
+        self.count_shed_lines(gathered.shed_lines);
+        if let Some(live) = self.sources.live() {
+            live.sessions.reserve_lines(gathered.lines_outside_sessions);
+        }
+    }
+
+    fn log_problems(&mut self, gathered: &Gathered) {
+        for report in &gathered.reports {
+            self.problem_log.log(&report.source);
+        }
+    }
+
+    /// Counts at most once in each `interval`.
+    fn count_shed_lines(&mut self, lines: usize) {
+        let interval = self.settings.borrow().config.interval.0;
+        let is_due = self
+            .shed_counted
+            .is_none_or(|counted| counted.elapsed() >= interval);
+        if lines > 0 && is_due {
+            self.shed_total
+                .dropped("[agent]", "series_limit", lines as u64);
+            self.shed_counted = Some(Instant::now());
+        }
+    }
+
+    fn gather(&self) -> Gathered {
+        let control = *self.control.borrow();
+        let mut own_series = own_series::status(&self.sources, control, self.started);
+        own_series.extend(self.services.series());
+        let mut own_lines = own_series.len() + SHED_COUNT_LINES;
+        if self.sources.live().is_some() {
+            own_lines += PROCESS_USAGE_LINES;
+        }
+        own_series.extend(self.shed_total.series());
+
+        let mut reports = self.sources.groups().to_vec();
+        let group_lines: usize = reports.iter().map(Report::lines).sum();
+        reports.extend_from_slice(&self.sources.sessions());
+        reports.extend(self.services.reports());
+        // The snapshot adds a line for the state of each source.
+        own_lines += reports.len();
+
+        let limit = self.settings.borrow().config.limits.series;
+        let shed_lines = Report::shed(&mut reports, limit.saturating_sub(own_lines));
+        Gathered {
+            reports,
+            own_series,
+            shed_lines,
+            lines_outside_sessions: group_lines + own_lines,
+        }
+    }
+
+    fn snapshot(&mut self, freshness: Freshness) -> Arc<Snapshot> {
+        if let Some(latest) = &self.latest
+            && latest.taken.elapsed() < freshness.max_age
+        {
+            return latest.snapshot.clone();
+        }
+        self.latest = None;
+        let mut own_series = Vec::new();
+        if let Some(live) = self.sources.live() {
+            live.counting.refresh(freshness.read_timeout);
+            own_series = own_series::process_usage(&live.node.host, self.started);
+        }
+        let gathered = self.gather();
+        own_series.extend(gathered.own_series);
+
+        let labels = Labels::new(&[("node", &self.settings.borrow().node)]);
+        let mut snapshot = Snapshot::new(labels, &gathered.reports);
+        let own_block = Block::unowned(Tier::Health, own_series);
+        snapshot.blocks.push(Arc::new(own_block));
+        let snapshot = Arc::new(snapshot);
+        self.latest = Some(Latest {
+            snapshot: snapshot.clone(),
+            taken: Instant::now(),
+        });
+        snapshot
+    }
+}

@@ -1,0 +1,107 @@
+//! Shows a function's new counter of CPU seconds at 0 first. A store takes the first value of a series as its
+//! baseline, so `rate()` and `increase()` would otherwise miss the seconds that the counter is born with.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use crate::model::{Family, Series, Snapshot, Value};
+
+/// A counter of this age is sent as it is, since its first seconds would then show at the wrong time.
+const MAX_AGE: Duration = Duration::from_secs(60);
+
+/// What one exporter has sent so far.
+pub struct NewCounters {
+    /// The time of the latest snapshot sent. It never goes back, so no counter returns to 0 if the clock does.
+    last_sent: SystemTime,
+}
+
+impl Default for NewCounters {
+    fn default() -> Self {
+        Self {
+            last_sent: SystemTime::UNIX_EPOCH,
+        }
+    }
+}
+
+impl NewCounters {
+    /// The snapshot with the counters at 0 that began after the last one sent. Other blocks are shared.
+    pub fn at_zero(&self, snapshot: &Snapshot) -> Arc<Snapshot> {
+        let is_new = |series: &Series| {
+            // A start that lies ahead of the clock counts as young, or the counter would fall to 0 later.
+            let age = || snapshot.time.duration_since(series.start);
+            series.family == Family::FunctionCpuSeconds
+                && series.start > self.last_sent
+                && age().unwrap_or_default() < MAX_AGE
+        };
+        let mut shown = snapshot.clone();
+        for block in &mut shown.blocks {
+            if !block.series.iter().any(is_new) {
+                continue;
+            }
+            for series in &mut Arc::make_mut(block).series {
+                if is_new(series) {
+                    series.value = Value::Number(0.0);
+                }
+            }
+        }
+        Arc::new(shown)
+    }
+
+    pub fn mark_sent(&mut self, snapshot: &Snapshot) {
+        self.last_sent = self.last_sent.max(snapshot.time);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{Block, Labels, Tier};
+
+    fn at(seconds: u64) -> SystemTime {
+        SystemTime::UNIX_EPOCH + Duration::from_secs(seconds)
+    }
+
+    /// Each counter is at 5, in a block of its own.
+    fn snapshot(time: u64, counters: &[(Family, u64)]) -> Snapshot {
+        let mut snapshot = Snapshot::new(Labels::default(), []);
+        snapshot.time = at(time);
+        snapshot.blocks.clear();
+        for (family, start) in counters {
+            let series = Series::counter(*family, Labels::default(), 5.0, at(*start));
+            let block = Block::unowned(Tier::Detail, vec![series]);
+            snapshot.blocks.push(Arc::new(block));
+        }
+        snapshot
+    }
+
+    fn send(counters: &mut NewCounters, snapshot: &Snapshot) -> Vec<f64> {
+        let shown = counters.at_zero(snapshot);
+        counters.mark_sent(snapshot);
+        let values = shown.series().filter_map(|(_, series)| series.number());
+        values.collect()
+    }
+
+    #[test]
+    fn only_a_young_counter_of_a_function_is_zero_and_only_once() {
+        let counters = [
+            (Family::FunctionCpuSeconds, 990),
+            (Family::FunctionCpuSeconds, 940),
+            (Family::CgroupEvents, 990),
+        ];
+        let first = snapshot(1000, &counters);
+        let mut new_counters = NewCounters::default();
+        let shown = new_counters.at_zero(&first);
+        assert!(Arc::ptr_eq(&shown.blocks[1], &first.blocks[1]));
+        assert_eq!(send(&mut new_counters, &first), [0.0, 5.0, 5.0]);
+        assert_eq!(send(&mut new_counters, &first), [5.0; 3]);
+    }
+
+    #[test]
+    fn no_counter_falls_when_the_clock_is_set_back() {
+        let counter = [(Family::FunctionCpuSeconds, 990)];
+        let mut new_counters = NewCounters::default();
+        let values = [1000, 1010, 900, 995, 1020]
+            .map(|time| send(&mut new_counters, &snapshot(time, &counter))[0]);
+        assert_eq!(values, [0.0, 5.0, 5.0, 5.0, 5.0]);
+    }
+}
