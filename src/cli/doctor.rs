@@ -11,7 +11,7 @@ use crate::count::Counting;
 use crate::kernel::Node;
 use crate::model::{Source, printable};
 use crate::sample::Sessions;
-use crate::symbols::{Place, Settings, Symbolizer};
+use crate::symbols::{ModuleKey, ModuleStore, Settings};
 
 #[derive(clap::Args)]
 pub struct Doctor {
@@ -114,15 +114,22 @@ fn facts(node: &Node) -> Vec<(&'static str, String)> {
 }
 
 fn kernel_symbols(node: &Node, config: &Config) -> Source {
-    let mut symbolizer = Symbolizer::new(node.host.clone(), Settings::live(config));
-    let kernel = symbolizer.open(&Place::Kernel, SymbolDepth::Elf);
-    symbolizer.lookup(&kernel, &[0], SymbolDepth::Elf);
+    let problems = match ModuleStore::start(node.host.clone(), Settings::live(config)) {
+        Ok(store) => {
+            let kernel = store.open(ModuleKey::Kernel, None, SymbolDepth::Elf);
+            store.inspect(&kernel, &[0], &[]).problems
+        }
+        Err(error) => vec![crate::model::Problem::degraded(
+            format!("no thread can be started: {error}"),
+            "raise the limit on processes",
+        )],
+    };
     Source::new(
         "symbols",
         "kernel".into(),
         true,
         "kallsyms".into(),
-        symbolizer.take_problems(),
+        problems,
     )
 }
 

@@ -8,7 +8,7 @@ use super::{Failure, Outcome};
 use crate::config::{Config, SymbolDepth::Dwarf};
 use crate::host::Host;
 use crate::model::{Line, Pid, printable};
-use crate::symbols::{Instruction, Module, Place, Settings, Symbol, Symbolizer};
+use crate::symbols::{Instruction, ModuleKey, OpenModule, Settings, Symbol, Symbolizer};
 
 /// One command may read far more DWARF than the agent should hold.
 const MEMORY: usize = 2 << 30;
@@ -52,7 +52,7 @@ struct Answer {
 }
 
 /// A module, and the addresses in it with what its tables know them by.
-type Batch = (Module, Vec<(u64, u64)>);
+type Batch = (OpenModule, Vec<(u64, u64)>);
 
 fn place(line: &Line) -> String {
     format!(
@@ -177,7 +177,7 @@ impl Symbolize {
                     same(),
                 )]);
             }
-            (None, None) => return Ok(vec![(symbolizer.open(&Place::Kernel, Dwarf), same())]),
+            (None, None) => return Ok(vec![(symbolizer.open(&ModuleKey::Kernel, Dwarf), same())]),
             (None, Some(pid)) => pid,
         };
         let mappings = host
@@ -190,16 +190,16 @@ impl Symbolize {
         };
         let batch = |addresses: &[u64]| {
             let (place, shift) = match holder(&addresses[0]) {
-                Some(mapping) if mapping.is_anonymous() => (Place::Jit(pid), 0),
+                Some(mapping) if mapping.is_anonymous() => (ModuleKey::Jit(pid), 0),
                 Some(mapping) => (
-                    Place::File {
+                    ModuleKey::File {
                         mapping: Arc::new(mapping.clone()),
                         lineage: vec![pid],
                     },
                     mapping.offset.wrapping_sub(mapping.start),
                 ),
-                None if addresses[0] >> 63 == 1 => (Place::Kernel, 0),
-                None => (Place::Opaque("[unmapped]".into()), 0),
+                None if addresses[0] >> 63 == 1 => (ModuleKey::Kernel, 0),
+                None => (ModuleKey::Opaque("[unmapped]".into()), 0),
             };
             (
                 symbolizer.open(&place, Dwarf),
@@ -215,7 +215,7 @@ impl Symbolize {
             .collect())
     }
 
-    fn code(symbolizer: &mut Symbolizer, module: &Module, symbol: &Symbol) -> Vec<Instruction> {
+    fn code(symbolizer: &mut Symbolizer, module: &OpenModule, symbol: &Symbol) -> Vec<Instruction> {
         let mut code = symbol
             .range
             .and_then(|range| symbolizer.disassemble(module, range, usize::MAX))

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use perf_event_open_sys::bindings::*;
 
 use super::{Reader, Words};
-use crate::model::{Attr, CgroupId, CpuId, FileId, Flag, Mapping, Pid};
+use crate::model::{Attr, CgroupId, CpuId, Device, FileId, Flag, Inode, Mapping, Pid};
 
 pub const HEADER_LEN: usize = 8;
 
@@ -312,6 +312,21 @@ fn sample<'a>(attr: &Attr, misc: u32, reader: &mut Reader<'a>) -> Option<Sample<
     Some(sample)
 }
 
+fn inode(reader: &mut Reader) -> Option<Inode> {
+    let device = Device {
+        major: reader.u32()?,
+        minor: reader.u32()?,
+    };
+    let number = reader.u64()?;
+    // The kernel's generation has 32 bits, and is 0 where the file system keeps none.
+    let generation = Some(reader.u64()? as u32).filter(|generation| *generation != 0);
+    Some(Inode {
+        device,
+        number,
+        generation,
+    })
+}
+
 fn mmap<'a>(kind: u32, misc: u32, reader: &mut Reader) -> Option<Record<'a>> {
     let pid = Task::read(reader)?.pid;
     let (start, len, offset) = (reader.u64()?, reader.u64()?, reader.u64()?);
@@ -326,7 +341,7 @@ fn mmap<'a>(kind: u32, misc: u32, reader: &mut Reader) -> Option<Record<'a>> {
         {
             FileId::Build(identity[4..][..identity[0].into()].to_vec())
         } else {
-            FileId::Inode(Reader(&identity[8..]).u64()?)
+            FileId::Inode(inode(&mut Reader(identity))?)
         };
     }
     if misc & PERF_RECORD_MISC_MMAP_DATA != 0 {
@@ -339,7 +354,6 @@ fn mmap<'a>(kind: u32, misc: u32, reader: &mut Reader) -> Option<Record<'a>> {
         offset,
         path,
         file,
-        mapped: None,
     };
     Some(Record::Mmap {
         pid,

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::{Host, keyed, list, read};
-use crate::model::{FileId, Mapping, Pid, Text, text};
+use crate::model::{Device, FileId, Inode, Mapping, Pid, Text, text};
 
 #[derive(Clone, Debug)]
 pub struct ProcessInfo {
@@ -34,7 +34,16 @@ fn mapping(line: &[u8]) -> Option<Mapping> {
     let hex = |digits| u64::from_str_radix(digits, 16).ok();
     let ((start, end), permissions) = (field()?.split_once('-')?, field()?);
     permissions.contains('x').then_some(())?;
-    let (offset, _device, inode) = (hex(field()?)?, field()?, field()?.parse().ok()?);
+    let offset = hex(field()?)?;
+    let (major, minor) = field()?.split_once(':')?;
+    let inode = Inode {
+        device: Device {
+            major: u32::from_str_radix(major, 16).ok()?,
+            minor: u32::from_str_radix(minor, 16).ok()?,
+        },
+        number: field()?.parse().ok()?,
+        generation: None,
+    };
     let path = OsStr::from_bytes(fields.next().unwrap_or_default().trim_ascii_start()).into();
     Some(Mapping {
         start: hex(start)?,
@@ -42,7 +51,6 @@ fn mapping(line: &[u8]) -> Option<Mapping> {
         offset,
         path,
         file: FileId::Inode(inode),
-        mapped: None,
     })
 }
 

@@ -3,6 +3,7 @@
 mod attr;
 mod catalog;
 mod histogram;
+mod mapping;
 mod profile;
 mod sample;
 mod series;
@@ -15,8 +16,9 @@ use std::sync::Arc;
 pub use attr::{Attr, Flag};
 pub use catalog::{Family, Kind};
 pub use histogram::{Histogram, NATIVE_SCALE, Scale};
+pub use mapping::{Device, FileId, Inode, Mapping};
 pub use profile::{ContendedLine, Frame, Function, Line, LineUse, Profile, Row};
-pub use sample::{Access, FileId, Level, Mapping, Op};
+pub use sample::{Access, Level, Op};
 pub use series::{Block, CgroupKind, Labels, Owner, Series, Tier, Totals, Value};
 pub use snapshot::{Report, Snapshot};
 pub use source::{Problem, Source, State};

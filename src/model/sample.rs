@@ -1,7 +1,4 @@
-//! What a sample says about a memory operation, and the mapping that holds its address.
-
-use std::path::PathBuf;
-use std::time::SystemTime;
+//! What a sample says about a memory operation.
 
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, Hash, strum::IntoStaticStr, strum::VariantArray,
@@ -49,44 +46,4 @@ pub struct Access {
     pub contended: bool,
     pub address: Option<u64>,
     pub physical: Option<u64>,
-}
-
-/// What tells the mapped file from another at the same path.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub enum FileId {
-    #[default]
-    Unknown,
-    Inode(u64),
-    Build(Vec<u8>),
-}
-
-/// An executable range of an address space.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Mapping {
-    pub start: u64,
-    pub end: u64,
-    /// The file offset of `start`.
-    pub offset: u64,
-    /// The path in the process's own root, or a name such as `[vdso]`.
-    pub path: PathBuf,
-    pub file: FileId,
-    /// When it was mapped, if that was seen: a file written later is another file.
-    pub mapped: Option<SystemTime>,
-}
-
-impl Mapping {
-    /// No file backs it, so its code was made at run time.
-    pub fn is_anonymous(&self) -> bool {
-        let path = self.path.as_os_str().as_encoded_bytes();
-        let kinds = [
-            "//anon",
-            "[anon",
-            "/anon_hugepage",
-            "/dev/zero",
-            "/memfd:doublemapper",
-            "[heap]",
-            "[stack",
-        ];
-        path.is_empty() || kinds.iter().any(|kind| path.starts_with(kind.as_bytes()))
-    }
 }

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::os::fd::BorrowedFd;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use perf_event_open_sys::bindings::*;
 use rustix::io::Errno;
@@ -18,7 +18,7 @@ use crate::decode::record::{self, Record};
 use crate::decode::spe_access::Dialect;
 use crate::kernel::{AuxBuffer, Control, Event, Node, Ring, Target};
 use crate::model::{Attr, CpuId, Flag, Problem, State};
-use crate::symbols::Place;
+use crate::symbols::ModuleKey as Place;
 use crate::syntax::CpuList;
 
 /// Files are opened within this time of their first sample, so that even a short process is still there.
@@ -431,9 +431,6 @@ impl Feed for Live {
                 },
             );
         }
-        self.pipeline.state.epoch = SystemTime::now()
-            .checked_sub(monotonic())
-            .filter(|_| self.monotonic);
         self.released = between.saturating_sub(LATE).max(before);
         self.pipeline.release(
             if self.stopped.is_some() {

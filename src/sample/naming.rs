@@ -1,7 +1,7 @@
 //! Turns a run's addresses into functions and frames. Each distinct address is looked up once.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::blocked::{self, Rules};
 use super::leaves::LeafId;
@@ -9,27 +9,11 @@ use super::run::Run;
 use super::space::{PlaceId, Spot};
 use super::tally::{SAMPLES, Weights, add_weights};
 use crate::config::SymbolDepth;
-use crate::model::{Frame, Function, Map, Problem, Text};
-use crate::symbols::{Module, Place, Symbol, Symbolizer};
+use crate::model::{Frame, Function, Map, Problem};
+use crate::symbols::{Module, ModuleKey, ModuleRequest, ModuleStore, NameRequest, Symbol, label};
 
-/// The longest `function` or `module` label, in bytes.
-const MAX_LABEL: usize = 200;
 /// How many of a run's hottest addresses are disassembled.
 const INSTRUCTIONS: usize = 256;
-const LONGEST_INSTRUCTION: u64 = 15;
-
-/// Cuts a long name, and ends it with a checksum of the whole so that it stays apart from others.
-fn label(name: &Text) -> Text {
-    if name.len() <= MAX_LABEL {
-        return name.clone();
-    }
-    format!(
-        "{}~{:08x}",
-        &name[..name.floor_char_boundary(MAX_LABEL - 9)],
-        crc32fast::hash(name.as_bytes())
-    )
-    .into()
-}
 
 /// The samples that share an owner and a stack of frames.
 pub struct NamedRow {
@@ -69,7 +53,7 @@ impl Named {
         let function = same.map(|last| last.function).unwrap_or_else(|| {
             let module = label(&symbol.module.rsplit('/').next().unwrap_or_default().into());
             let function = Function {
-                name: symbol.function.as_ref().map_or_else(unnamed, label),
+                name: symbol.function.clone().unwrap_or_else(unnamed),
                 module,
             };
             *self
@@ -152,12 +136,9 @@ impl Named {
         run: &mut Run,
         mut opened: Map<PlaceId, Module>,
         depth: SymbolDepth,
-        symbolizer: &mut Symbolizer,
+        store: &ModuleStore,
+        deadline: Option<Duration>,
     ) -> Self {
-        symbolizer.recorded_kernel = run.recorded_kernel.clone();
-        if run.kernel_changed {
-            symbolizer.note_kernel_change();
-        }
         let mut heat =
             Map::<Spot, u64>::from_iter(run.tally.callers.keys().flatten().map(|spot| (*spot, 0)));
         run.tally
@@ -172,87 +153,63 @@ impl Named {
             .map(|(rank, (spot, samples))| (*spot, rank < INSTRUCTIONS && *samples > 0))
             .collect();
         spots.sort_unstable();
-        // The places of one file, in however many processes, are looked up together.
-        let mut files = BTreeMap::<_, (PlaceId, Module, Vec<(Spot, bool)>)>::new();
-        for spots in spots.chunk_by(|a, b| a.0.place == b.0.place) {
+        let places: Vec<_> = spots.chunk_by(|a, b| a.0.place == b.0.place).collect();
+        let request = |spots: &&[(Spot, bool)]| {
             let place = spots[0].0.place;
-            let module = opened
-                .remove(&place)
-                .unwrap_or_else(|| symbolizer.open(&run.places[place as usize], depth));
-            files
-                .entry(module.identity().ok_or(place))
-                .or_insert((place, module, Vec::new()))
-                .2
-                .extend(spots);
-        }
+            let hot = spots.iter().filter(|(_, hot)| *hot);
+            ModuleRequest {
+                module: opened
+                    .remove(&place)
+                    .unwrap_or_else(|| store.open(run.places[place as usize].clone(), None, depth)),
+                offsets: spots.iter().map(|(spot, _)| spot.offset).collect(),
+                disassemble: hot.map(|(spot, _)| spot.offset).collect(),
+            }
+        };
+        let names = store.name(NameRequest {
+            modules: places.iter().map(request).collect(),
+            depth,
+            deadline,
+            kernel_changed: run.kernel_changed,
+            recorded_kernel: run.recorded_kernel.clone(),
+            return_rules: run.style.blocking,
+        });
         let (mut named, mut rules) = (Self::default(), Rules::default());
-        for (id, module, spots) in files.into_values() {
-            let place = &run.places[id as usize];
-            let (module, firmware) = (
-                symbolizer.reopen(place, module),
-                matches!(place, Place::Firmware(_)),
-            );
-            let mut offsets: Vec<_> = spots.iter().map(|(spot, _)| spot.offset).collect();
-            offsets.sort_unstable();
-            offsets.dedup();
-            let first = named.frames.len();
-            let symbols = if firmware {
-                symbolizer.lookup_addresses(&module, &offsets, depth)
-            } else {
-                symbolizer.lookup(&module, &offsets, depth)
-            };
-            let returns = run
-                .style
-                .blocking
-                .then(|| {
-                    module.c_library_returns(
-                        &symbols
-                            .iter()
-                            .map(|symbol| symbol.file_address)
-                            .collect::<Vec<_>>(),
-                    )
-                })
-                .flatten();
-            symbols
-                .into_iter()
-                .for_each(|symbol| named.add_frame(symbol, module.is_kernel(), firmware));
-            for (spot, hot) in spots {
-                let index = first + offsets.partition_point(|offset| *offset < spot.offset);
-                named.frame_of.insert(spot, index as u32);
+        let mut frames = Map::<_, u32>::default();
+        for (spots, module) in places.into_iter().zip(names.modules) {
+            let key = &run.places[spots[0].0.place as usize];
+            let mut instructions = module.instructions.into_iter();
+            for (index, ((spot, hot), symbol)) in spots.iter().zip(module.symbols).enumerate() {
+                // The processes that map one file share its frames.
+                let function = symbol.function.as_ref().map(|name| name.as_ptr());
+                let frame = *frames
+                    .entry((
+                        symbol.module.clone(),
+                        symbol.build_id.clone(),
+                        function,
+                        spot.offset,
+                    ))
+                    .or_insert_with(|| {
+                        let kernel = matches!(key, ModuleKey::Kernel);
+                        named.add_frame(symbol, kernel, matches!(key, ModuleKey::Firmware(_)));
+                        named.frames.len() as u32 - 1
+                    });
+                named.frame_of.insert(*spot, frame);
                 rules.extend(
-                    returns
+                    module
+                        .returns
                         .as_ref()
-                        .map(|returns| (spot, returns[index - first])),
+                        .map(|returns| (*spot, returns[index])),
                 );
-                let frame = &mut named.frames[index];
-                if hot && frame.instruction.is_none() {
-                    let code = symbolizer.disassemble(
-                        &module,
-                        (
-                            frame.address,
-                            frame.address.saturating_add(LONGEST_INSTRUCTION),
-                        ),
-                        1,
-                    );
-                    frame.instruction = code
-                        .and_then(|mut code| code.pop())
-                        .map(|instruction| instruction.text.into());
+                if *hot {
+                    named.frames[frame as usize].instruction = instructions.next().flatten();
                 }
             }
         }
         named.add_rows(run, &rules);
-        named.problems = symbolizer.take_problems();
+        named.problems = names.problems;
+        for (reason, count) in names.dropped {
+            run.tally.drop(reason, count);
+        }
         named
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn long_names_are_cut_without_merging() {
-        let [a, b] = ["a", "b"].map(|end| label(&format!("{}{end}", "é".repeat(300)).into()));
-        assert!(a != b && a.len() <= MAX_LABEL && a.starts_with("éé"));
     }
 }

@@ -1,7 +1,6 @@
 //! The one path of live and recorded records: into time order, through the tasks, to the decoders.
 
 use std::path::PathBuf;
-use std::time::{Duration, SystemTime};
 
 use perf_event_open_sys::bindings::*;
 
@@ -53,8 +52,6 @@ pub struct State {
     pub tasks: Tasks,
     pub traces: Vec<Trace>,
     pub skip_idle: bool,
-    /// The wall time at record time 0, if the records' clock is known.
-    pub epoch: Option<SystemTime>,
     /// A recording's build ids, and what it says of its kernel.
     pub build_ids: Map<PathBuf, Vec<u8>>,
     pub kernel: Option<RecordedKernel>,
@@ -96,9 +93,8 @@ impl State {
         }
     }
 
-    fn map(&mut self, time: u64, pid: u32, mode: CpuMode, mut mapping: Mapping) {
+    fn map(&mut self, pid: u32, mode: CpuMode, mut mapping: Mapping) {
         if mode == CpuMode::User {
-            mapping.mapped = self.epoch.map(|epoch| epoch + Duration::from_nanos(time));
             if let Some(id) = self
                 .build_ids
                 .get(&mapping.path)
@@ -159,7 +155,7 @@ impl State {
             self.catch_up(None, time, false);
         }
         match record {
-            Record::Mmap { pid, mode, mapping } => self.map(time, pid, mode, mapping),
+            Record::Mmap { pid, mode, mapping } => self.map(pid, mode, mapping),
             Record::Comm { task, name, exec } => self.tasks.rename(task, name, exec),
             Record::Fork { child, parent } => self.tasks.fork(child, parent),
             Record::Exit(task) => self.tasks.exit(task),
@@ -221,7 +217,6 @@ impl Pipeline {
             tasks,
             traces,
             skip_idle,
-            epoch: None,
             build_ids,
             kernel: None,
             lanes,

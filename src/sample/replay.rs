@@ -13,7 +13,7 @@ use crate::config::{Config, OneOrMany, Session, SessionKind, SymbolDepth};
 use crate::host::{Host, Tree};
 use crate::identity::Directory;
 use crate::model::{ContendedLine, LineUse, Map, Problem, Report, Text};
-use crate::symbols::{Settings, Symbolizer};
+use crate::symbols::{ModuleStore, Settings};
 
 pub struct Replay<'a> {
     pub paths: &'a [PathBuf],
@@ -152,8 +152,9 @@ impl Replay<'_> {
             symfs: Some(self.symfs.clone()),
             ..Settings::live(&config)
         };
-        let (mut symbolizer, alone) = (
-            Symbolizer::new(Arc::new(Host::under("/".as_ref())), settings),
+        let (store, alone) = (
+            ModuleStore::start(Arc::new(Host::under("/".as_ref())), settings)
+                .map_err(|error| error.to_string())?,
             runs.len() == 1,
         );
         for (event, mut run) in runs {
@@ -169,7 +170,8 @@ impl Replay<'_> {
                 &mut run,
                 Map::default(),
                 settings.symbols.unwrap_or(config.symbols),
-                &mut symbolizer,
+                &store,
+                None,
             );
             for line in contended_lines(&run, &named) {
                 line.join(&mut replayed.lines);

@@ -9,7 +9,7 @@ use super::leaves::{Leaf, LeafId};
 use super::space::{PlaceId, STACK_WORD, Spot};
 use super::tally::Tally;
 use crate::model::{Family, Labels, Map, Problem, Value};
-use crate::symbols::{Place, RecordedKernel};
+use crate::symbols::{ModuleKey as Place, RecordedKernel};
 
 /// What a run adds to one counter or histogram.
 pub struct Measure {

@@ -149,10 +149,10 @@ impl Schedule {
             return self.publisher.lock().add(&run, Named::default(), &clocks);
         }
         let (publisher, depth) = (self.publisher.clone(), self.depth());
-        self.namer.ask(move |symbolizer| {
+        self.namer.ask(move |store| {
             let opened = std::mem::take(&mut *opened.lock());
             match catch_unwind(AssertUnwindSafe(|| {
-                Named::of(&mut run, opened, depth, symbolizer)
+                Named::of(&mut run, opened, depth, store, Some(Duration::from_secs(2)))
             })) {
                 Ok(named) => publisher.lock().add(&run, named, &clocks),
                 Err(panic) => {

@@ -68,8 +68,7 @@ impl Sessions {
         };
         let same = shared(config) == shared(&std::mem::replace(&mut self.config, config.clone()));
         let settings = Settings::live(config);
-        self.namer
-            .ask(move |symbolizer| symbolizer.settings = settings);
+        self.namer.store.configure(settings);
         let is_kept = |old: &Running| {
             (same || old.settings.path.is_some())
                 && config.sessions().any(|new| *new == old.settings)

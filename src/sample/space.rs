@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use crate::model::Mapping;
-use crate::symbols::Place;
+use crate::symbols::ModuleKey as Place;
 
 const MAX_PLACES: usize = 1 << 16;
 /// Twice the kernel's default limit on mappings.

@@ -9,7 +9,7 @@ use crate::config::{self, Per};
 use crate::decode::record::{CpuMode, Task};
 use crate::host::{Host, Tree};
 use crate::model::{CgroupId, CpuId, Map, Mapping, Pid, Text, text};
-use crate::symbols::Place;
+use crate::symbols::ModuleKey as Place;
 use crate::syntax::CpuList;
 
 /// Samples can arrive after their task's exit, so this many exited ones are kept.

@@ -8,7 +8,7 @@ use rustix::process::{Resource, getrlimit};
 
 use super::image::{Image, Key};
 use super::locate;
-use super::module::{Content, Module, Place};
+use super::module::{Content, ModuleKey, OpenModule};
 use crate::host::Host;
 use crate::model::Map;
 
@@ -57,17 +57,17 @@ impl Holder {
     }
 
     /// Opens a live process's file without reading its tables. What it declines is for `Symbolizer::open`.
-    pub fn open(&self, host: &Host, place: &Place) -> Option<Module> {
+    pub fn open(&self, host: &Host, place: &ModuleKey) -> Option<OpenModule> {
         match place {
-            Place::File { mapping, lineage } if mapping.path.is_absolute() => {
+            ModuleKey::File { mapping, lineage } if mapping.path.is_absolute() => {
                 self.0.lock().has_room().then_some(())?;
                 let image = self.image(&Arc::new(locate::live(host, lineage, mapping).ok()?))?;
-                Some(Module::of_file(
+                Some(OpenModule::of_file(
                     mapping,
                     Content::Elf(image.key, Some(image)),
                 ))
             }
-            Place::Jit(pid) => Some(Module::of_jit(Content::PerfMap(
+            ModuleKey::Jit(pid) => Some(OpenModule::of_jit(Content::PerfMap(
                 self.perf_map(|| locate::perf_map(host, *pid))?,
             ))),
             _ => None,

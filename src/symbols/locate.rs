@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use super::elf::Elf;
 use super::image::Image;
@@ -32,22 +32,10 @@ fn has_build(image: &Image, id: &[u8]) -> bool {
         .is_some_and(|actual| same_build(id, &actual))
 }
 
-/// Inode numbers are reused and files overwritten in place, so the file must also be older than the mapping.
 fn is_mapped_file(file: &File, mapping: &Mapping) -> bool {
-    file.metadata().is_ok_and(|metadata| {
-        let changed = SystemTime::UNIX_EPOCH
-            + Duration::new(metadata.ctime().max(0) as u64, metadata.ctime_nsec() as u32);
-        // A copy can keep an old modification time, but not an old change time. Unlinking changes that too.
-        let written = if metadata.nlink() == 0 {
-            metadata.modified().unwrap_or(changed).min(changed)
-        } else {
-            changed
-        };
-        let rewritten = mapping
-            .mapped
-            .is_some_and(|mapped| written > mapped && written <= SystemTime::now());
-        !rewritten && !matches!(mapping.file, FileId::Inode(inode) if inode != metadata.ino())
-    })
+    file.metadata().is_ok_and(
+        |metadata| !matches!(mapping.file, FileId::Inode(inode) if inode.number != metadata.ino()),
+    )
 }
 
 /// `lineage` is the process and then its ancestors, whose root serves once it has exited.

@@ -10,11 +10,14 @@ mod go;
 mod holder;
 mod image;
 mod kallsyms;
+mod label;
 mod locate;
 mod module;
 mod perf_map;
 mod plt;
+mod request;
 mod root;
+mod store;
 mod symbolizer;
 mod symtab;
 mod table;
@@ -22,8 +25,11 @@ mod unwind;
 
 pub use disassembly::Instruction;
 pub use holder::Holder;
-pub use module::{Module, Place};
+pub use label::label;
+pub use module::{ModuleKey, OpenModule};
+pub use request::{Inspection, ModuleNames, ModuleRequest, NameRequest, Names};
 pub use root::open_regular;
+pub use store::{Module, ModuleStore};
 pub use symbolizer::{RecordedKernel, Settings, Symbolizer};
 pub use unwind::Return;
 

@@ -11,7 +11,7 @@ use crate::model::{Mapping, Pid, Text, text};
 
 /// Code that was sampled. Offsets in a file are file offsets; in the others they are addresses.
 #[derive(Clone, Debug)]
-pub enum Place {
+pub enum ModuleKey {
     Kernel,
     /// The process comes first in `lineage`, and then its ancestors.
     File {
@@ -28,7 +28,7 @@ pub enum Place {
 
 /// A place, opened.
 #[derive(Clone, Debug)]
-pub struct Module {
+pub struct OpenModule {
     /// The file's path, or a name in brackets.
     pub name: Text,
     pub(super) content: Content,
@@ -44,7 +44,7 @@ pub(super) enum Content {
     LatePerfMap(Pid),
 }
 
-impl Module {
+impl OpenModule {
     pub(super) fn of_file(mapping: &Mapping, content: Content) -> Self {
         Self {
             name: text(locate::plain_path(mapping).as_os_str().as_bytes()),

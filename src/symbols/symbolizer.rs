@@ -13,7 +13,7 @@ use super::elf::{self, address_of, offset_of};
 use super::holder::Holder;
 use super::image::{Image, Key};
 use super::kallsyms::{self, Kallsyms};
-use super::module::{Content, Module, Place};
+use super::module::{Content, ModuleKey, OpenModule};
 use super::root::{Root, open_regular};
 use super::symtab::Functions;
 use super::{Symbol, dwarf, locate, perf_map};
@@ -145,12 +145,12 @@ impl Symbolizer {
     }
 
     /// The sooner this is called, the likelier it is that the process still runs.
-    pub fn open(&mut self, place: &Place, depth: SymbolDepth) -> Module {
+    pub fn open(&mut self, place: &ModuleKey, depth: SymbolDepth) -> OpenModule {
         let wanted = depth != SymbolDepth::None;
         let (name, content) = match place {
-            Place::Kernel => ("[kernel]".into(), Content::Kernel),
-            Place::Opaque(name) => (name.clone(), Content::Nothing),
-            Place::Firmware(path) => {
+            ModuleKey::Kernel => ("[kernel]".into(), Content::Kernel),
+            ModuleKey::Opaque(name) => (name.clone(), Content::Nothing),
+            ModuleKey::Firmware(path) => {
                 match path.as_ref().map(|path| {
                     self.open_file(path)
                         .map_err(|error| format!("{}: {error}", path.display()))
@@ -163,26 +163,28 @@ impl Symbolizer {
                 }
                 ("[firmware]".into(), Content::Nothing)
             }
-            Place::File { mapping, lineage } => {
+            ModuleKey::File { mapping, lineage } => {
                 let image = wanted.then(|| self.locate(mapping, lineage)).flatten();
-                return Module::of_file(
+                return OpenModule::of_file(
                     mapping,
                     image.map_or(Content::Nothing, |image| self.hold(image)),
                 );
             }
-            Place::Jit(pid) => {
+            ModuleKey::Jit(pid) => {
                 let file = wanted
                     .then(|| self.holder.perf_map(|| self.perf_map(*pid)))
                     .flatten();
-                return Module::of_jit(file.map_or(Content::LatePerfMap(*pid), Content::PerfMap));
+                return OpenModule::of_jit(
+                    file.map_or(Content::LatePerfMap(*pid), Content::PerfMap),
+                );
             }
         };
-        Module { name, content }
+        OpenModule { name, content }
     }
 
     /// Opens a place's file again, if there was no room to hold it.
-    pub fn reopen(&mut self, place: &Place, mut module: Module) -> Module {
-        if let (Content::Elf(key, image @ None), Place::File { mapping, lineage }) =
+    pub fn reopen(&mut self, place: &ModuleKey, mut module: OpenModule) -> OpenModule {
+        if let (Content::Elf(key, image @ None), ModuleKey::File { mapping, lineage }) =
             (&mut module.content, place)
         {
             *image = self
@@ -194,7 +196,7 @@ impl Symbolizer {
     }
 
     /// Opens a file that the operator named.
-    pub fn open_file(&mut self, path: &Path) -> io::Result<Module> {
+    pub fn open_file(&mut self, path: &Path) -> io::Result<OpenModule> {
         let path = path.canonicalize()?;
         let image = Image::of_file(
             open_regular(&path)?,
@@ -203,7 +205,7 @@ impl Symbolizer {
         )?;
         self.functions(image.key, Some(&image))
             .ok_or_else(|| io::Error::other("not a little-endian ELF file"))?;
-        Ok(Module {
+        Ok(OpenModule {
             name: text(path.as_os_str().as_bytes()),
             content: Content::Elf(image.key, Some(Arc::new(image))),
         })
@@ -234,7 +236,12 @@ impl Symbolizer {
     }
 
     /// Names sorted offsets of a place.
-    pub fn lookup(&mut self, module: &Module, offsets: &[u64], depth: SymbolDepth) -> Vec<Symbol> {
+    pub fn lookup(
+        &mut self,
+        module: &OpenModule,
+        offsets: &[u64],
+        depth: SymbolDepth,
+    ) -> Vec<Symbol> {
         let segments = match &module.content {
             Content::Elf(key, image) => self
                 .functions(*key, image.as_deref())
@@ -256,7 +263,7 @@ impl Symbolizer {
     /// Names addresses as the module's own tables spell them. For a JIT they must be sorted.
     pub fn lookup_addresses(
         &mut self,
-        module: &Module,
+        module: &OpenModule,
         addresses: &[u64],
         depth: SymbolDepth,
     ) -> Vec<Symbol> {
@@ -427,7 +434,7 @@ impl Symbolizer {
     /// The instructions in a range of file addresses, or at most its first MiB.
     pub fn disassemble(
         &mut self,
-        module: &Module,
+        module: &OpenModule,
         (start, end): (u64, u64),
         most: usize,
     ) -> Option<Vec<Instruction>> {

@@ -14,7 +14,7 @@ use crate::sample::leaves::Leaf;
 use crate::sample::run::{Feed, Measure, Run};
 use crate::sample::space::Spot;
 use crate::sample::tally::{Tally, weighing};
-use crate::symbols::{Place, open_regular};
+use crate::symbols::{ModuleKey as Place, open_regular};
 
 const MAX_DEVICES: usize = 256;
 /// How long one poll reads on, so that a backlog holds up neither a pause nor the end of a run.
