@@ -1,110 +1,26 @@
-//! The cgroup hierarchy that perf events follow, and the cgroups known to be in it.
+//! The cgroups that exist, and the paths of those that lately did.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Bound;
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::RwLock;
-use procfs_core::FromBufRead;
-use procfs_core::process::{MountInfo, MountInfos};
 
-use super::{Host, keyed, read};
+use super::{Hierarchy, Host, keyed, read};
 use crate::model::{CgroupId, Map, Pid, Problem, Text, text};
 
 /// How long the id of a removed cgroup keeps its path, for records that are still on their way.
 const REMEMBER: Duration = Duration::from_secs(60);
-
-#[derive(Clone, Debug)]
-pub struct Hierarchy {
-    pub mount: PathBuf,
-    /// How the hierarchy's line in `/proc/PID/cgroup` names it: nothing for v2.
-    controller: &'static str,
-    /// The path that the mount's top has for this process. In a cgroup namespace it is `/../..`.
-    top: String,
-    /// The v1 mounts that hold CPU time and throttling.
-    cpuacct: Option<PathBuf>,
-    cpu: Option<PathBuf>,
-}
-
-impl Hierarchy {
-    /// `perf_event` is in a v1 mount if one has it, and else in v2, wherever that is mounted.
-    pub fn find(host: &Host) -> Result<Self, Problem> {
-        let table = read(host.proc.join("self/mountinfo")).unwrap_or_default();
-        let lines: Vec<_> = table
-            .lines()
-            .filter(|line| line.contains(" - cgroup"))
-            .collect();
-        let mut mounts = MountInfos::from_buf_read(lines.join("\n").as_bytes())
-            .map(|mounts| mounts.0)
-            .unwrap_or_default();
-        // The mount that shows the most comes first, and among equals the last, which may cover the others.
-        mounts.reverse();
-        mounts.sort_by_key(|mount| {
-            mount
-                .root
-                .split('/')
-                .map(|part| match part {
-                    "" => 0,
-                    ".." => -1,
-                    _ => 1,
-                })
-                .sum::<i32>()
-        });
-        let v1 = |controller| {
-            mounts.iter().find(|mount| {
-                mount.fs_type == "cgroup" && mount.super_options.contains_key(controller)
-            })
-        };
-        let point = |mount: &MountInfo| {
-            PathBuf::from(mount.mount_point.to_string_lossy().replace("\\040", " "))
-        };
-        let v2 = || {
-            mounts
-                .iter()
-                .find(|mount| mount.fs_type == "cgroup2")
-                .map(|mount| (mount, ""))
-        };
-        let (mount, controller) = v1("perf_event")
-            .map(|mount| (mount, "perf_event"))
-            .or_else(v2)
-            .ok_or_else(|| {
-                Problem::unsupported(
-                    "no cgroup hierarchy with perf_event is mounted",
-                    "mount the host's /sys/fs/cgroup, read-only",
-                )
-            })?;
-        Ok(Self {
-            mount: point(mount),
-            controller,
-            top: mount.root.clone(),
-            cpuacct: v1("cpuacct").map(point),
-            cpu: v1("cpu").map(point),
-        })
-    }
-
-    pub fn version(&self) -> &'static str {
-        if self.controller.is_empty() {
-            "v2"
-        } else {
-            "v1"
-        }
-    }
-
-    /// The path on the hierarchy's line of a `/proc/PID/cgroup`, as this process's cgroup namespace spells it.
-    fn listed(&self, file: &Path) -> Option<Text> {
-        let lines = std::fs::read(file).ok()?;
-        text(&lines).lines().find_map(|line| {
-            let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-            controllers
-                .split(',')
-                .any(|name| name == self.controller)
-                .then(|| path.trim_end_matches(" (deleted)").into())
-        })
-    }
-}
+/// Past this, the paths that have been remembered longest are forgotten early.
+const MAX_REMEMBERED_BYTES: usize = 4 << 20;
+/// What a remembered path takes apart from its text.
+const REMEMBERED_OVERHEAD: usize = 128;
+/// What a listed cgroup takes in the tree and in the watch, apart from the text of its path and folder.
+const LISTED_OVERHEAD: usize = 320;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Cgroup {
@@ -114,13 +30,74 @@ pub struct Cgroup {
     pub folder: PathBuf,
 }
 
+impl Cgroup {
+    /// Whether the folder is still this cgroup's: it has not been removed, or made again under its name.
+    pub fn exists(&self) -> bool {
+        let metadata = self.folder.symlink_metadata();
+        metadata.is_ok_and(|metadata| CgroupId(metadata.ino()) == self.id)
+    }
+
+    /// The memory that listing it takes.
+    pub(super) fn bytes(&self) -> usize {
+        LISTED_OVERHEAD + self.path.len() + self.folder.as_os_str().len()
+    }
+}
+
+/// The paths of cgroups whose folders are not known to exist.
+#[derive(Default)]
+struct Remembered {
+    paths: Map<CgroupId, Text>,
+    /// Since when each has been remembered, the oldest first.
+    order: VecDeque<(Instant, CgroupId)>,
+    bytes: usize,
+}
+
+impl Remembered {
+    fn insert(&mut self, id: CgroupId, path: Text) {
+        if self.paths.contains_key(&id) {
+            return;
+        }
+        self.bytes += REMEMBERED_OVERHEAD + path.len();
+        self.paths.insert(id, path);
+        self.order.push_back((Instant::now(), id));
+        while self.bytes > MAX_REMEMBERED_BYTES {
+            self.forget_oldest();
+        }
+    }
+
+    fn forget_oldest(&mut self) {
+        if let Some((_, id)) = self.order.pop_front()
+            && let Some(path) = self.paths.remove(&id)
+        {
+            self.bytes -= REMEMBERED_OVERHEAD + path.len();
+        }
+    }
+}
+
 #[derive(Default)]
 struct Known {
     live: BTreeMap<Text, Arc<Cgroup>>,
-    /// Each id's path, and since when its folder is not known to exist.
-    paths: Map<CgroupId, (Text, Option<Instant>)>,
+    live_paths: Map<CgroupId, Text>,
+    live_bytes: usize,
+    remembered: Remembered,
     /// The path of this process's cgroup namespace.
     namespace: Option<String>,
+}
+
+impl Known {
+    /// Says whether there was such a cgroup.
+    fn remove(&mut self, path: &str) -> bool {
+        let Some(old) = self.live.remove(path) else {
+            return false;
+        };
+        self.live_bytes -= old.bytes();
+        // In v1 a cgroup can be renamed, and its id may be listed under the new path already.
+        if self.live_paths.get(&old.id) == Some(&old.path) {
+            self.live_paths.remove(&old.id);
+        }
+        self.remembered.insert(old.id, old.path.clone());
+        true
+    }
 }
 
 /// The cgroups that exist, shared by all threads. A recording's tree has no hierarchy and only learns.
@@ -128,6 +105,7 @@ pub struct Tree {
     pub hierarchy: Result<Hierarchy, Problem>,
     known: RwLock<Known>,
     generation: AtomicU64,
+    unlisted: AtomicU64,
 }
 
 impl Tree {
@@ -136,6 +114,7 @@ impl Tree {
             hierarchy,
             known: RwLock::default(),
             generation: AtomicU64::new(0),
+            unlisted: AtomicU64::new(0),
         }
     }
 
@@ -166,55 +145,62 @@ impl Tree {
     }
 
     pub fn path(&self, id: CgroupId) -> Option<Text> {
-        self.known
-            .read()
-            .paths
-            .get(&id)
-            .map(|entry| entry.0.clone())
+        let known = self.known.read();
+        let live = known.live_paths.get(&id);
+        live.or_else(|| known.remembered.paths.get(&id)).cloned()
     }
 
     /// Takes note of a CGROUP record, which names even a cgroup that is gone before its folder is seen.
     pub fn learn(&self, id: CgroupId, path: &[u8]) {
-        self.known
-            .write()
-            .paths
-            .entry(id)
-            .or_insert_with(|| (text(path), Some(Instant::now())));
-    }
-
-    pub(super) fn insert(&self, cgroup: Cgroup) {
         let mut known = self.known.write();
-        if known
-            .live
-            .get(&cgroup.path)
-            .is_none_or(|old| **old != cgroup)
-        {
-            let (id, path) = (cgroup.id, cgroup.path.clone());
-            if let Some(old) = known.live.insert(path.clone(), Arc::new(cgroup)) {
-                known
-                    .paths
-                    .insert(old.id, (old.path.clone(), Some(Instant::now())));
-            }
-            known.paths.insert(id, (path, None));
-            self.generation.fetch_add(1, Ordering::Release);
+        if !known.live_paths.contains_key(&id) {
+            known.remembered.insert(id, text(path));
         }
     }
 
-    pub(super) fn remove(&self, path: &str) {
+    /// At least this many cgroups exist and are not listed, for lack of room.
+    pub fn unlisted(&self) -> u64 {
+        self.unlisted.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn set_unlisted(&self, count: u64) {
+        self.unlisted.store(count, Ordering::Relaxed);
+    }
+
+    pub(super) fn listed_bytes(&self) -> usize {
+        self.known.read().live_bytes
+    }
+
+    /// Returns the cgroup as the tree holds it.
+    pub(super) fn insert(&self, cgroup: Cgroup) -> Arc<Cgroup> {
         let mut known = self.known.write();
-        if let Some(old) = known.live.remove(path) {
-            known
-                .paths
-                .insert(old.id, (old.path.clone(), Some(Instant::now())));
+        if let Some(old) = known.live.get(&cgroup.path)
+            && **old == cgroup
+        {
+            return old.clone();
+        }
+        let cgroup = Arc::new(cgroup);
+        known.remove(&cgroup.path);
+        known.live_bytes += cgroup.bytes();
+        known.live_paths.insert(cgroup.id, cgroup.path.clone());
+        known.live.insert(cgroup.path.clone(), cgroup.clone());
+        self.generation.fetch_add(1, Ordering::Release);
+        cgroup
+    }
+
+    pub(super) fn remove(&self, path: &str) {
+        if self.known.write().remove(path) {
             self.generation.fetch_add(1, Ordering::Release);
         }
     }
 
     pub(super) fn forget_old(&self) {
-        self.known
-            .write()
-            .paths
-            .retain(|_, (_, since)| since.is_none_or(|since| since.elapsed() < REMEMBER));
+        let remembered = &mut self.known.write().remembered;
+        while let Some((since, _)) = remembered.order.front()
+            && since.elapsed() >= REMEMBER
+        {
+            remembered.forget_oldest();
+        }
     }
 
     /// Finds where this process's cgroup namespace starts, by looking for the process in the cgroups at that depth.
@@ -222,83 +208,72 @@ impl Tree {
         let Ok(hierarchy) = &self.hierarchy else {
             return;
         };
-        let depth = hierarchy.top.matches("/..").count();
-        let own = hierarchy
-            .listed(&host.proc.join("self/cgroup"))
-            .unwrap_or_default();
-        let pid = std::process::id().to_string();
-        let holds_us = |cgroup: &Arc<Cgroup>| {
-            let procs = read(
-                cgroup
-                    .folder
-                    .join(own.trim_start_matches('/'))
-                    .join("cgroup.procs"),
-            );
-            procs.is_some_and(|procs| procs.lines().any(|line| line == pid))
-        };
-        let mut candidates = self
-            .below("/")
-            .into_iter()
-            .filter(|cgroup| cgroup.path.matches('/').count() == depth);
-        self.known.write().namespace = candidates
-            .find(holds_us)
-            .map(|cgroup| cgroup.path.to_string());
+        let own_path = hierarchy.path_in(&host.proc.join("self/cgroup"));
+        let own_path = own_path.unwrap_or_default();
+        let own_pid = std::process::id().to_string();
+        for cgroup in self.below("/") {
+            if cgroup.path.matches('/').count() != hierarchy.namespace_depth() {
+                continue;
+            }
+            let own_folder = cgroup.folder.join(own_path.trim_start_matches('/'));
+            let pids = read(own_folder.join("cgroup.procs")).unwrap_or_default();
+            if pids.lines().any(|pid| pid == own_pid) {
+                self.known.write().namespace = Some(cgroup.path.to_string());
+                return;
+            }
+        }
     }
 
     /// The path of a thread's cgroup.
     pub fn of_thread(&self, host: &Host, tid: Pid) -> Option<Text> {
         let hierarchy = self.hierarchy.as_ref().ok()?;
-        let listed = hierarchy.listed(&host.process_file(tid, "cgroup"))?;
-        if !hierarchy.top.starts_with("/..") {
-            return Some(listed);
+        let path = hierarchy.path_in(&host.process_file(tid, "cgroup"))?;
+        if hierarchy.namespace_depth() == 0 {
+            return Some(path);
         }
-        let whole = format!("{}{listed}", self.known.read().namespace.as_ref()?);
-        let mut parts = Vec::new();
-        for part in whole.split('/').filter(|part| !part.is_empty()) {
-            if part == ".." {
-                _ = parts.pop()
-            } else {
-                parts.push(part)
+        let whole = format!("{}{path}", self.known.read().namespace.as_ref()?);
+        let mut components = Vec::new();
+        for component in whole.split('/') {
+            match component {
+                "" => {}
+                ".." => {
+                    components.pop();
+                }
+                name => components.push(name),
             }
         }
-        Some(format!("/{}", parts.join("/")).into())
+        Some(format!("/{}", components.join("/")).into())
     }
 
-    /// A cgroup's own file, or the one at the same path in a v1 controller's mount.
-    fn stat(&self, path: &str, mount: Option<&PathBuf>, file: &str) -> Option<String> {
-        let folder = &self.get(path)?.folder;
-        read(match mount {
-            Some(mount) => mount
-                .join(
-                    folder
-                        .strip_prefix(&self.hierarchy.as_ref().ok()?.mount)
-                        .ok()?,
-                )
-                .join(file),
-            None => folder.join(file),
-        })
-    }
-
-    /// The CPU time of a cgroup and its descendants.
-    pub fn cpu_time(&self, path: &str) -> Option<Duration> {
-        let v2 = || {
-            keyed(&self.stat(path, None, "cpu.stat")?, "usage_usec")?
-                .parse()
-                .ok()
-                .map(Duration::from_micros)
+    /// Reads a cgroup's own file, or the one at the same path in a v1 controller's mount.
+    /// What is read always belongs to the cgroup that [`Self::get`] gave, never to a newer one of that name.
+    fn read_file(&self, path: &str, v1_mount: Option<&PathBuf>, file: &str) -> Option<String> {
+        let cgroup = self.get(path)?;
+        let folder = match v1_mount {
+            Some(v1_mount) => {
+                let mount = &self.hierarchy.as_ref().ok()?.mount;
+                &v1_mount.join(cgroup.folder.strip_prefix(mount).ok()?)
+            }
+            None => &cgroup.folder,
         };
-        let cpuacct = self.hierarchy.as_ref().ok()?.cpuacct.as_ref();
-        v2().or_else(|| {
-            self.stat(path, Some(cpuacct?), "cpuacct.usage")?
-                .parse()
-                .ok()
-                .map(Duration::from_nanos)
-        })
+        read(folder.join(file)).filter(|_| cgroup.exists())
     }
 
-    /// The time that a cgroup's own quota held it back.
+    /// The CPU time of a cgroup and its descendants. `None` if it is gone, even if another has its name.
+    pub fn cpu_time(&self, path: &str) -> Option<Duration> {
+        let stat = self.read_file(path, None, "cpu.stat").unwrap_or_default();
+        if let Some(microseconds) = keyed(&stat, "usage_usec") {
+            return microseconds.parse().ok().map(Duration::from_micros);
+        }
+        let cpuacct = self.hierarchy.as_ref().ok()?.cpuacct.as_ref()?;
+        let nanoseconds = self.read_file(path, Some(cpuacct), "cpuacct.usage")?;
+        nanoseconds.parse().ok().map(Duration::from_nanos)
+    }
+
+    /// The time that a cgroup's own quota held it back. `None` if it is gone, even if another has its name.
     pub fn throttled_time(&self, path: &str) -> Option<Duration> {
-        let stat = self.stat(path, self.hierarchy.as_ref().ok()?.cpu.as_ref(), "cpu.stat")?;
+        let v1_mount = self.hierarchy.as_ref().ok()?.cpu.as_ref();
+        let stat = self.read_file(path, v1_mount, "cpu.stat")?;
         let value = |key| keyed(&stat, key)?.parse().ok();
         value("throttled_usec")
             .map(Duration::from_micros)
@@ -311,34 +286,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_hierarchy_with_perf_event_is_found_in_every_layout() {
-        let line = |root: &str, point: &str, kind: &str, options: &str| {
-            format!("1 0 0:1 {root} {point} rw - {kind} cgroup rw{options}\n")
-        };
-        let cpu = line("/", "/cg/cpu", "cgroup", ",cpu,cpuacct");
-        let unified = line("/", "/cg/unified", "cgroup2", "");
-        for (table, expected) in [
-            (line("/", "/cg", "cgroup2", ""), Some(("/cg", "v2"))),
-            (cpu.clone() + &unified, Some(("/cg/unified", "v2"))),
-            (
-                line("/", "/cg/perf", "cgroup", ",perf_event") + &unified,
-                Some(("/cg/perf", "v1")),
-            ),
-            (
-                line("/../..", "/host\\040cg", "cgroup2", "") + &unified,
-                Some(("/host cg", "v2")),
-            ),
-            (cpu, None),
-        ] {
-            let root = crate::host::fake_root([("proc/self/mountinfo", &table)]);
-            let found = Hierarchy::find(&Host::under(root.path())).ok();
-            assert_eq!(
-                found
-                    .as_ref()
-                    .map(|found| (found.mount.to_str().unwrap(), found.version())),
-                expected,
-                "{table}"
-            );
+    fn learnt_paths_are_bounded_in_bytes_and_the_newest_stay() {
+        let tree = Tree::new(Err(Problem::unsupported("a recording", "none")));
+        let path = [b'x'; 4000];
+        for id in 0..5000 {
+            tree.learn(CgroupId(id), &path);
         }
+        let kept: Vec<_> = (0..5000)
+            .filter(|id| tree.path(CgroupId(*id)).is_some())
+            .collect();
+        assert!(kept.len() * path.len() <= MAX_REMEMBERED_BYTES);
+        assert!(kept.ends_with(&Vec::from_iter(4000..5000)));
     }
 }

@@ -2,6 +2,9 @@
 
 use std::path::Path;
 
+use rustix::process::{Resource, getrlimit};
+use rustix::thread::CapabilitySet;
+
 use super::{Host, keyed, read};
 use crate::model::CpuId;
 use crate::syntax::number;
@@ -26,27 +29,71 @@ pub enum Chip {
 }
 
 impl Chip {
+    /// Decodes Arm's `MIDR_EL1` register.
     pub fn of_midr(midr: u64) -> Self {
+        let variant = (midr >> 20) & 0xf;
+        let revision = midr & 0xf;
         Self::Arm {
             implementer: (midr >> 24) as u8,
-            part: (midr >> 4 & 0xfff) as u16,
-            revision: (midr >> 16 & 0xf0 | midr & 0xf) as u8,
+            part: ((midr >> 4) & 0xfff) as u16,
+            revision: ((variant << 4) | revision) as u8,
+        }
+    }
+
+    fn read(sys: &Path, cpuinfo: &str) -> Self {
+        let field = |key| {
+            let value = keyed(cpuinfo, key).and_then(|value| value.parse().ok());
+            value.unwrap_or(0)
+        };
+        if let Some(midr) = midr(sys, CpuId(field("processor"))) {
+            return Self::of_midr(midr);
+        }
+        let family = field("cpu family");
+        let model = field("model");
+        match keyed(cpuinfo, "vendor_id") {
+            Some("GenuineIntel") => Self::Intel { family, model },
+            Some("AuthenticAMD") => Self::Amd { family, model },
+            _ => Self::Unknown,
+        }
+    }
+
+    fn arch(self) -> &'static str {
+        match self {
+            Self::Arm { .. } => "aarch64",
+            Self::Intel { .. } | Self::Amd { .. } => "x86_64",
+            Self::Unknown => std::env::consts::ARCH,
         }
     }
 }
 
-const ARM_NAMES: [(u8, u16, &str); 10] = [
-    (0x41, 0xd0c, "Neoverse-N1"),
-    (0x41, 0xd49, "Neoverse-N2"),
-    (0x41, 0xd8e, "Neoverse-N3"),
-    (0x41, 0xd40, "Neoverse-V1"),
-    (0x41, 0xd4f, "Neoverse-V2"),
-    (0x41, 0xd84, "Neoverse-V3"),
-    (0x48, 0xd01, "Kunpeng-920"),
-    (0x6d, 0xd49, "Cobalt-100"),
-    (0xc0, 0xac3, "AmpereOne"),
-    (0xc0, 0xac4, "AmpereOne-A"),
-];
+fn arm_name(implementer: u8, part: u16) -> String {
+    let name = match (implementer, part) {
+        (0x41, 0xd0c) => "Neoverse-N1",
+        (0x41, 0xd49) => "Neoverse-N2",
+        (0x41, 0xd8e) => "Neoverse-N3",
+        (0x41, 0xd40) => "Neoverse-V1",
+        (0x41, 0xd4f) => "Neoverse-V2",
+        (0x41, 0xd84) => "Neoverse-V3",
+        (0x48, 0xd01) => "Kunpeng-920",
+        (0x6d, 0xd49) => "Cobalt-100",
+        (0xc0, 0xac3) => "AmpereOne",
+        (0xc0, 0xac4) => "AmpereOne-A",
+        _ => return format!("{implementer:#x}:{part:#x}"),
+    };
+    name.to_owned()
+}
+
+/// The kernel gives its initial namespaces fixed inode numbers.
+const INITIAL_USER_NAMESPACE: u32 = 0xEFFF_FFFD;
+const INITIAL_PID_NAMESPACE: u32 = 0xEFFF_FFFC;
+/// The kernel's defaults for `perf_event_paranoid` and `perf_event_mlock_kb`.
+const DEFAULT_PARANOID: i64 = 2;
+const DEFAULT_MLOCK_KB: i64 = 516;
+/// The `Seccomp` line of a process that has a filter.
+const SECCOMP_FILTER: &str = "2";
+/// How many buffers the locked memory of one CPU is split into.
+const BUFFERS_A_CPU: u64 = 8;
+const MIN_BUFFER_SIZE: u64 = 32 << 10;
 /// What the firmware of a virtual machine calls its product. Arm has no CPU flag that says so.
 const VIRTUAL_PRODUCTS: [&str; 6] = [
     "virt",
@@ -72,68 +119,37 @@ pub(super) fn midr(sys: &Path, cpu: CpuId) -> Option<u64> {
     )))?)
 }
 
+fn is_virtualized(sys: &Path, cpuinfo: &str) -> bool {
+    let dmi = |name| {
+        let value = read(sys.join("class/dmi/id").join(name));
+        value.unwrap_or_default().to_lowercase()
+    };
+    let device_tree = read(sys.join("firmware/devicetree/base/compatible")).unwrap_or_default();
+    let product = dmi("product_name") + &device_tree;
+    let flags = keyed(cpuinfo, "flags").unwrap_or_default();
+    flags.split(' ').any(|flag| flag == "hypervisor")
+        || VIRTUAL_PRODUCTS.iter().any(|name| product.contains(name))
+        || (dmi("sys_vendor") == "amazon ec2" && !product.contains("metal"))
+}
+
 impl Machine {
     pub(super) fn read(sys: &Path, proc: &Path) -> Self {
         let cpuinfo = read(proc.join("cpuinfo")).unwrap_or_default();
-        let field = |key| {
-            keyed(&cpuinfo, key)
-                .and_then(|value| value.parse().ok())
-                .unwrap_or(0)
-        };
-        let (family, model) = (field("cpu family"), field("model"));
-        let chip = match (
-            midr(sys, CpuId(field("processor"))),
-            keyed(&cpuinfo, "vendor_id"),
-        ) {
-            (Some(midr), _) => Chip::of_midr(midr),
-            (_, Some("GenuineIntel")) => Chip::Intel { family, model },
-            (_, Some("AuthenticAMD")) => Chip::Amd { family, model },
-            _ => Chip::Unknown,
-        };
-        let (arch, cpu_model) = match chip {
+        let chip = Chip::read(sys, &cpuinfo);
+        let cpu_model = match chip {
             Chip::Arm {
                 implementer, part, ..
-            } => {
-                let name = ARM_NAMES
-                    .iter()
-                    .find(|row| (row.0, row.1) == (implementer, part));
-                (
-                    "aarch64",
-                    name.map_or(format!("{implementer:#x}:{part:#x}"), |row| {
-                        row.2.to_owned()
-                    }),
-                )
-            }
-            Chip::Unknown => (
-                std::env::consts::ARCH,
-                keyed(&cpuinfo, "model name")
-                    .unwrap_or("unknown")
-                    .to_owned(),
-            ),
-            _ => (
-                "x86_64",
-                keyed(&cpuinfo, "model name")
-                    .unwrap_or("unknown")
-                    .to_owned(),
-            ),
+            } => arm_name(implementer, part),
+            _ => keyed(&cpuinfo, "model name")
+                .unwrap_or("unknown")
+                .to_owned(),
         };
-        let dmi = |name| {
-            read(sys.join("class/dmi/id").join(name))
-                .unwrap_or_default()
-                .to_lowercase()
-        };
-        let product = dmi("product_name")
-            + &read(sys.join("firmware/devicetree/base/compatible")).unwrap_or_default();
-        let virtualized = keyed(&cpuinfo, "flags")
-            .is_some_and(|flags| flags.split(' ').any(|flag| flag == "hypervisor"))
-            || VIRTUAL_PRODUCTS.iter().any(|name| product.contains(name))
-            || (dmi("sys_vendor") == "amazon ec2" && !product.contains("metal"));
         Self {
             hostname: read(proc.join("sys/kernel/hostname")).unwrap_or_default(),
-            arch,
+            arch: chip.arch(),
             chip,
             cpu_model,
-            virtualized,
+            virtualized: is_virtualized(sys, &cpuinfo),
         }
     }
 }
@@ -153,7 +169,6 @@ pub struct Privilege {
 
 impl Host {
     pub fn privilege(&self) -> Privilege {
-        // The kernel gives its initial namespaces fixed numbers.
         let nested = |name: &str, initial: u32| {
             let link = std::fs::read_link(self.proc.join("self/ns").join(name));
             link.is_ok_and(|link| link.as_os_str() != format!("{name}:[{initial}]").as_str())
@@ -162,39 +177,41 @@ impl Host {
         let capabilities = keyed(&status, "CapEff")
             .and_then(|mask| u64::from_str_radix(mask, 16).ok())
             .unwrap_or(0);
-        let has = |capability| {
-            rustix::thread::CapabilitySet::from_bits_retain(capabilities).contains(capability)
-        };
+        let has = |capability| CapabilitySet::from_bits_retain(capabilities).contains(capability);
         Privilege {
-            paranoid: self.sysctl("perf_event_paranoid").unwrap_or(2),
-            perfmon: has(rustix::thread::CapabilitySet::PERFMON),
-            sys_admin: has(rustix::thread::CapabilitySet::SYS_ADMIN),
-            sys_ptrace: has(rustix::thread::CapabilitySet::SYS_PTRACE),
-            syslog: has(rustix::thread::CapabilitySet::SYSLOG),
-            ipc_lock: has(rustix::thread::CapabilitySet::IPC_LOCK),
-            seccomp: keyed(&status, "Seccomp") == Some("2"),
-            user_namespace: nested("user", 0xEFFF_FFFD),
-            pid_namespace: nested("pid", 0xEFFF_FFFC),
+            paranoid: self
+                .sysctl("perf_event_paranoid")
+                .unwrap_or(DEFAULT_PARANOID),
+            perfmon: has(CapabilitySet::PERFMON),
+            sys_admin: has(CapabilitySet::SYS_ADMIN),
+            sys_ptrace: has(CapabilitySet::SYS_PTRACE),
+            syslog: has(CapabilitySet::SYSLOG),
+            ipc_lock: has(CapabilitySet::IPC_LOCK),
+            seccomp: keyed(&status, "Seccomp") == Some(SECCOMP_FILTER),
+            user_namespace: nested("user", INITIAL_USER_NAMESPACE),
+            pid_namespace: nested("pid", INITIAL_PID_NAMESPACE),
         }
     }
 
     /// The most that one buffer may take. The kernel limits the locked memory of all together, so a large buffer on the
     /// first CPU would leave the other CPUs and sources none.
     pub fn buffer_limit(&self) -> u64 {
-        const BUFFERS_A_CPU: u64 = 8;
         let privilege = self.privilege();
-        let own = rustix::process::getrlimit(rustix::process::Resource::Memlock).current;
-        let Some(own) = own.filter(|_| !privilege.ipc_lock && privilege.paranoid >= 0) else {
+        if privilege.ipc_lock || privilege.paranoid < 0 {
+            return u64::MAX;
+        }
+        let Some(own_limit) = getrlimit(Resource::Memlock).current else {
             return u64::MAX;
         };
-        let free = self
+        // Each CPU has an allowance, and what passes it counts against the process's own limit.
+        let allowance_kb = self
             .sysctl("perf_event_mlock_kb")
-            .unwrap_or(516)
-            .clamp(0, 1 << 30) as u64
-            * 1024;
-        1 << ((free + own / self.online().0.len().max(1) as u64) / BUFFERS_A_CPU)
-            .max(32 << 10)
-            .ilog2()
+            .unwrap_or(DEFAULT_MLOCK_KB);
+        let allowance = allowance_kb.clamp(0, 1 << 30) as u64 * 1024;
+        let cpus = self.online().0.len().max(1) as u64;
+        let size = (allowance + own_limit / cpus) / BUFFERS_A_CPU;
+        // A buffer's size is a power of two.
+        1 << size.max(MIN_BUFFER_SIZE).ilog2()
     }
 
     /// Whether the kernel unmaps itself while user code runs, which keeps the SPE driver from loading.

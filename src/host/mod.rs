@@ -1,6 +1,7 @@
 //! CPUs, PMUs, cgroups and processes, read under injectable `/sys` and `/proc` roots.
 
 mod cgroups;
+mod hierarchy;
 mod machine;
 mod pmu;
 mod process;
@@ -8,7 +9,8 @@ mod watch;
 
 use std::path::{Path, PathBuf};
 
-pub use cgroups::{Cgroup, Hierarchy, Tree};
+pub use cgroups::{Cgroup, Tree};
+pub use hierarchy::Hierarchy;
 pub use machine::{Chip, Machine, Privilege};
 pub use pmu::Pmu;
 pub use process::{ProcessInfo, Usage};
@@ -45,17 +47,20 @@ fn list(path: impl AsRef<Path>) -> Vec<String> {
 fn keyed<'a>(text: &'a str, key: &str) -> Option<&'a str> {
     text.lines().find_map(|line| {
         let rest = line.strip_prefix(key)?;
-        rest.trim_start()
-            .strip_prefix(':')
-            .or_else(|| rest.strip_prefix(' ').filter(|rest| !rest.contains(':')))
-            .map(str::trim)
+        if let Some(value) = rest.trim_start().strip_prefix(':') {
+            return Some(value.trim());
+        }
+        // With a colon further on, this is a longer key that starts with ours.
+        let value = rest.strip_prefix(' ')?;
+        (!value.contains(':')).then_some(value.trim())
     })
 }
 
 impl Host {
     /// The host whose `sys` and `proc` are in this folder: `/` for the real one.
     pub fn under(root: &Path) -> Self {
-        let (sys, proc) = (root.join("sys"), root.join("proc"));
+        let sys = root.join("sys");
+        let proc = root.join("proc");
         Self {
             machine: Machine::read(&sys, &proc),
             sys,

@@ -69,13 +69,14 @@ impl Pmu {
 
     fn alias_file(&self, alias: &str, suffix: &str) -> Option<String> {
         let file = |name: &str| read(self.folder.join("events").join(format!("{name}{suffix}")));
-        file(alias).or_else(|| {
-            file(
-                self.aliases()
-                    .iter()
-                    .find(|name| name.eq_ignore_ascii_case(alias))?,
-            )
-        })
+        if let Some(text) = file(alias) {
+            return Some(text);
+        }
+        let aliases = self.aliases();
+        let in_other_case = aliases
+            .iter()
+            .find(|name| name.eq_ignore_ascii_case(alias))?;
+        file(in_other_case)
     }
 
     pub fn alias(&self, alias: &str) -> Option<Vec<Term>> {
@@ -98,46 +99,59 @@ impl Pmu {
 
     /// Writes a value into the bits that the field's format names, such as `config:0-7,32-35`.
     pub fn set(&self, config: &mut [u64; 5], field: &str, value: u64) -> Result<(), String> {
-        let whole = field.starts_with("config").then(|| format!("{field}:0-63"));
-        let format = read(self.folder.join("format").join(field)).or(whole);
-        let format = format.ok_or_else(|| {
-            format!(
-                "{} has no field {field}; it has {}",
-                self.name,
-                self.fields().join(", ")
-            )
-        })?;
-        let parsed = format
-            .strip_prefix("config")
-            .and_then(|rest| rest.split_once(':'))
-            .and_then(|(index, bits)| {
-                let word = config.get_mut(if index.is_empty() {
-                    0
-                } else {
-                    index.parse().ok()?
-                })?;
-                Some((
-                    word,
-                    bits.parse::<CpuList>()
-                        .ok()
-                        .filter(|bits| bits.iter().all(|bit| bit.0 < 64))?,
-                ))
-            });
-        let (word, bits) = parsed
-            .ok_or_else(|| format!("{} gives {field} the unknown format {format:?}", self.name))?;
-        if value
-            .checked_shr(bits.0.len() as u32)
-            .is_some_and(|excess| excess != 0)
-        {
+        let text = match read(self.folder.join("format").join(field)) {
+            Some(text) => text,
+            None if field.starts_with("config") => format!("{field}:0-63"),
+            None => {
+                let fields = self.fields().join(", ");
+                return Err(format!(
+                    "{} has no field {field}; it has {fields}",
+                    self.name
+                ));
+            }
+        };
+        let Some(format) = Format::parse(&text).filter(|format| format.word < config.len()) else {
             return Err(format!(
-                "{value:#x} does not fit the {} bits of {field}",
-                bits.0.len()
+                "{} gives {field} the unknown format {text:?}",
+                self.name
+            ));
+        };
+        let width = format.bits.len() as u32;
+        if value.checked_shr(width).is_some_and(|excess| excess != 0) {
+            return Err(format!(
+                "{value:#x} does not fit the {width} bits of {field}"
             ));
         }
-        for (from, to) in bits.iter().enumerate() {
-            *word = *word & !(1 << to.0) | (value >> from & 1) << to.0;
+        let word = &mut config[format.word];
+        for (from, to) in format.bits.into_iter().enumerate() {
+            let bit = (value >> from) & 1;
+            *word = (*word & !(1 << to)) | (bit << to);
         }
         Ok(())
+    }
+}
+
+/// Where a field lies in the attr.
+struct Format {
+    /// 0 for `config`, 1 for `config1`, and so on.
+    word: usize,
+    /// From the field's lowest bit to its highest.
+    bits: Vec<u32>,
+}
+
+impl Format {
+    fn parse(text: &str) -> Option<Self> {
+        let (word, ranges) = text.strip_prefix("config")?.split_once(':')?;
+        let word = if word.is_empty() {
+            0
+        } else {
+            word.parse().ok()?
+        };
+        // Ranges of bits are spelt as those of CPUs are.
+        let ranges: CpuList = ranges.parse().ok()?;
+        let bits: Vec<u32> = ranges.iter().map(|bit| bit.0).collect();
+        let fits = bits.iter().all(|bit| *bit < u64::BITS);
+        fits.then_some(Self { word, bits })
     }
 }
 

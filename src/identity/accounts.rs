@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::Directory;
+use super::{Directory, Selection};
 use crate::model::{Block, Map, Owner, Series, Text, Tier};
 
 pub struct Account<T> {
@@ -11,7 +11,7 @@ pub struct Account<T> {
     pub data: T,
     /// How busy the cgroup has lately been, in the source's own terms.
     pub activity: f64,
-    /// Since when its cgroup is gone.
+    /// Since when its cgroup is gone, or no longer selected.
     gone: Option<Instant>,
 }
 
@@ -45,8 +45,11 @@ impl<T> Account<T> {
 pub struct Accounts<T> {
     directory: Arc<Directory>,
     pub linger: Duration,
-    open: Map<Text, Account<T>>,
-    generation: u64,
+    /// If set, a cgroup that it does not select is taken as gone.
+    selection: Option<Selection>,
+    by_path: Map<Text, Account<T>>,
+    /// The directory's generation and renames that the accounts were last compared with.
+    generation: Option<u64>,
     renames: u64,
 }
 
@@ -55,35 +58,50 @@ impl<T: Default> Accounts<T> {
         Self {
             directory,
             linger,
-            open: Map::default(),
-            generation: 0,
+            selection: None,
+            by_path: Map::default(),
+            generation: None,
             renames: 0,
         }
     }
 
+    /// From the next refresh on, a cgroup that this does not select lingers and retires as a removed one does.
+    pub fn select(&mut self, selection: &Selection) {
+        self.selection = Some(selection.clone());
+        self.generation = None;
+    }
+
     pub fn entry(&mut self, path: &Text) -> &mut Account<T> {
-        self.open.entry(path.clone()).or_insert_with(|| Account {
+        self.by_path.entry(path.clone()).or_insert_with(|| Account {
             owner: Arc::new(self.directory.owner(path)),
             data: T::default(),
             activity: 0.0,
-            gone: is_gone(&self.directory, path).then(Instant::now),
+            gone: is_gone(&self.directory, self.selection.as_ref(), path).then(Instant::now),
         })
     }
 
     pub fn get_mut(&mut self, path: &str) -> Option<&mut Account<T>> {
-        self.open.get_mut(path)
+        self.by_path.get_mut(path)
     }
 
     pub fn remove(&mut self, path: &str) {
-        self.open.remove(path);
+        self.by_path.remove(path);
+    }
+
+    pub fn clear(&mut self) {
+        self.by_path.clear();
+    }
+
+    pub fn count(&self) -> usize {
+        self.by_path.len()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Account<T>> {
-        self.open.values()
+        self.by_path.values()
     }
 
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Account<T>> {
-        self.open.values_mut()
+        self.by_path.values_mut()
     }
 
     pub fn total_activity(&self) -> f64 {
@@ -96,53 +114,70 @@ impl<T: Default> Accounts<T> {
     /// Follows the directory, and retires what has lingered. At most `most_lingering` wait, the newest ones.
     /// Returns how many went early.
     pub fn refresh(&mut self, most_lingering: usize) -> usize {
-        let generation = self.directory.generation();
-        if std::mem::replace(&mut self.generation, generation) != generation {
-            for (path, account) in &mut self.open {
-                account.gone = is_gone(&self.directory, path)
-                    .then(|| account.gone.unwrap_or_else(Instant::now));
-            }
-        }
-        let renames = self.directory.renames();
-        if std::mem::replace(&mut self.renames, renames) != renames {
-            for (path, account) in self
-                .open
-                .iter_mut()
-                .filter(|(_, account)| !account.is_gone())
-            {
-                let owner = self.directory.owner(path);
-                // A cgroup can outlive its log link, and then keeps its names.
-                let lost = |key| {
-                    account.owner.labels.get(key).is_some() && owner.labels.get(key).is_none()
-                };
-                if owner != *account.owner && !lost("pod") && !lost("container") {
-                    // New labels make new series. They start from zero, or the old total would look like a burst.
-                    (account.owner, account.data) = (Arc::new(owner), T::default());
-                }
-            }
-        }
-        self.open.retain(|_, account| {
+        self.follow_removals();
+        self.follow_renames();
+        self.by_path.retain(|_, account| {
             account
                 .gone
                 .is_none_or(|since| since.elapsed() < self.linger)
         });
-        let mut lingering: Vec<_> = self
-            .open
-            .iter()
-            .filter_map(|(path, account)| Some((account.gone?, path.clone())))
-            .collect();
+        let mut lingering = Vec::new();
+        for (path, account) in &self.by_path {
+            if let Some(since) = account.gone {
+                lingering.push((since, path.clone()));
+            }
+        }
         let excess = lingering.len().saturating_sub(most_lingering);
         if excess > 0 {
             lingering.sort_unstable();
-            lingering[..excess]
-                .iter()
-                .for_each(|(_, path)| self.remove(path));
+            for (_, path) in &lingering[..excess] {
+                self.remove(path);
+            }
         }
         excess
     }
+
+    fn follow_removals(&mut self) {
+        let generation = Some(self.directory.generation());
+        if self.generation == generation {
+            return;
+        }
+        self.generation = generation;
+        for (path, account) in &mut self.by_path {
+            if is_gone(&self.directory, self.selection.as_ref(), path) {
+                account.gone.get_or_insert_with(Instant::now);
+            } else {
+                account.gone = None;
+            }
+        }
+    }
+
+    fn follow_renames(&mut self) {
+        let renames = self.directory.renames();
+        if self.renames == renames {
+            return;
+        }
+        self.renames = renames;
+        for (path, account) in &mut self.by_path {
+            if account.is_gone() {
+                continue;
+            }
+            let owner = self.directory.owner(path);
+            // A cgroup can outlive its log link, and then keeps its names.
+            let is_lost =
+                |key| account.owner.labels.get(key).is_some() && owner.labels.get(key).is_none();
+            if owner != *account.owner && !is_lost("pod") && !is_lost("container") {
+                // New labels make new series. They start from zero, or the old total would look like a burst.
+                account.owner = Arc::new(owner);
+                account.data = T::default();
+            }
+        }
+    }
 }
 
-/// The node never goes, and nor do the cgroups of a recording.
-fn is_gone(directory: &Directory, path: &str) -> bool {
-    path != "/" && directory.tree.hierarchy.is_ok() && directory.tree.get(path).is_none()
+fn is_gone(directory: &Directory, selection: Option<&Selection>, path: &str) -> bool {
+    // The node is never removed, and nor are the cgroups of a recording.
+    let can_be_removed = path != "/" && directory.tree.hierarchy.is_ok();
+    let is_removed = can_be_removed && directory.tree.get(path).is_none();
+    is_removed || selection.is_some_and(|selection| !selection.selects(directory, path))
 }

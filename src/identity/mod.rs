@@ -23,7 +23,9 @@ use crate::model::{Labels, Map, Owner, Text};
 /// The cgroups of this node, and their names.
 pub struct Directory {
     pub tree: Arc<Tree>,
+    /// Labels from the kubelet's log links, by short container id and by pod uid.
     links: RwLock<Table>,
+    /// Labels from the API server, by pod uid.
     pods: RwLock<Table>,
     renames: AtomicU64,
 }
@@ -49,8 +51,9 @@ impl Directory {
     }
 
     fn replace(&self, table: &RwLock<Table>, current: &Map<String, Pairs>) {
-        let changed = table.write().replace(current);
-        self.renames.fetch_add(changed.into(), Ordering::Release);
+        if table.write().replace(current) {
+            self.renames.fetch_add(1, Ordering::Release);
+        }
     }
 
     pub fn read_links(&self, folder: &Path) {
@@ -68,34 +71,39 @@ impl Directory {
         self.renames.fetch_add(1, Ordering::Release);
     }
 
+    /// A cgroup's labels. Where sources differ, the first one counts.
     pub fn owner(&self, path: &Text) -> Owner {
-        let (shape, links, pods) = (Shape::of(path), self.links.read(), self.pods.read());
-        let (uid, id) = (
-            shape.pod_uid.as_deref(),
-            shape.container_id.map(|id| &id[..SHORT_ID]),
-        );
-        let mut labels: Vec<(Cow<_>, _)> = vec![
+        let shape = Shape::of(path);
+        let pod_uid = shape.pod_uid.as_deref();
+        let short_id = shape.container_id.map(|id| &id[..SHORT_ID]);
+        let mut labels: Vec<(Cow<str>, Text)> = vec![
             ("cgroup".into(), path.clone()),
             ("cgroup_kind".into(), <&str>::from(shape.kind).into()),
         ];
-        let known = [
-            id.and_then(|id| links.get(id)),
-            uid.and_then(|uid| links.get(uid)),
-            uid.and_then(|uid| pods.get(uid)),
-        ];
-        let known = known
-            .into_iter()
-            .flatten()
-            .flatten()
-            .map(|(key, value)| (key.as_str(), value.as_str()));
-        let from_path = [
-            id.filter(|_| uid.is_none()).map(|id| ("container", id)),
-            shape.unit.map(|unit| ("unit", unit)),
-        ];
-        for (key, value) in known.chain(from_path.into_iter().flatten()) {
-            if labels.iter().all(|label| label.0 != key) {
+        let mut add = |key: &str, value: &str| {
+            if labels.iter().all(|(known, _)| known != key) {
                 labels.push((key.to_owned().into(), value.into()));
             }
+        };
+        let links = self.links.read();
+        let pods = self.pods.read();
+        let sources = [
+            short_id.and_then(|id| links.get(id)),
+            pod_uid.and_then(|uid| links.get(uid)),
+            pod_uid.and_then(|uid| pods.get(uid)),
+        ];
+        for pairs in sources.into_iter().flatten() {
+            for (key, value) in pairs {
+                add(key, value);
+            }
+        }
+        if pod_uid.is_none()
+            && let Some(short_id) = short_id
+        {
+            add("container", short_id);
+        }
+        if let Some(unit) = shape.unit {
+            add("unit", unit);
         }
         Owner {
             path: path.clone(),

@@ -13,6 +13,13 @@ const REMEMBER: Duration = Duration::from_secs(600);
 /// The kubelet cuts a long link's name, and with it the id. Containers are known by this much of theirs.
 pub const SHORT_ID: usize = 12;
 
+/// The labels that name a pod's revision. A Deployment's ReplicaSet has a template hash at the end of its name.
+const TEMPLATE_HASH_LABELS: [&str; 2] = ["pod-template-hash", "rollouts-pod-template-hash"];
+const CONTROLLER_HASH_LABEL: &str = "controller-revision-hash";
+/// A CronJob's Job ends with its time in minutes since 1970, which has this many digits.
+const CRON_SUFFIX_DIGITS: usize = 8;
+
+/// Label names and values.
 pub type Pairs = Vec<(String, String)>;
 
 #[derive(Debug, Default, Deserialize)]
@@ -49,15 +56,12 @@ impl PodMetadata {
             return &self.name;
         };
         let (stem, suffix) = owner.name.rsplit_once('-').unwrap_or_default();
+        let is_template_hash = self.template_hashes().any(|hash| hash == suffix);
+        let is_cron_time =
+            suffix.len() >= CRON_SUFFIX_DIGITS && suffix.bytes().all(|byte| byte.is_ascii_digit());
         match owner.kind.as_str() {
-            "ReplicaSet"
-                if ["pod-template-hash", "rollouts-pod-template-hash"]
-                    .iter()
-                    .any(|key| self.labels.get(*key).is_some_and(|hash| hash == suffix)) =>
-            {
-                stem
-            }
-            "Job" if suffix.len() >= 8 && suffix.bytes().all(|byte| byte.is_ascii_digit()) => stem,
+            "ReplicaSet" if is_template_hash => stem,
+            "Job" if is_cron_time => stem,
             "Node" => self
                 .name
                 .strip_suffix(&format!("-{}", owner.name))
@@ -66,101 +70,127 @@ impl PodMetadata {
         }
     }
 
+    fn template_hashes(&self) -> impl Iterator<Item = &String> {
+        let keys = TEMPLATE_HASH_LABELS.iter();
+        keys.filter_map(|key| self.labels.get(*key))
+    }
+
+    fn revision(&self) -> &str {
+        let template_hash = self.template_hashes().next();
+        let hash = template_hash.or(self.labels.get(CONTROLLER_HASH_LABEL));
+        hash.map_or("", String::as_str)
+    }
+
+    /// The labels of the pod's series. `chosen` names those of the pod's own labels that are copied.
     pub fn labels(&self, chosen: &[String]) -> Pairs {
-        let revision = [
-            "pod-template-hash",
-            "rollouts-pod-template-hash",
-            "controller-revision-hash",
-        ]
-        .iter()
-        .find_map(|key| self.labels.get(*key));
-        let own = [
-            ("namespace", &*self.namespace),
-            ("pod", &self.name),
-            ("workload", self.workload()),
-            ("revision", revision.map_or("", |hash| hash)),
+        let mut pairs: Pairs = vec![
+            ("namespace".into(), self.namespace.clone()),
+            ("pod".into(), self.name.clone()),
+            ("workload".into(), self.workload().into()),
+            ("revision".into(), self.revision().into()),
         ];
-        let name = |key: &str| {
-            format!(
-                "label_{}",
-                key.split(|c: char| !c.is_ascii_alphanumeric())
-                    .filter(|part| !part.is_empty())
-                    .collect::<Vec<_>>()
-                    .join("_")
-            )
-        };
-        let chosen: BTreeMap<_, _> = chosen
-            .iter()
-            .filter_map(|key| Some((name(key), self.labels.get(key)?.clone())))
-            .collect();
-        own.into_iter()
-            .map(|(key, value)| (key.to_owned(), value.to_owned()))
-            .chain(chosen)
-            .filter(|pair| !pair.1.is_empty())
-            .collect()
+        let mut copied = BTreeMap::new();
+        for key in chosen {
+            if let Some(value) = self.labels.get(key) {
+                copied.insert(label_name(key), value.clone());
+            }
+        }
+        pairs.extend(copied);
+        pairs.retain(|(_, value)| !value.is_empty());
+        pairs
     }
 }
 
-/// Labels by key, each with the time since which its source no longer has it.
+/// `app.kubernetes.io/name` becomes `label_app_kubernetes_io_name`.
+fn label_name(key: &str) -> String {
+    let words = key.split(|c: char| !c.is_ascii_alphanumeric());
+    let words: Vec<_> = words.filter(|word| !word.is_empty()).collect();
+    format!("label_{}", words.join("_"))
+}
+
+struct Entry {
+    labels: Pairs,
+    /// Since when its source no longer has it.
+    gone: Option<Instant>,
+}
+
+/// The labels from one source, by container id or pod uid.
 #[derive(Default)]
-pub struct Table(Map<String, (Pairs, Option<Instant>)>);
+pub struct Table(Map<String, Entry>);
 
 impl Table {
     pub fn get(&self, key: &str) -> Option<&Pairs> {
-        self.0.get(key).map(|entry| &entry.0)
+        self.0.get(key).map(|entry| &entry.labels)
     }
 
     /// Takes on all that the source has now. Says whether any name is new or changed.
     pub fn replace(&mut self, current: &Map<String, Pairs>) -> bool {
-        self.0.retain(|key, (_, gone)| {
-            current.contains_key(key) || gone.get_or_insert_with(Instant::now).elapsed() < REMEMBER
+        self.0.retain(|key, entry| {
+            current.contains_key(key)
+                || entry.gone.get_or_insert_with(Instant::now).elapsed() < REMEMBER
         });
-        let changed = current.iter().filter(|(key, labels)| {
-            self.0
-                .insert((*key).clone(), ((*labels).clone(), None))
-                .is_none_or(|old| old.0 != **labels)
-        });
-        changed.count() > 0
+        let mut has_changed = false;
+        for (key, labels) in current {
+            has_changed |= self.get(key) != Some(labels);
+            let labels = labels.clone();
+            self.0.insert(key.clone(), Entry { labels, gone: None });
+        }
+        has_changed
     }
 }
 
-/// Reads links such as `<pod>_<namespace>_<container>-<id>.log` to `<namespace>_<pod>_<uid>/<container>/0.log`.
-/// The keys are short container ids and pod uids.
+/// What a link's name says: `<pod>_<namespace>_<container>-<id>.log`.
+struct LinkName<'a> {
+    pod: &'a str,
+    namespace: &'a str,
+    container: &'a str,
+    id: &'a str,
+}
+
+impl<'a> LinkName<'a> {
+    fn parse(name: &'a str) -> Option<Self> {
+        let (pod, rest) = name.strip_suffix(".log")?.split_once('_')?;
+        let (namespace, rest) = rest.split_once('_')?;
+        let (container, id) = rest.rsplit_once('-')?;
+        Some(Self {
+            pod,
+            namespace,
+            container,
+            id,
+        })
+    }
+}
+
+/// The pod's uid in a link's target: `<namespace>_<pod>_<uid>/<container>/0.log`.
+fn pod_uid(target: &Path) -> Option<&str> {
+    let pod_folder = target.parent()?.parent()?.file_name()?;
+    pod_folder.to_str()?.rsplit('_').next()
+}
+
+/// Reads the kubelet's log links. The keys are short container ids and pod uids.
 pub fn read_links(folder: &Path) -> Map<String, Pairs> {
     let mut found = Map::default();
-    let link = |entry: std::fs::DirEntry| {
-        let file = entry.file_name().into_string().ok()?;
-        let [pod, namespace, rest] = file
-            .strip_suffix(".log")?
-            .splitn(3, '_')
-            .collect::<Vec<_>>()[..]
-        else {
-            return None;
+    let Ok(entries) = folder.read_dir() else {
+        return found;
+    };
+    for entry in entries.flatten() {
+        let file_name = entry.file_name();
+        let Some(name) = file_name.to_str().and_then(LinkName::parse) else {
+            continue;
         };
-        let (container, id) = rest.rsplit_once('-')?;
-        let of_pod: Pairs = vec![
-            ("namespace".into(), namespace.into()),
-            ("pod".into(), pod.into()),
+        let mut labels: Pairs = vec![
+            ("namespace".into(), name.namespace.into()),
+            ("pod".into(), name.pod.into()),
         ];
         let target = entry.path().read_link().unwrap_or_default();
-        let uid = target
-            .iter()
-            .rev()
-            .nth(2)
-            .and_then(|folder| folder.to_str()?.rsplit('_').next());
-        found.extend(uid.map(|uid| (uid.to_owned(), of_pod.clone())));
-        found.insert(
-            id.get(..SHORT_ID)?.to_owned(),
-            [of_pod, vec![("container".into(), container.into())]].concat(),
-        )
-    };
-    folder
-        .read_dir()
-        .into_iter()
-        .flatten()
-        .flatten()
-        .map(link)
-        .for_each(drop);
+        if let Some(uid) = pod_uid(&target) {
+            found.insert(uid.to_owned(), labels.clone());
+        }
+        if let Some(short_id) = name.id.get(..SHORT_ID) {
+            labels.push(("container".into(), name.container.into()));
+            found.insert(short_id.to_owned(), labels);
+        }
+    }
     found
 }
 

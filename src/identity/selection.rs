@@ -8,6 +8,9 @@ use crate::host::Cgroup;
 use crate::model::{CgroupKind, Text};
 use crate::syntax::{NameGlob, PathGlob};
 
+/// A longer path is never selected, since every series of its cgroup would repeat it.
+const MAX_PATH_BYTES: usize = 1024;
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Selection {
     include: Option<Vec<PathGlob>>,
@@ -55,12 +58,15 @@ impl Selection {
     }
 
     pub fn selects(&self, directory: &Directory, path: &str) -> bool {
-        let any = |globs: &[PathGlob]| globs.iter().any(|glob| glob.matches(path));
-        self.include
-            .as_deref()
-            .map_or_else(|| by_default(directory, path), any)
-            && !any(&self.exclude)
-            && self.allows_namespace(directory, path)
+        if path.len() > MAX_PATH_BYTES {
+            return false;
+        }
+        let matches_any = |globs: &[PathGlob]| globs.iter().any(|glob| glob.matches(path));
+        let is_included = match &self.include {
+            Some(globs) => matches_any(globs),
+            None => by_default(directory, path),
+        };
+        is_included && !matches_any(&self.exclude) && self.allows_namespace(directory, path)
     }
 
     /// A pod waits for its namespace to be known, if that decides.
@@ -88,15 +94,18 @@ impl Selection {
 
     /// The selected cgroups whose figures include this one's: itself and its ancestors.
     pub fn owners(&self, directory: &Directory, path: &Text) -> Vec<Text> {
-        let above = (&**path != "/")
-            .then_some("/")
-            .into_iter()
-            .chain(ancestors(path));
-        let mut owners: Vec<Text> = above
-            .filter(|path| self.selects(directory, path))
-            .map(Text::from)
-            .collect();
-        owners.extend(self.selects(directory, path).then(|| path.clone()));
+        let mut owners = Vec::new();
+        if &**path != "/" && self.selects(directory, "/") {
+            owners.push("/".into());
+        }
+        for ancestor in ancestors(path) {
+            if self.selects(directory, ancestor) {
+                owners.push(ancestor.into());
+            }
+        }
+        if self.selects(directory, path) {
+            owners.push(path.clone());
+        }
         owners
     }
 }
@@ -109,10 +118,8 @@ mod tests {
     #[test]
     fn the_default_is_containers_and_services_that_do_not_overlap() {
         let id = "0".repeat(64);
-        let (inner, outer) = (
-            format!("/system.slice/k3s.service/{id}"),
-            format!("/system.slice/docker-{id}.scope"),
-        );
+        let inner = format!("/system.slice/k3s.service/{id}");
+        let outer = format!("/system.slice/docker-{id}.scope");
         let getty = "/system.slice/system-getty.slice/getty@1.service";
         let paths = [
             &inner,
@@ -145,5 +152,19 @@ mod tests {
             selection.owners(&directory, &format!("{getty}/a/b").into()),
             [getty.into()]
         );
+    }
+
+    #[test]
+    fn a_cgroup_with_an_overlong_path_counts_only_in_its_ancestors() {
+        let tree = Tree::new(Err(crate::model::Problem::unsupported(
+            "a recording",
+            "none",
+        )));
+        let directory = Directory::new(Arc::new(tree));
+        let config = crate::config::Config::parse("cgroups: {include: ['/**']}").unwrap();
+        let selection = Selection::new(&config.cgroups, &Scope::default());
+        let level = format!("/{}", "x".repeat(255));
+        let owners = selection.owners(&directory, &level.repeat(10).into());
+        assert_eq!(owners.last(), Some(&level.repeat(4).into()));
     }
 }

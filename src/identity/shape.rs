@@ -12,6 +12,9 @@ const RUNTIMES: [&str; 6] = [
     "",
 ];
 
+const CONTAINER_ID_DIGITS: usize = 64;
+const POD_UID_DIGITS: usize = 32;
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Shape<'a> {
     pub kind: CgroupKind,
@@ -26,6 +29,10 @@ fn is_hex(text: &str) -> bool {
     text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
+fn is_unit(component: &str) -> bool {
+    component.ends_with(".service") || component.ends_with(".scope")
+}
+
 fn container_id(component: &str) -> Option<&str> {
     // When the kubelet and the runtime disagree on the driver, the name is `pod.slice:runtime:id`.
     let name = component.rsplit(':').next()?;
@@ -33,7 +40,7 @@ fn container_id(component: &str) -> Option<&str> {
     RUNTIMES
         .iter()
         .filter_map(|prefix| name.strip_prefix(prefix))
-        .find(|id| id.len() == 64 && is_hex(id))
+        .find(|id| id.len() == CONTAINER_ID_DIGITS && is_hex(id))
 }
 
 fn pod_uid(component: &str) -> Option<String> {
@@ -42,9 +49,9 @@ fn pod_uid(component: &str) -> Option<String> {
         Some(slice) => slice.rsplit_once("-pod")?.1.replace('_', "-"),
         None => name.strip_prefix("pod")?.to_owned(),
     };
-    // A static pod's is 32 digits with no dashes.
+    // A static pod's uid has no dashes.
     let digits = uid.replace('-', "");
-    (digits.len() == 32 && is_hex(&digits)).then_some(uid)
+    (digits.len() == POD_UID_DIGITS && is_hex(&digits)).then_some(uid)
 }
 
 impl<'a> Shape<'a> {
@@ -66,14 +73,12 @@ impl<'a> Shape<'a> {
                 };
             }
             if let Some(id) = container_id(component) {
-                (shape.kind, shape.container_id, shape.unit) =
-                    (CgroupKind::Container, Some(id), None);
-            } else if shape.container_id.is_none()
-                && [".service", ".scope"]
-                    .iter()
-                    .any(|suffix| component.ends_with(suffix))
-            {
-                (shape.kind, shape.unit) = (CgroupKind::Unit, Some(component));
+                shape.kind = CgroupKind::Container;
+                shape.container_id = Some(id);
+                shape.unit = None;
+            } else if shape.container_id.is_none() && is_unit(component) {
+                shape.kind = CgroupKind::Unit;
+                shape.unit = Some(component);
             }
         }
         shape
@@ -87,7 +92,8 @@ mod tests {
     #[test]
     fn every_runtime_and_driver_is_recognised() {
         use CgroupKind::*;
-        let (id, uid) = ("ab12".repeat(16), "0f1e2d3c-1111-2222-3333-444455556666");
+        let id = "ab12".repeat(16);
+        let uid = "0f1e2d3c-1111-2222-3333-444455556666";
         let slice = format!("kubepods-burstable-pod{}.slice", uid.replace('-', "_"));
         for (path, kind, in_pod, in_container) in [
             ("/".into(), Node, false, false),

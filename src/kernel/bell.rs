@@ -5,6 +5,10 @@ use std::time::Duration;
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
+/// How long to sleep when `poll` returns at once with nothing to read.
+const HANG_UP_PAUSE: Duration = Duration::from_millis(20);
+
+/// An eventfd: readable from when it is rung until it is silenced.
 pub struct Bell(OwnedFd);
 
 impl Bell {
@@ -34,12 +38,10 @@ pub fn wait<'a>(descriptors: impl Iterator<Item = BorrowedFd<'a>>, timeout: Dura
         .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
         .collect();
     let polled = poll(&mut descriptors, Timespec::try_from(timeout).ok().as_ref());
+    let timed_out = polled == Ok(0);
+    let is_readable = |fd: &PollFd| fd.revents().contains(PollFlags::IN);
     // A dead event reports a hang-up for ever, which must not become a busy loop.
-    if polled != Ok(0)
-        && !descriptors
-            .iter()
-            .any(|fd| fd.revents().contains(PollFlags::IN))
-    {
-        std::thread::sleep(timeout.min(Duration::from_millis(20)));
+    if !timed_out && !descriptors.iter().any(is_readable) {
+        std::thread::sleep(timeout.min(HANG_UP_PAUSE));
     }
 }

@@ -10,6 +10,9 @@ use crate::model::Attr;
 
 pub struct Linux;
 
+/// What `perf_event_open` takes for any process, any CPU, or no leader.
+const UNSPECIFIED: i32 = -1;
+
 struct Descriptor(OwnedFd);
 
 fn check(result: i32) -> io::Result<i32> {
@@ -51,7 +54,7 @@ impl Kernel for Linux {
         leader: Option<&dyn Event>,
     ) -> io::Result<Box<dyn Event>> {
         let (pid, cpu, flags) = match target {
-            Target::Cpu(cpu) => (-1, Some(cpu), 0),
+            Target::Cpu(cpu) => (UNSPECIFIED, Some(cpu), 0),
             Target::Cgroup(folder, cpu) => (
                 folder.as_raw_fd(),
                 Some(cpu),
@@ -59,8 +62,8 @@ impl Kernel for Linux {
             ),
             Target::Thread(tid, cpu) => (i32::try_from(tid).map_err(io::Error::other)?, cpu, 0),
         };
-        let cpu = cpu.map_or(-1, |cpu| cpu.0 as i32);
-        let leader = leader.map_or(-1, |leader| leader.fd().as_raw_fd());
+        let cpu = cpu.map_or(UNSPECIFIED, |cpu| cpu.0 as i32);
+        let leader = leader.map_or(UNSPECIFIED, |leader| leader.fd().as_raw_fd());
         let flags = flags | bindings::PERF_FLAG_FD_CLOEXEC;
         // SAFETY: the attr is whole, states its own size and outlives the call.
         let fd =
@@ -80,7 +83,7 @@ impl Event for Descriptor {
         let bytes = unsafe {
             std::slice::from_raw_parts_mut(words.as_mut_ptr().cast::<u8>(), size_of_val(words))
         };
-        Ok(rustix::io::read(&self.0, bytes)? / 8)
+        Ok(rustix::io::read(&self.0, bytes)? / size_of::<u64>())
     }
 
     fn control(&self, control: Control) -> io::Result<()> {

@@ -31,14 +31,12 @@ impl Node {
     pub fn new(host: Host, kernel: Arc<dyn Kernel>) -> (Self, Watch) {
         let tree = Arc::new(Tree::new(Hierarchy::find(&host)));
         let watch = Watch::new(&host, tree.clone());
-        (
-            Self {
-                host: Arc::new(host),
-                kernel,
-                directory: Arc::new(Directory::new(tree)),
-            },
-            watch,
-        )
+        let node = Self {
+            host: Arc::new(host),
+            kernel,
+            directory: Arc::new(Directory::new(tree)),
+        };
+        (node, watch)
     }
 
     pub fn real() -> (Self, Watch) {

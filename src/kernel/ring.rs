@@ -5,15 +5,17 @@ use std::mem::offset_of;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use perf_event_open_sys::bindings::perf_event_mmap_page as Page;
+use rustix::io::Errno;
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use rustix::param::page_size;
 
 use super::Event;
 use crate::decode::{TimeConversion, record};
 
-/// A mapping with the longest path.
+/// The size of an MMAP record with the longest path.
 const LARGEST_RECORD: usize = 4608;
 
+/// Memory that is mapped from an event.
 struct Region {
     base: *mut u8,
     len: usize,
@@ -23,21 +25,23 @@ struct Region {
 unsafe impl Send for Region {}
 
 impl Region {
-    /// Maps `extra` bytes and a buffer of `wanted`, halved until it fits the locked-memory limit.
+    /// Maps `header` bytes and a buffer of `wanted`, which is halved until it fits the locked-memory limit.
+    /// `before_attempt` is told each size of the buffer that is tried.
     fn map(
         event: &dyn Event,
         offset: usize,
-        extra: usize,
+        header: usize,
         wanted: usize,
-        announce: impl Fn(usize),
+        before_attempt: impl Fn(usize),
     ) -> io::Result<Self> {
         let least = 2 * page_size();
+        let protection = ProtFlags::READ | ProtFlags::WRITE;
         let mut size = wanted.next_power_of_two().max(least);
         loop {
-            announce(size);
-            let (len, protection) = (extra + size, ProtFlags::READ | ProtFlags::WRITE);
+            before_attempt(size);
+            let len = header + size;
             // SAFETY: a new mapping at an address of the kernel's choice touches no other memory.
-            match unsafe {
+            let mapped = unsafe {
                 mmap(
                     std::ptr::null_mut(),
                     len,
@@ -46,16 +50,13 @@ impl Region {
                     event.fd(),
                     offset as u64,
                 )
-            } {
+            };
+            match mapped {
                 Ok(base) => {
-                    return Ok(Self {
-                        base: base.cast(),
-                        len,
-                    });
+                    let base = base.cast();
+                    return Ok(Self { base, len });
                 }
-                Err(rustix::io::Errno::PERM | rustix::io::Errno::NOMEM) if size > least => {
-                    size /= 2
-                }
+                Err(Errno::PERM | Errno::NOMEM) if size > least => size /= 2,
                 Err(error) => return Err(error.into()),
             }
         }
@@ -65,7 +66,8 @@ impl Region {
     /// The caller asks only for bytes between the tail and the head.
     fn pieces(&self, skip: usize, position: u64, len: usize) -> [&[u8]; 2] {
         let size = self.len - skip;
-        let (start, len) = (position as usize & (size - 1), len.min(size));
+        let start = position as usize & (size - 1);
+        let len = len.min(size);
         let first = len.min(size - start);
         // SAFETY: both pieces lie within the mapping, and the kernel leaves them alone until the tail passes them.
         unsafe {
@@ -108,66 +110,66 @@ impl Ring {
         unsafe { AtomicU64::from_ptr(self.region.base.add(offset).cast()) }
     }
 
+    fn load(&self, offset: usize) -> u64 {
+        self.word(offset).load(Ordering::Acquire)
+    }
+
+    fn store(&self, offset: usize, value: u64) {
+        self.word(offset).store(value, Ordering::Release);
+    }
+
     /// Hands over each waiting record, then frees their room. Says whether the ring was so full that some may be
     /// missing, which the kernel reports only with its next record.
     pub fn drain(&mut self, mut each: impl FnMut(&[u8])) -> bool {
-        let head = self
-            .word(offset_of!(Page, data_head))
-            .load(Ordering::Acquire);
-        let mut tail = self
-            .word(offset_of!(Page, data_tail))
-            .load(Ordering::Relaxed);
-        let first = tail;
+        let head = self.load(offset_of!(Page, data_head));
+        let start = self.load(offset_of!(Page, data_tail));
+        let mut tail = start;
         while tail < head {
             // Records are multiples of 8 bytes, so a header never wraps.
-            let size = record::header(self.region.pieces(self.page, tail, record::HEADER_LEN)[0])
-                .map_or(0, |header| header.1);
+            let [header, _] = self.region.pieces(self.page, tail, record::HEADER_LEN);
+            let size = record::header(header).map_or(0, |(_kind, size)| size);
             if size < record::HEADER_LEN || size as u64 > head - tail {
                 break;
             }
             match self.region.pieces(self.page, tail, size) {
                 [whole, []] => each(whole),
-                pieces => {
+                [first, second] => {
                     self.joined.clear();
-                    pieces
-                        .iter()
-                        .for_each(|piece| self.joined.extend_from_slice(piece));
+                    self.joined.extend_from_slice(first);
+                    self.joined.extend_from_slice(second);
                     each(&self.joined);
                 }
             }
             tail += size as u64;
         }
-        let filled = self
-            .word(offset_of!(Page, data_head))
-            .load(Ordering::Acquire)
-            .wrapping_sub(first) as usize;
-        self.word(offset_of!(Page, data_tail))
-            .store(head, Ordering::Release);
+        // The kernel has gone on writing, and has had no more room than when this began.
+        let filled = self.load(offset_of!(Page, data_head)).wrapping_sub(start) as usize;
+        self.store(offset_of!(Page, data_tail), head);
         let size = self.region.len - self.page;
         size.saturating_sub(filled) < LARGEST_RECORD.min(size / 4)
     }
 
     /// How to turn hardware timestamps into record times, where the kernel offers it.
     pub fn time_conversion(&self) -> Option<TimeConversion> {
+        // Bits of the control page's capabilities.
         const TIME_ZERO: u64 = 1 << 4;
         const TIME_SHORT: u64 = 1 << 5;
         // SAFETY: the sequence lock is an aligned field of the control page.
         let lock =
             unsafe { AtomicU32::from_ptr(self.region.base.add(offset_of!(Page, lock)).cast()) };
-        let load = |offset| self.word(offset).load(Ordering::Acquire);
         loop {
             let sequence = lock.load(Ordering::Acquire);
-            let capabilities = load(offset_of!(Page, __bindgen_anon_1));
+            let capabilities = self.load(offset_of!(Page, __bindgen_anon_1));
             // One word holds the counter's width, the shift and the multiplier.
-            let scale = load(offset_of!(Page, pmc_width));
+            let scale = self.load(offset_of!(Page, pmc_width));
             let short = (
-                load(offset_of!(Page, time_cycles)),
-                load(offset_of!(Page, time_mask)),
+                self.load(offset_of!(Page, time_cycles)),
+                self.load(offset_of!(Page, time_mask)),
             );
             let conversion = TimeConversion {
-                shift: (scale >> 16 & 0xffff) as u32,
+                shift: ((scale >> 16) & 0xffff) as u32,
                 mult: scale >> 32,
-                zero: load(offset_of!(Page, time_zero)),
+                zero: self.load(offset_of!(Page, time_zero)),
                 short: (capabilities & TIME_SHORT != 0).then_some(short),
             };
             if sequence % 2 == 0 && lock.load(Ordering::Acquire) == sequence {
@@ -182,29 +184,20 @@ pub struct AuxBuffer(Region);
 
 impl AuxBuffer {
     pub fn map(event: &dyn Event, ring: &Ring, wanted: usize) -> io::Result<Self> {
-        ring.word(offset_of!(Page, aux_offset))
-            .store(ring.region.len as u64, Ordering::Release);
-        let announce = |size| {
-            ring.word(offset_of!(Page, aux_size))
-                .store(size as u64, Ordering::Release)
-        };
-        Region::map(event, ring.region.len, 0, wanted, announce).map(Self)
+        // The kernel reads the buffer's place and size from the control page.
+        let offset = ring.region.len;
+        ring.store(offset_of!(Page, aux_offset), offset as u64);
+        let store_size = |size| ring.store(offset_of!(Page, aux_size), size as u64);
+        Region::map(event, offset, 0, wanted, store_size).map(Self)
     }
 
     /// Copies out what was written, with its position in the stream, and frees the room.
     pub fn drain(&mut self, ring: &Ring) -> (u64, Vec<u8>) {
-        let head = ring
-            .word(offset_of!(Page, aux_head))
-            .load(Ordering::Acquire);
-        let tail = ring
-            .word(offset_of!(Page, aux_tail))
-            .load(Ordering::Relaxed);
-        let bytes = self
-            .0
-            .pieces(0, tail, head.wrapping_sub(tail) as usize)
-            .concat();
-        ring.word(offset_of!(Page, aux_tail))
-            .store(head, Ordering::Release);
+        let head = ring.load(offset_of!(Page, aux_head));
+        let tail = ring.load(offset_of!(Page, aux_tail));
+        let len = head.wrapping_sub(tail) as usize;
+        let bytes = self.0.pieces(0, tail, len).concat();
+        ring.store(offset_of!(Page, aux_tail), head);
         (tail, bytes)
     }
 }
