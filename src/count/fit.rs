@@ -8,27 +8,38 @@ use perf_event_open_sys::bindings::{PERF_COUNT_HW_INSTRUCTIONS, PERF_TYPE_HARDWA
 use super::perf_group::PerfGroup;
 use crate::events::Home;
 use crate::kernel::{Node, Target};
-use crate::model::{Attr, Flag, Problem, State};
+use crate::model::{Attr, CpuId, Flag, Problem, State};
 use crate::syntax::CpuList;
 
 /// Long enough for a turn among dozens of other groups.
 pub const TRIAL: Duration = Duration::from_millis(250);
+const TRIAL_POLL: Duration = Duration::from_millis(2);
+const OWN_THREAD: Target = Target::Thread(0, None);
 
 #[derive(Clone, Debug)]
 pub struct Counter {
     /// Which of the group's events it counts.
     pub event: usize,
     pub attr: Attr,
+    /// What one count is worth in the event's unit.
     pub scale: f64,
 }
 
-/// Counters that are opened as one perf group.
+/// Those of a configured group's counters that are opened as one perf group.
 #[derive(Clone, Debug)]
 pub struct Part {
     pub counters: Vec<Counter>,
     pub home: Home,
     /// The CPUs to open it on, if not all.
     pub cpus: Option<CpuList>,
+}
+
+/// A counter that does not run even alone.
+pub struct Refusal {
+    pub counter: Counter,
+    /// Where it was tried: on a CPU, or else in the agent's own thread.
+    pub cpu: Option<CpuId>,
+    pub problem: Problem,
 }
 
 impl Part {
@@ -40,7 +51,19 @@ impl Part {
         self.attrs().any(|attr| attr.is_hardware())
     }
 
-    pub fn runs_on(&self, cpu: crate::model::CpuId) -> bool {
+    pub fn is_uncore(&self) -> bool {
+        matches!(self.home, Home::Uncore { .. })
+    }
+
+    /// The name of its PMU, if it is tied to one.
+    pub fn pmu(&self) -> Option<&str> {
+        match &self.home {
+            Home::Anywhere => None,
+            Home::Cores { pmu, .. } | Home::Uncore { pmu, .. } => Some(pmu),
+        }
+    }
+
+    pub fn runs_on(&self, cpu: CpuId) -> bool {
         self.cpus.as_ref().is_none_or(|cpus| cpus.contains(cpu))
     }
 
@@ -56,7 +79,7 @@ pub fn within_trial(mut done: impl FnMut() -> bool) -> bool {
         if start.elapsed() > TRIAL {
             return false;
         }
-        std::thread::sleep(Duration::from_millis(2));
+        std::thread::sleep(TRIAL_POLL);
     }
     true
 }
@@ -70,13 +93,15 @@ pub fn starved(node: &Node) -> Problem {
     Problem::new(State::Failed, "it opens but never gets a counter", remedy)
 }
 
-fn trial(node: &Node, counters: &[Counter], target: Target) -> Result<(), Problem> {
-    let opened = PerfGroup::open(
-        &*node.kernel,
-        counters.iter().map(|counter| counter.attr),
-        target,
-    );
-    let mut group = opened.map_err(|error| node.explain(&counters[0].attr, &error))?;
+/// A trial runs on a CPU, or else in the agent's own thread.
+pub fn trial_target(cpu: Option<CpuId>) -> Target<'static> {
+    cpu.map_or(OWN_THREAD, Target::Cpu)
+}
+
+fn trial(node: &Node, counters: &[Counter], cpu: Option<CpuId>) -> Result<(), Problem> {
+    let attrs = counters.iter().map(|counter| counter.attr);
+    let mut group = PerfGroup::open(&*node.kernel, attrs, trial_target(cpu))
+        .map_err(|error| node.explain(&counters[0].attr, &error))?;
     if within_trial(|| group.delta().ran > 0) {
         Ok(())
     } else {
@@ -84,31 +109,31 @@ fn trial(node: &Node, counters: &[Counter], target: Target) -> Result<(), Proble
     }
 }
 
-/// Splits a part into parts that run, in order. What does not run even alone goes to `refused`.
-pub fn fit(
-    node: &Node,
-    part: Part,
-    target: Target,
-    refused: &mut Vec<(Counter, Problem)>,
-) -> Vec<Part> {
-    if trial(node, &part.counters, target).is_ok() {
+/// Splits a part into parts that run, in order. What does not run even alone goes to `refusals`.
+pub fn fit(node: &Node, part: Part, cpu: Option<CpuId>, refusals: &mut Vec<Refusal>) -> Vec<Part> {
+    if trial(node, &part.counters, cpu).is_ok() {
         return vec![part];
     }
     let mut parts: Vec<Part> = Vec::new();
     for counter in part.counters {
-        let alone = vec![counter.clone()];
-        match parts.last_mut() {
-            Some(last) if trial(node, &[&last.counters[..], &alone].concat(), target).is_ok() => {
-                last.counters.push(counter)
+        if let Some(last) = parts.last_mut() {
+            last.counters.push(counter.clone());
+            if trial(node, &last.counters, cpu).is_ok() {
+                continue;
             }
-            _ => match trial(node, &alone, target) {
-                Ok(()) => parts.push(Part {
-                    counters: alone,
-                    home: part.home.clone(),
-                    cpus: part.cpus.clone(),
-                }),
-                Err(problem) => refused.push((counter, problem)),
-            },
+            last.counters.pop();
+        }
+        match trial(node, std::slice::from_ref(&counter), cpu) {
+            Ok(()) => parts.push(Part {
+                counters: vec![counter],
+                home: part.home.clone(),
+                cpus: part.cpus.clone(),
+            }),
+            Err(problem) => refusals.push(Refusal {
+                counter,
+                cpu,
+                problem,
+            }),
         }
     }
     parts
@@ -119,17 +144,17 @@ pub fn self_test(node: &Node) -> Result<(), Problem> {
     const ROUNDS: u64 = 300_000;
     let attr = Attr::new(PERF_TYPE_HARDWARE, PERF_COUNT_HW_INSTRUCTIONS.into())
         .with(&[Flag::ExcludeKernel, Flag::ExcludeHv]);
-    let Ok(mut group) = PerfGroup::open(&*node.kernel, [attr], Target::Thread(0, None)) else {
+    let Ok(mut group) = PerfGroup::open(&*node.kernel, [attr], OWN_THREAD) else {
         return Ok(());
     };
-    (0..ROUNDS).for_each(|round| _ = black_box(round));
+    for round in 0..ROUNDS {
+        black_box(round);
+    }
     let delta = group.delta();
     // A round is at least one instruction. A counter that had only part of the time says nothing.
     if delta.ran > 0 && delta.missed == 0 && delta.counts[0] < ROUNDS {
-        let cause =
-            "the PMU fails its self-test: it counts fewer instructions than a known loop runs";
         return Err(Problem::unsupported(
-            cause,
+            "the PMU fails its self-test: it counts fewer instructions than a known loop runs",
             "use an instance type or hypervisor whose virtual PMU works",
         ));
     }

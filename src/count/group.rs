@@ -1,362 +1,309 @@
-//! One configured group: its events resolved, tried, and handed to meters.
+//! One configured group, through plans, pauses and reloads.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::fit::{Counter, Part, fit, self_test};
-use super::kernel_engine::{KernelEngine, cgroups_work};
-use super::ledger::Ledger;
-use super::per_cpu::PerCpu;
-use super::per_process::PerProcess;
-use super::shared_engine::{SharedEngine, probe};
-use super::{Context, Meter};
-use crate::config::{self, Cgroups, Config, Engine, Per};
-use crate::events::{Home, Recipe, Resolver, recipe};
+use super::cpus::Cpus;
+use super::kernel_engine::cgroups_work;
+use super::meter::{Context, EngineSettings, Meter};
+use super::per_process::{PerProcess, ProcessSettings};
+use super::plan::{Plan, Request};
+use super::retry::Retry;
+use super::totals::GroupTotals;
+use crate::config::{self, Config, Per};
+use crate::events::{Recipe, Resolver, recipe};
 use crate::identity::Selection;
-use crate::kernel::{Node, Target};
-use crate::model::{
-    Block, CpuId, Family, Flag, Labels, Problem, Report, Series, Source, State, Tier,
-};
+use crate::kernel::Node;
+use crate::model::{Block, Family, Labels, Problem, Report, Series, Source, Text, Tier};
+use crate::syntax::Body;
 
-/// How soon a group that failed altogether is tried again.
-const RETRY: Duration = Duration::from_secs(30);
+/// How often to try again whether perf events follow cgroups, until they do.
+const CGROUP_CHECK_INTERVAL: Duration = Duration::from_secs(5);
+
+enum State {
+    Unplanned,
+    Paused,
+    Planned(Box<Plan>),
+}
+
+/// Whether perf events follow cgroups on this host.
+enum CgroupSupport {
+    Untried,
+    Works,
+    /// There is no problem to report while there is no cgroup to try.
+    Doubtful {
+        tried: Instant,
+        problem: Option<Problem>,
+    },
+}
+
+/// A group's settings, by how a change to them is applied.
+struct Settings {
+    /// A change needs a new plan. A preset has no events on some chips.
+    request: Result<Request, Problem>,
+    /// A change needs a new plan. Empty unless an event's name may be a vendor's.
+    event_files: Vec<PathBuf>,
+    /// A change is passed on to the meters.
+    engine: EngineSettings,
+}
 
 pub struct Group {
-    settings: config::Group,
-    cgroups: Cgroups,
-    recipe: Result<Recipe, Problem>,
-    ledger: Ledger,
-    meters: Vec<Box<dyn Meter>>,
-    engines: Vec<Engine>,
-    notes: Vec<String>,
-    problems: Vec<Problem>,
-    /// Whether perf events follow cgroups, and when that was last tried.
-    cgroup_check: Option<(Instant, Option<Result<(), Problem>>)>,
-    planned: Option<Instant>,
+    name: Text,
+    /// `None` until the group is first configured.
+    settings: Option<Settings>,
+    state: State,
+    totals: GroupTotals,
+    /// Unlike the plan's meters this outlives a plan, since it remembers which processes were chosen.
+    processes: Option<PerProcess>,
+    retry: Retry,
+    cgroup_support: CgroupSupport,
+    /// [`Cpus::arrivals`] when the plan was last compared with the online CPUs.
+    cpu_arrivals: u64,
+}
+
+impl Settings {
+    fn new(group: &config::Group, recipe: &Result<Recipe, Problem>, config: &Config) -> Self {
+        let mut events = recipe.iter().flat_map(|recipe| &recipe.events);
+        let event_files = if events.any(|event| matches!(event.body, Body::Named(_))) {
+            config.event_files.to_vec()
+        } else {
+            Vec::new()
+        };
+        Self {
+            request: recipe
+                .clone()
+                .map(|recipe| Request::new(group, recipe, config)),
+            event_files,
+            engine: EngineSettings {
+                selection: Selection::new(&config.cgroups, &group.scope()),
+                max_switch_rate: config.cgroups.max_switch_rate.get(),
+            },
+        }
+    }
+
+    fn needs_same_plan_as(&self, other: &Self) -> bool {
+        self.request == other.request && self.event_files == other.event_files
+    }
 }
 
 impl Group {
-    pub fn new(node: &Node, settings: &config::Group, config: &Config) -> Self {
-        let recipe = recipe(settings, node.host.machine.chip);
-        let ledger = Ledger::new(
-            settings.name(),
-            recipe.as_ref().unwrap_or(&Recipe::default()),
-            node.directory.clone(),
-            config.cgroups.linger.0,
-        );
-        let (meters, engines, notes, problems) = Default::default();
-        let (settings, cgroups) = (settings.clone(), config.cgroups.clone());
+    pub fn new(node: &Node, name: &str) -> Self {
         Self {
-            settings,
-            cgroups,
-            recipe,
-            ledger,
-            meters,
-            engines,
-            notes,
-            problems,
-            cgroup_check: None,
-            planned: None,
+            name: name.into(),
+            settings: None,
+            state: State::Unplanned,
+            totals: GroupTotals::new(name, node.directory.clone()),
+            processes: None,
+            retry: Retry::default(),
+            cgroup_support: CgroupSupport::Untried,
+            cpu_arrivals: 0,
         }
     }
 
-    pub fn is_made_from(&self, settings: &config::Group, config: &Config) -> bool {
-        self.settings == *settings && self.cgroups == config.cgroups
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Takes on settings. Events are closed only if other events are wanted, or wanted elsewhere. None is opened.
+    pub fn configure(&mut self, node: &Node, group: &config::Group, config: &Config) {
+        let recipe = recipe(group, node.host.machine.chip);
+        let settings = Settings::new(group, &recipe, config);
+        // What was counted so far falls under the old settings.
+        self.read_meters();
+        let old = self.settings.as_ref();
+        if !old.is_some_and(|old| old.needs_same_plan_as(&settings)) {
+            self.close();
+            self.retry = Retry::default();
+            self.totals
+                .keep_only(settings.request.as_ref().unwrap_or(&Request::default()));
+        }
+        if let State::Planned(plan) = &mut self.state {
+            for meter in &mut plan.meters {
+                meter.configure_engine(&settings.engine);
+            }
+        }
+        let selection = &settings.engine.selection;
+        self.totals
+            .set_formulas(&recipe.unwrap_or_default().derived);
+        self.totals.cgroups.configure(selection, config);
+        if group.per(Per::Process) {
+            let scope = group.scope();
+            let processes = self.processes.get_or_insert_default();
+            processes.configure(ProcessSettings {
+                chosen: scope.processes,
+                within: scope.cgroups.map(|_| selection.clone()),
+                linger: config.cgroups.linger.0,
+            });
+        } else {
+            self.processes = None;
+        }
+        self.settings = Some(settings);
+    }
+
+    fn plan(&self) -> Option<&Plan> {
+        match &self.state {
+            State::Planned(plan) => Some(plan),
+            State::Unplanned | State::Paused => None,
+        }
     }
 
     pub fn meters(&self) -> impl Iterator<Item = &dyn Meter> {
-        self.meters.iter().map(|meter| &**meter)
+        let planned = self.plan().into_iter().flat_map(|plan| &plan.meters);
+        let processes = self.processes.iter().filter(|meter| meter.has_events());
+        let processes = processes.map(|meter| meter as &dyn Meter);
+        planned.map(Box::as_ref).chain(processes)
     }
 
-    pub fn wants_plan(&self) -> bool {
-        let failed = self.meters.is_empty()
-            && self
-                .problems
-                .iter()
-                .any(|problem| problem.state == State::Failed);
-        self.planned
-            .is_none_or(|planned| failed && planned.elapsed() > RETRY)
-    }
-
-    pub fn close(&mut self) {
-        self.meters
-            .drain(..)
-            .for_each(|mut meter| meter.read(&mut self.ledger));
-        self.problems = vec![Problem::paused()];
-        self.planned = None;
-    }
-
-    /// One part for each PMU that the events live on.
-    fn resolve(&mut self, node: &Node, resolver: &Resolver, recipe: &Recipe) -> Vec<Part> {
-        let (mut parts, mut tested) = (Vec::<Part>::new(), None);
-        let narrowed = self.settings.scope().cpus;
-        for (event, spec) in recipe.events.iter().enumerate() {
-            let found = resolver.resolve(spec).and_then(|found| {
-                let on_cores = found
-                    .iter()
-                    .any(|one| one.attr.is_hardware() && !matches!(one.home, Home::Uncore { .. }));
-                if on_cores {
-                    tested
-                        .get_or_insert_with(|| self_test(node))
-                        .clone()
-                        .map(|()| found)
-                } else {
-                    Ok(found)
-                }
-            });
-            for resolved in found
-                .map_err(|problem| self.problems.push(problem.about(&spec.label)))
-                .unwrap_or_default()
-            {
-                let cpus = match (&resolved.home, &recipe.only_pmu) {
-                    (Home::Cores { pmu, .. }, Some(only)) if pmu != only => continue,
-                    (Home::Anywhere, _) => narrowed.clone(),
-                    (Home::Cores { cpus, .. }, _) => Some(cpus.within(narrowed.as_ref())),
-                    (Home::Uncore { cpus, .. }, _) => Some(cpus.clone()),
-                };
-                let counter = Counter {
-                    event,
-                    attr: resolved.attr,
-                    scale: resolved.scale,
-                };
-                match parts.iter_mut().find(|part| part.home == resolved.home) {
-                    Some(part) => part.counters.push(counter),
-                    None => parts.push(Part {
-                        counters: vec![counter],
-                        home: resolved.home,
-                        cpus,
-                    }),
-                }
+    fn for_each_meter(&mut self, mut action: impl FnMut(&mut dyn Meter, &mut GroupTotals)) {
+        if let State::Planned(plan) = &mut self.state {
+            for meter in &mut plan.meters {
+                action(meter.as_mut(), &mut self.totals);
             }
         }
-        parts
-    }
-
-    pub fn plan(&mut self, node: &Node, resolver: &Resolver) {
-        (self.planned, self.problems, self.engines, self.notes) =
-            (Some(Instant::now()), Vec::new(), Vec::new(), Vec::new());
-        let recipe = match self.recipe.clone() {
-            Ok(recipe) => recipe,
-            Err(problem) => return self.problems.push(problem),
-        };
-        let (mut refused, online) = (Vec::new(), node.host.online());
-        for part in self.resolve(node, resolver, &recipe) {
-            let Some(cpu) = online.within(part.cpus.as_ref()).iter().next() else {
-                continue;
-            };
-            let uncore = matches!(part.home, Home::Uncore { .. });
-            if self.settings.per(Per::Process) && !uncore {
-                self.plan_processes(node, part.clone(), &mut refused);
-            }
-            if self.settings.per(Per::Cpu) || self.settings.per(Per::Cgroup) || uncore {
-                let parts = fit(node, part, Target::Cpu(cpu), &mut refused);
-                if parts.len() > 1 {
-                    self.notes.push(format!(
-                        "split into {} groups that take turns, since the events do not fit together",
-                        parts.len()
-                    ));
-                }
-                parts
-                    .into_iter()
-                    .for_each(|part| self.plan_cpus(node, part, cpu));
-            }
-        }
-        // Events that are refused for one reason make one problem.
-        for (_, problem) in &refused {
-            let mut events: Vec<_> = refused
-                .iter()
-                .filter(|other| other.1 == *problem)
-                .map(|other| &*recipe.events[other.0.event].label)
-                .collect();
-            events.dedup();
-            self.problems.push(problem.clone().about(events.join(", ")));
-        }
-        let known = |input: &&str| {
-            *input == crate::syntax::Formula::DURATION
-                || recipe
-                    .events
-                    .iter()
-                    .any(|event| event.label.eq_ignore_ascii_case(input))
-        };
-        for input in recipe
-            .derived
-            .values()
-            .flat_map(|formula| formula.inputs())
-            .filter(|input| !known(input))
+        if let Some(processes) = &mut self.processes
+            && processes.has_events()
         {
-            self.problems.push(Problem::unsupported(
-                format!("a formula uses {input}, which the preset lacks on this chip"),
-                "narrow the group with `when`",
-            ));
-        }
-        if self.meters.is_empty() && self.problems.is_empty() {
-            self.problems.push(Problem::new(
-                State::Failed,
-                "none of the group's CPUs is online",
-                "correct `cpus`",
-            ));
+            action(processes, &mut self.totals);
         }
     }
 
-    fn plan_processes(
+    fn read_meters(&mut self) {
+        self.for_each_meter(|meter, totals| meter.read(totals));
+    }
+
+    /// Reads every event for the last time, and closes it.
+    fn close(&mut self) {
+        self.read_meters();
+        self.totals.stop_clock();
+        self.state = State::Unplanned;
+        self.retry.end_trial();
+        if let Some(processes) = &mut self.processes {
+            processes.set_parts(Vec::new());
+        }
+    }
+
+    pub fn pause(&mut self) {
+        self.close();
+        self.state = State::Paused;
+    }
+
+    /// Plans the group if it has no plan, or if more of it can be counted now than when it was planned.
+    pub fn plan_if_needed<'a>(
         &mut self,
         node: &Node,
-        mut part: Part,
-        refused: &mut Vec<(Counter, Problem)>,
+        cpus: &Cpus,
+        resolver: impl Fn() -> &'a Resolver<'a>,
     ) {
-        let (own, mut denied) = (Target::Thread(0, None), Vec::new());
-        // The agent's own thread may be on a core of another type, where the trial would never run.
-        let try_out = |part: Part, refused: &mut Vec<_>| {
-            if part.home == Home::Anywhere {
-                fit(node, part, own, refused)
-            } else {
-                vec![part]
-            }
+        let Some(settings) = &self.settings else {
+            return;
         };
-        let mut parts = try_out(part.clone(), &mut denied);
-        if let Some((_, problem)) = denied
-            .iter()
-            .find(|(_, problem)| problem.state == State::Denied)
-        {
-            self.problems
-                .push(problem.clone().about("counting user space only"));
-            for counter in part.counters.iter_mut().filter(|counter| {
-                !counter.attr.has(Flag::ExcludeKernel) && !counter.attr.has(Flag::ExcludeUser)
-            }) {
-                counter.attr = counter.attr.with(&[Flag::ExcludeKernel, Flag::ExcludeHv]);
-                self.ledger.user_only.push(counter.event);
+        let cpu_arrived = self.cpu_arrivals != cpus.arrivals();
+        self.cpu_arrivals = cpus.arrivals();
+        if let State::Planned(plan) = &mut self.state {
+            let Ok(request) = &settings.request else {
+                return;
+            };
+            let lacks_cpus = cpu_arrived && plan.lacks_online_cpus(node, resolver(), request);
+            if !lacks_cpus && !self.retry.can_count_more(node, plan) {
+                return;
             }
-            denied.clear();
-            parts = try_out(part, &mut denied);
         }
-        refused.append(&mut denied);
-        let scope = self.settings.scope();
-        let within = scope
-            .cgroups
-            .is_some()
-            .then(|| Selection::new(&self.cgroups, &scope));
-        for part in parts {
-            self.meters.push(Box::new(PerProcess::new(
-                part,
-                scope.processes.clone(),
-                within.clone(),
-                self.cgroups.linger.0,
-            )));
+        let request = settings.request.clone();
+        let engine_settings = settings.engine.clone();
+        self.close();
+        let plan = match request {
+            Ok(request) => Plan::new(node, resolver(), &request, &engine_settings),
+            Err(problem) => Plan::impossible(problem),
+        };
+        self.totals.follow_plan(&plan);
+        if let Some(processes) = &mut self.processes {
+            processes.set_parts(plan.process_parts.clone());
         }
+        self.retry.wait();
+        self.state = State::Planned(Box::new(plan));
     }
 
-    /// The engine that counts a part per cgroup, if any does.
-    fn choose_engine(&mut self, node: &Node, part: &Part, cpu: CpuId) -> Result<Engine, Problem> {
-        node.directory
-            .tree
-            .hierarchy
-            .as_ref()
-            .map_err(Clone::clone)?;
-        match self.settings.engine.unwrap_or(self.cgroups.engine) {
-            Engine::Kernel => Ok(Engine::Kernel),
-            Engine::Shared => probe(node, part, cpu).map(|()| Engine::Shared),
-            Engine::Auto => probe(node, part, cpu)
-                .map(|()| Engine::Shared)
-                .or_else(|problem| {
-                    self.notes.push(problem.cause);
-                    Ok(Engine::Kernel)
-                }),
-        }
-    }
-
-    fn plan_cpus(&mut self, node: &Node, part: Part, cpu: CpuId) {
-        let uncore = matches!(part.home, Home::Uncore { .. });
-        let per_cpu = self.settings.per(Per::Cpu) || uncore;
-        let wanted = (self.settings.per(Per::Cgroup) && !uncore)
-            .then(|| self.choose_engine(node, &part, cpu));
-        let engine =
-            wanted.and_then(|engine| engine.map_err(|problem| self.problems.push(problem)).ok());
-        self.engines
-            .extend(engine.filter(|engine| !self.engines.contains(engine)));
-        let selection = Selection::new(&self.cgroups, &self.settings.scope());
-        if engine == Some(Engine::Shared) {
-            return self.meters.push(Box::new(SharedEngine::new(
-                node,
-                part,
-                selection,
-                per_cpu,
-                self.cgroups.max_switch_rate.get(),
-            )));
-        }
-        if per_cpu {
-            self.meters.push(Box::new(PerCpu::new(part.clone())));
-        }
-        if engine.is_some() {
-            self.meters
-                .push(Box::new(KernelEngine::new(part, selection)));
-        }
+    /// When the trial of an event that did not run before is over, if one is under way.
+    pub fn trial_end(&self) -> Option<Instant> {
+        self.retry.trial_end()
     }
 
     pub fn reconcile(&mut self, context: &Context) {
-        self.meters
-            .iter_mut()
-            .for_each(|meter| meter.reconcile(context, &mut self.ledger));
-        let settled = |(tried, result): &(Instant, _)| {
-            *result == Some(Ok(())) || tried.elapsed() < Duration::from_secs(5)
-        };
-        if !self.engines.is_empty() && !self.cgroup_check.as_ref().is_some_and(settled) {
-            self.cgroup_check = context
-                .cpus
-                .iter()
-                .next()
-                .map(|spell| (Instant::now(), cgroups_work(context.node, spell.cpu)));
+        self.for_each_meter(|meter, totals| meter.reconcile(context, totals));
+        if self.meters().next().is_some() {
+            self.totals.start_clock();
+        }
+        if self.counts_cgroups() {
+            self.check_cgroup_support(context);
         }
     }
 
-    pub fn read(&mut self, cgroup_limit: usize) -> Report {
-        self.meters
-            .iter_mut()
-            .for_each(|meter| meter.read(&mut self.ledger));
-        let mut blocks = self.ledger.close_interval(cgroup_limit);
-        let name = self.settings.name();
-        let info = |engine: &Engine| {
-            Series::gauge(
-                Family::GroupInfo,
-                Labels::new(&[("group", name), ("engine", engine.word())]),
-                1.0,
-            )
+    fn counts_cgroups(&self) -> bool {
+        self.plan().is_some_and(|plan| !plan.engines.is_empty())
+    }
+
+    fn check_cgroup_support(&mut self, context: &Context) {
+        let is_due = match &self.cgroup_support {
+            CgroupSupport::Untried => true,
+            CgroupSupport::Works => false,
+            CgroupSupport::Doubtful { tried, .. } => tried.elapsed() >= CGROUP_CHECK_INTERVAL,
         };
-        blocks.push(Arc::new(Block::unowned(
-            Tier::Health,
-            self.engines.iter().map(info).collect(),
-        )));
-        let check = self
-            .cgroup_check
-            .as_ref()
-            .and_then(|check| check.1.clone()?.err());
-        let mut problems = Vec::new();
-        for problem in self
-            .problems
-            .iter()
-            .cloned()
-            .chain(check)
-            .chain(self.ledger.problems.drain(..))
-        {
-            if !problems.contains(&problem) {
-                problems.push(problem);
+        if is_due && let Some(period) = context.cpus.iter().next() {
+            self.cgroup_support = match cgroups_work(context.node, period.cpu) {
+                Some(Ok(())) => CgroupSupport::Works,
+                other => CgroupSupport::Doubtful {
+                    tried: Instant::now(),
+                    problem: other.and_then(Result::err),
+                },
+            };
+        }
+    }
+
+    /// Each problem once.
+    fn problems(&self) -> Vec<Problem> {
+        let mut all = match &self.state {
+            State::Planned(plan) => plan.problems.clone(),
+            State::Paused => return vec![Problem::paused()],
+            State::Unplanned => Vec::new(),
+        };
+        all.extend(self.totals.problems());
+        if self.counts_cgroups() {
+            if let CgroupSupport::Doubtful { problem, .. } = &self.cgroup_support {
+                all.extend(problem.clone());
+            }
+            all.extend(self.totals.cgroups.problems());
+        }
+        all.extend(self.meters().flat_map(Meter::problems));
+        let mut distinct = Vec::new();
+        for problem in all {
+            if !distinct.contains(&problem) {
+                distinct.push(problem);
             }
         }
-        let engines = self
-            .engines
-            .iter()
-            .map(|engine| format!("{} engine", engine.word()));
-        let detail = engines
-            .chain(self.notes.iter().cloned())
-            .collect::<Vec<_>>()
-            .join("; ");
+        distinct
+    }
+
+    /// Reads every event, and ends the interval.
+    pub fn report(&mut self) -> Report {
+        self.read_meters();
+        let mut blocks = self.totals.end_interval();
+        let mut info = Vec::new();
+        let mut details = Vec::new();
+        for engine in self.totals.engines() {
+            let labels = Labels::new(&[("group", &self.name), ("engine", engine.word())]);
+            info.push(Series::gauge(Family::GroupInfo, labels, 1.0));
+            details.push(format!("{} engine", engine.word()));
+        }
+        blocks.push(Arc::new(Block::unowned(Tier::Health, info)));
+        if let Some(plan) = self.plan() {
+            details.extend_from_slice(&plan.notes);
+        }
+        let is_working = self.meters().next().is_some();
+        let detail = details.join("; ");
+        let name = self.name.clone();
         Report {
-            source: Source::new(
-                "group",
-                name.into(),
-                !self.meters.is_empty(),
-                detail,
-                problems,
-            ),
+            source: Source::new("group", name, is_working, detail, self.problems()),
             blocks,
             profile: None,
         }

@@ -1,57 +1,66 @@
 //! Per-cgroup counts from the kernel's cgroup events: one group for each cgroup and CPU.
 
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use perf_event_open_sys::bindings::PERF_COUNT_SW_DUMMY;
 
-use super::cpus::Spell;
+use super::cpus::OnlinePeriod;
 use super::fit::Part;
-use super::ledger::{Ledger, Party};
+use super::meter::{Context, Descriptors, EngineSettings, Meter};
 use super::perf_group::PerfGroup;
 use super::scaler::Scaler;
-use super::{Context, Meter};
-use crate::host::Cgroup;
+use super::totals::{GroupTotals, Subject};
+use crate::host::{Cgroup, Tree};
 use crate::identity::Selection;
 use crate::kernel::{Node, Target};
 use crate::model::{Attr, CgroupId, CpuId, Map, Problem, Set};
 
 /// The longest that opening may keep the thread from readings and rings.
-const SLICE: Duration = Duration::from_millis(50);
+const MAX_OPENING_TIME: Duration = Duration::from_millis(50);
 /// How often cgroups that do not all fit are ranked again, and failed ones retried.
-const REVIEW: Duration = Duration::from_secs(10);
+const REVIEW_INTERVAL: Duration = Duration::from_secs(10);
+/// The shortest time over which a cgroup's load is measured.
+const MIN_LOAD_WINDOW: Duration = Duration::from_secs(1);
+/// An open cgroup keeps its place until another is this many times as busy.
+const INCUMBENT_ADVANTAGE: f64 = 2.0;
 
-struct Open {
-    cgroup: Arc<Cgroup>,
-    groups: Vec<(Spell, PerfGroup, Scaler)>,
+struct CpuEvents {
+    group: PerfGroup,
+    scaler: Scaler,
 }
 
-impl Open {
-    fn read(&mut self, part: &Part, ledger: &mut Ledger) {
-        for (_, group, scaler) in &mut self.groups {
-            ledger.credit(
-                Party::Cgroups(std::slice::from_ref(&self.cgroup.path)),
-                part,
-                scaler,
-                &group.delta(),
-            );
+struct CgroupEvents {
+    cgroup: Arc<Cgroup>,
+    cpus: BTreeMap<OnlinePeriod, CpuEvents>,
+}
+
+impl CgroupEvents {
+    fn read(&mut self, part: &Part, totals: &mut GroupTotals) {
+        let subject = Subject::Cgroups(std::slice::from_ref(&self.cgroup.path));
+        for events in self.cpus.values_mut() {
+            totals.add(subject, part, &mut events.scaler, &events.group.delta());
         }
     }
 
-    /// Opens the CPUs that it lacks.
-    fn complete(&mut self, part: &Part, context: &Context) -> io::Result<()> {
+    fn open_missing_cpus(&mut self, part: &Part, context: &Context) -> io::Result<()> {
         let folder = File::open(&self.cgroup.folder)?;
-        for spell in context.cpus.iter().filter(|spell| part.runs_on(spell.cpu)) {
-            if !self.groups.iter().any(|group| group.0 == spell) {
-                let group = PerfGroup::open(
-                    &*context.node.kernel,
-                    part.attrs(),
-                    Target::Cgroup(folder.as_fd(), spell.cpu),
-                )?;
-                self.groups.push((spell, group, Scaler::default()));
+        // The folder may be that of a new cgroup under the same name, which gets events of its own.
+        if CgroupId(folder.metadata()?.ino()) != self.cgroup.id {
+            return Err(io::ErrorKind::NotFound.into());
+        }
+        for period in context.cpus.iter() {
+            if part.runs_on(period.cpu) && !self.cpus.contains_key(&period) {
+                let target = Target::Cgroup(folder.as_fd(), period.cpu);
+                let group = PerfGroup::open(&*context.node.kernel, part.attrs(), target)?;
+                let scaler = Scaler::default();
+                self.cpus.insert(period, CpuEvents { group, scaler });
             }
         }
         Ok(())
@@ -61,16 +70,12 @@ impl Open {
 /// Whether perf events follow cgroups at all. `None` while there is no cgroup to try.
 pub fn cgroups_work(node: &Node, cpu: CpuId) -> Option<Result<(), Problem>> {
     let cgroup = node.directory.tree.below("/").into_iter().next()?;
-    let (folder, attr) = (
-        File::open(&cgroup.folder).ok()?,
-        Attr::software(PERF_COUNT_SW_DUMMY),
-    );
-    match node
-        .kernel
-        .open(&attr, Target::Cgroup(folder.as_fd(), cpu), None)
-    {
+    let folder = File::open(&cgroup.folder).ok()?;
+    let attr = Attr::software(PERF_COUNT_SW_DUMMY);
+    let target = Target::Cgroup(folder.as_fd(), cpu);
+    match node.kernel.open(&attr, target, None) {
         Ok(_) => Some(Ok(())),
-        Err(_) if !cgroup.folder.exists() => None,
+        Err(_) if !cgroup.exists() => None,
         Err(error) if error.kind() == io::ErrorKind::NotFound => Some(Err(Problem::unsupported(
             "the perf_event controller is not yet active in this hierarchy",
             "enable any controller in the root's cgroup.subtree_control, as systemd does at boot",
@@ -79,167 +84,212 @@ pub fn cgroups_work(node: &Node, cpu: CpuId) -> Option<Result<(), Problem>> {
     }
 }
 
+/// How busy a cgroup is, by its `cpu.stat`.
+#[derive(Clone, Copy)]
+struct Load {
+    /// The CPU time of its whole life.
+    cpu_time: Duration,
+    measured: Instant,
+    /// The CPUs that it used between the last two measurements. 0 until there are two.
+    cpus: f64,
+}
+
+impl Load {
+    fn measure(tree: &Tree, cgroup: &Cgroup, earlier: Option<Self>) -> Self {
+        let cpu_time = tree.cpu_time(&cgroup.path).unwrap_or_default();
+        let measured = Instant::now();
+        let cpus = earlier.map_or(0.0, |earlier| {
+            let used = cpu_time.saturating_sub(earlier.cpu_time);
+            used.div_duration_f64(measured - earlier.measured)
+        });
+        Self {
+            cpu_time,
+            measured,
+            cpus,
+        }
+    }
+}
+
+/// What the choice of cgroups and CPUs depends on, apart from the selection.
+#[derive(PartialEq)]
+struct Circumstances {
+    cgroup_generation: u64,
+    cpu_generation: u64,
+    cgroup_room: usize,
+}
+
 pub struct KernelEngine {
     part: Part,
     selection: Selection,
-    open: Map<CgroupId, Open>,
-    /// Cgroups that wait to be opened, on some CPUs or all.
+    open: Map<CgroupId, CgroupEvents>,
+    /// Cgroups that wait to be opened, on some CPUs or all. The last is next.
     queue: Vec<Arc<Cgroup>>,
-    /// While not all fit: each one's CPU time at the last ranking, and how much that was more than before.
-    busy: Map<CgroupId, (Duration, Duration)>,
+    /// Kept only while the selected cgroups do not all fit.
+    loads: Map<CgroupId, Load>,
+    /// Selected cgroups that do not fit.
     shed: Set<CgroupId>,
-    seen: (u64, (u64, usize), usize),
+    chosen_under: Option<Circumstances>,
     reviewed: Instant,
     problem: Option<Problem>,
 }
 
 impl KernelEngine {
     pub fn new(part: Part, selection: Selection) -> Self {
-        let (open, queue, busy, shed, seen) = Default::default();
         Self {
             part,
             selection,
-            open,
-            queue,
-            busy,
-            shed,
-            seen,
+            open: Map::default(),
+            queue: Vec::new(),
+            loads: Map::default(),
+            shed: Set::default(),
+            chosen_under: None,
             reviewed: Instant::now(),
             problem: None,
         }
     }
 
-    /// Cuts `wanted` to the busiest that fit. One that is open keeps its place until another is twice as busy.
-    fn admit(
-        &mut self,
-        wanted: &mut Vec<Arc<Cgroup>>,
-        context: &Context,
-        review: bool,
-        ledger: &mut Ledger,
-    ) {
-        let mut shed = Vec::new();
-        if wanted.len() > context.cgroup_room {
-            let busy = |cgroup: &Arc<Cgroup>| {
-                let known = self.busy.get(&cgroup.id).copied();
-                known.filter(|_| !review).unwrap_or_else(|| {
-                    let total = context
-                        .node
-                        .directory
-                        .tree
-                        .cpu_time(&cgroup.path)
-                        .unwrap_or_default();
-                    (total, total.saturating_sub(known.unwrap_or_default().0))
-                })
+    /// Measures the cgroups that are new, and at a review all of them.
+    fn measure_loads(&mut self, tree: &Tree, cgroups: &[Arc<Cgroup>], is_review: bool) {
+        let earlier = std::mem::take(&mut self.loads);
+        for cgroup in cgroups {
+            let load = match earlier.get(&cgroup.id) {
+                Some(load) if !is_review || load.measured.elapsed() < MIN_LOAD_WINDOW => *load,
+                load => Load::measure(tree, cgroup, load.copied()),
             };
-            self.busy = wanted
-                .iter()
-                .map(|cgroup| (cgroup.id, busy(cgroup)))
-                .collect();
-            wanted.sort_by_cached_key(|cgroup| {
-                let open = self.open.contains_key(&cgroup.id);
-                std::cmp::Reverse((self.busy[&cgroup.id].1 * (1 + u32::from(open)), open))
-            });
-            shed = wanted.split_off(context.cgroup_room);
+            self.loads.insert(cgroup.id, load);
         }
-        ledger.dropped(
-            "cgroup_limit",
-            shed.iter()
-                .filter(|cgroup| !self.shed.contains(&cgroup.id))
-                .count() as u64,
-        );
-        self.shed = shed.iter().map(|cgroup| cgroup.id).collect();
     }
 
-    fn follow(&mut self, context: &Context, review: bool, ledger: &mut Ledger) {
-        let mut wanted = self.selection.selected(&context.node.directory);
-        self.admit(&mut wanted, context, review, ledger);
-        let ids: Set<_> = wanted.iter().map(|cgroup| cgroup.id).collect();
-        self.open.retain(|id, open| {
-            // A removed cgroup's events still give their last values.
-            if !ids.contains(id) || open.groups.iter().any(|group| !context.cpus.holds(group.0)) {
-                open.read(&self.part, ledger);
-                open.groups.retain(|group| context.cpus.holds(group.0));
-                let exists = context
-                    .node
-                    .directory
-                    .tree
-                    .get(&open.cgroup.path)
-                    .is_some_and(|cgroup| cgroup.id == *id);
-                ledger.set_shed(&open.cgroup.path, exists && !ids.contains(id));
+    /// Sorts cgroups by their claim to be open, the strongest first. The CPU time of a whole life only breaks ties.
+    fn rank(&self, cgroup: &Cgroup) -> impl Ord + use<> {
+        let load = self.loads[&cgroup.id];
+        let is_open = self.open.contains_key(&cgroup.id);
+        let advantage = if is_open { INCUMBENT_ADVANTAGE } else { 1.0 };
+        // The bits of floats that are not negative sort as the floats do.
+        Reverse(((load.cpus * advantage).to_bits(), is_open, load.cpu_time))
+    }
+
+    /// Closes the cgroups that are no longer wanted, and queues those that are.
+    fn choose_cgroups(&mut self, context: &Context, is_review: bool, totals: &mut GroupTotals) {
+        let directory = &context.node.directory;
+        let mut wanted = self.selection.selected(directory);
+        let mut shed = Vec::new();
+        if wanted.len() > context.cgroup_room {
+            self.measure_loads(&directory.tree, &wanted, is_review);
+            wanted.sort_by_cached_key(|cgroup| self.rank(cgroup));
+            shed = wanted.split_off(context.cgroup_room);
+        } else {
+            self.loads = Map::default();
+        }
+
+        let wanted_ids: Set<_> = wanted.iter().map(|cgroup| cgroup.id).collect();
+        let is_current = |period: &OnlinePeriod| context.cpus.is_current(*period);
+        self.open.retain(|id, events| {
+            let is_wanted = wanted_ids.contains(id);
+            // The events of a removed cgroup or CPU still give their last values.
+            if !is_wanted || !events.cpus.keys().all(is_current) {
+                events.read(&self.part, totals);
+                events.cpus.retain(|period, _| is_current(period));
             }
-            ids.contains(id)
+            is_wanted
         });
-        let cpus = context
-            .cpus
-            .iter()
-            .filter(|spell| self.part.runs_on(spell.cpu))
+
+        let shed_before = std::mem::take(&mut self.shed);
+        for cgroup in shed {
+            totals.cgroups.hide(&cgroup.path);
+            if !shed_before.contains(&cgroup.id) {
+                totals.dropped("cgroup_limit", 1);
+            }
+            self.shed.insert(cgroup.id);
+        }
+
+        let periods = context.cpus.iter();
+        let cpus = periods
+            .filter(|period| self.part.runs_on(period.cpu))
             .count();
         wanted.retain(|cgroup| {
-            self.open
-                .get(&cgroup.id)
-                .is_none_or(|open| open.groups.len() < cpus)
+            let events = self.open.get(&cgroup.id);
+            events.is_none_or(|events| events.cpus.len() < cpus)
         });
         wanted.reverse();
-        (self.queue, self.problem) = (wanted, None);
+        self.queue = wanted;
+        self.problem = None;
+    }
+
+    fn open_cgroup(&mut self, cgroup: Arc<Cgroup>, context: &Context, totals: &mut GroupTotals) {
+        let events = self.open.entry(cgroup.id).or_insert_with(|| {
+            totals.cgroups.opened(&cgroup.path);
+            CgroupEvents {
+                cgroup: cgroup.clone(),
+                cpus: BTreeMap::new(),
+            }
+        });
+        if let Err(error) = events.open_missing_cpus(&self.part, context)
+            && cgroup.exists()
+        {
+            // A sum over some of the CPUs would pass for the whole.
+            events.read(&self.part, totals);
+            self.open.remove(&cgroup.id);
+            totals.cgroups.hide(&cgroup.path);
+            totals.dropped("open_failed", 1);
+            let problem = self.part.explain(context.node, &error);
+            self.problem = Some(problem.about("cgroup events"));
+        }
     }
 }
 
 impl Meter for KernelEngine {
-    fn reconcile(&mut self, context: &Context, ledger: &mut Ledger) {
+    fn reconcile(&mut self, context: &Context, totals: &mut GroupTotals) {
         let start = Instant::now();
-        let review =
-            start - self.reviewed > REVIEW && (self.problem.is_some() || !self.shed.is_empty());
-        let seen = (
-            context.node.directory.generation(),
-            context.cpus.generation(),
-            context.cgroup_room,
-        );
-        if std::mem::replace(&mut self.seen, seen) != seen || review {
-            self.reviewed = if review { start } else { self.reviewed };
-            self.follow(context, review, ledger);
+        let is_incomplete = self.problem.is_some() || !self.shed.is_empty();
+        let is_review = is_incomplete && start - self.reviewed > REVIEW_INTERVAL;
+        if is_review {
+            self.reviewed = start;
+        }
+        let circumstances = Some(Circumstances {
+            cgroup_generation: context.node.directory.generation(),
+            cpu_generation: context.cpus.generation(),
+            cgroup_room: context.cgroup_room,
+        });
+        if is_review || circumstances != self.chosen_under {
+            self.chosen_under = circumstances;
+            self.choose_cgroups(context, is_review, totals);
         }
         while let Some(cgroup) = self.queue.pop() {
-            ledger.set_shed(&cgroup.path, false);
-            let open = self.open.entry(cgroup.id).or_insert_with(|| Open {
-                cgroup: cgroup.clone(),
-                groups: Vec::new(),
-            });
-            if let Err(error) = open.complete(&self.part, context)
-                && cgroup.folder.exists()
-            {
-                // A sum over some of the CPUs would pass for the whole.
-                open.read(&self.part, ledger);
-                self.open.remove(&cgroup.id);
-                ledger.set_shed(&cgroup.path, true);
-                ledger.dropped("open_failed", 1);
-                self.problem = Some(
-                    self.part
-                        .explain(context.node, &error)
-                        .about("cgroup events"),
-                );
-            }
-            if start.elapsed() > SLICE {
+            self.open_cgroup(cgroup, context, totals);
+            if start.elapsed() > MAX_OPENING_TIME {
                 break;
             }
         }
     }
 
-    fn read(&mut self, ledger: &mut Ledger) {
-        self.open
-            .values_mut()
-            .for_each(|open| open.read(&self.part, ledger));
-        ledger.problems.extend(self.problem.clone());
-        if !self.shed.is_empty() {
-            let cause = "more cgroups are selected than limits.cgroups or the limit on open files allows; the busiest are kept";
-            ledger.problems.push(Problem::degraded(
-                cause,
-                "raise the limit, select fewer, or use the shared engine",
-            ));
+    fn read(&mut self, totals: &mut GroupTotals) {
+        for events in self.open.values_mut() {
+            events.read(&self.part, totals);
         }
     }
 
-    fn descriptors(&self) -> (usize, usize) {
-        (0, self.part.counters.len())
+    fn problems(&self) -> Vec<Problem> {
+        let mut problems = Vec::from_iter(self.problem.clone());
+        if !self.shed.is_empty() {
+            problems.push(Problem::degraded(
+                "more cgroups are selected than limits.cgroups or the limit on open files allows; the busiest are kept",
+                "raise the limit, select fewer, or use the shared engine",
+            ));
+        }
+        problems
+    }
+
+    fn descriptors(&self) -> Descriptors {
+        Descriptors {
+            per_cpu: 0,
+            per_cgroup_and_cpu: self.part.counters.len(),
+        }
+    }
+
+    fn configure_engine(&mut self, settings: &EngineSettings) {
+        self.selection = settings.selection.clone();
+        self.chosen_under = None;
     }
 
     fn due(&self) -> Option<Instant> {

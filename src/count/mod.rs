@@ -1,16 +1,28 @@
-//! Counting groups and scaling. Each group has its own cgroup engine.
+//! Counting groups and scaling.
+//!
+//! A configured group is planned (its events are resolved and tried), and then counted by meters: one for each way
+//! of counting. Meters come and go with pauses, reloads and new plans. The group's totals outlive them.
 
+mod cgroup_totals;
+mod chosen_processes;
+mod counts;
 mod cpus;
 mod fit;
 mod group;
 mod kernel_engine;
-mod ledger;
+mod meter;
 mod per_cpu;
 mod per_process;
 mod perf_group;
+mod plan;
+mod process_coverage;
+mod retry;
 mod scaler;
 mod shared_engine;
+mod switch_sampler;
 mod switches;
+mod task_records;
+mod totals;
 
 use std::os::fd::BorrowedFd;
 use std::time::Instant;
@@ -18,7 +30,7 @@ use std::time::Instant;
 use cpus::Cpus;
 pub use fit::self_test;
 use group::Group;
-use ledger::Ledger;
+use meter::{Context, Meter, descriptor_limit};
 
 use crate::config::Config;
 use crate::events::Resolver;
@@ -26,38 +38,11 @@ use crate::kernel::Node;
 use crate::model::Report;
 
 /// Descriptors left free for HTTP, symbol files and the like: a quarter of the limit, and at most this.
-const RESERVE: usize = 1024;
+const RESERVED_DESCRIPTORS: usize = 1024;
 /// The most that a session holds on each CPU.
 const SESSION_DESCRIPTORS: usize = 4;
-
-/// What a meter needs to open its events.
-struct Context<'a> {
-    node: &'a Node,
-    cpus: &'a Cpus,
-    /// How many cgroups the descriptors allow each kernel engine.
-    cgroup_room: usize,
-}
-
-/// Counts one part of a group in one way: per CPU, per cgroup by either engine, or per process.
-trait Meter: Send {
-    /// Opens and closes events to follow the CPUs, cgroups and processes.
-    fn reconcile(&mut self, context: &Context, ledger: &mut Ledger);
-
-    fn read(&mut self, ledger: &mut Ledger);
-
-    /// Descriptors held for each CPU, and for each cgroup on each CPU.
-    fn descriptors(&self) -> (usize, usize);
-
-    /// When [`Self::reconcile`] is wanted again, if sooner than usual.
-    fn due(&self) -> Option<Instant> {
-        None
-    }
-
-    /// Descriptors that turn readable when [`Self::reconcile`] is wanted.
-    fn wakeups(&self) -> Vec<BorrowedFd<'_>> {
-        Vec::new()
-    }
-}
+/// What [`Cpus`] holds on each CPU.
+const HOTPLUG_DESCRIPTORS: usize = 1;
 
 /// All groups of a node. Events are opened one at a time, by the thread that owns this.
 pub struct Counting {
@@ -78,106 +63,108 @@ impl Counting {
             paused: config.paused,
         };
         counting.apply(config);
-        counting.pause(config.paused);
         counting
     }
 
-    /// Takes on a config. Groups that it leaves as they were go on counting.
+    /// Takes on a config. A group is known by its name, and the totals of its unchanged events go on.
+    ///
+    /// This cannot fail halfway. Every group has its new settings before any event is opened, and one that cannot
+    /// open its events reports that and is tried again.
     pub fn apply(&mut self, config: &Config) {
         let machine = &self.node.host.machine;
-        let mut old = std::mem::take(&mut self.groups);
-        for settings in config
-            .groups()
-            .filter(|group| group.when.holds(machine.arch, &machine.cpu_model))
-        {
-            let kept = old
-                .iter()
-                .position(|group| group.is_made_from(settings, config))
-                .map(|index| old.swap_remove(index));
-            self.groups
-                .push(kept.unwrap_or_else(|| Group::new(&self.node, settings, config)));
+        let mut old_groups = std::mem::take(&mut self.groups);
+        for settings in config.groups() {
+            if !settings.when.holds(machine.arch, &machine.cpu_model) {
+                continue;
+            }
+            let has_name = |group: &Group| group.name() == settings.name();
+            let mut group = match old_groups.iter().position(has_name) {
+                Some(index) => old_groups.swap_remove(index),
+                None => Group::new(&self.node, settings.name()),
+            };
+            group.configure(&self.node, settings, config);
+            self.groups.push(group);
         }
-        drop(old);
+        // Their descriptors and counters are free before the new groups are tried.
+        drop(old_groups);
         self.config = config.clone();
-        self.reconcile();
+        self.pause(self.paused);
     }
 
     /// Closes every event, keeping the totals, or opens them again.
     pub fn pause(&mut self, paused: bool) {
         self.paused = paused;
         if paused {
-            self.groups.iter_mut().for_each(Group::close);
+            for group in &mut self.groups {
+                group.pause();
+            }
+        }
+        if paused || self.groups.is_empty() {
             self.cpus = Cpus::default();
         }
         self.reconcile();
     }
 
-    fn cgroup_room(&self) -> usize {
-        let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile)
-            .current
-            .unwrap_or(u64::MAX) as usize;
-        let cpus = self.cpus.iter().count().max(1);
-        let costs = || {
-            self.groups
-                .iter()
-                .flat_map(Group::meters)
-                .map(|meter| meter.descriptors())
-        };
-        let per_cpu = 1
-            + SESSION_DESCRIPTORS * self.config.sessions().count()
-            + costs().map(|cost| cost.0).sum::<usize>();
-        let free = limit.saturating_sub((limit / 4).min(RESERVE) + per_cpu * cpus);
-        free.checked_div(cpus * costs().map(|cost| cost.1).sum::<usize>())
-            .unwrap_or(usize::MAX)
-            .min(self.config.limits.cgroups)
+    fn meters(&self) -> impl Iterator<Item = &dyn Meter> {
+        self.groups.iter().flat_map(Group::meters)
     }
 
+    /// How many cgroups the descriptors and the config allow each kernel engine.
+    fn cgroup_room(&self) -> usize {
+        let mut per_cpu =
+            HOTPLUG_DESCRIPTORS + SESSION_DESCRIPTORS * self.config.sessions().count();
+        let mut per_cgroup_and_cpu = 0;
+        for meter in self.meters() {
+            let descriptors = meter.descriptors();
+            per_cpu += descriptors.per_cpu;
+            per_cgroup_and_cpu += descriptors.per_cgroup_and_cpu;
+        }
+        let limit = descriptor_limit();
+        let cpus = self.cpus.count().max(1);
+        let reserved = (limit / 4).min(RESERVED_DESCRIPTORS);
+        let free = limit.saturating_sub(reserved + per_cpu * cpus);
+        let room = free.checked_div(cpus * per_cgroup_and_cpu);
+        room.unwrap_or(usize::MAX).min(self.config.limits.cgroups)
+    }
+
+    /// Opens and closes events to follow the config, the CPUs, the cgroups and the processes.
     pub fn reconcile(&mut self) {
         if self.paused || self.groups.is_empty() {
             return;
         }
         self.cpus.refresh(&self.node);
         // All are tried before any is opened, so that no trial waits for its turn behind our own groups.
-        if self.groups.iter().any(Group::wants_plan) {
-            let resolver = Resolver::new(&self.node.host, &self.config.event_files);
-            self.groups
-                .iter_mut()
-                .filter(|group| group.wants_plan())
-                .for_each(|group| group.plan(&self.node, &resolver));
+        let resolver =
+            std::cell::LazyCell::new(|| Resolver::new(&self.node.host, &self.config.event_files));
+        for group in &mut self.groups {
+            group.plan_if_needed(&self.node, &self.cpus, || &resolver);
         }
         let context = Context {
             node: &self.node,
             cpus: &self.cpus,
             cgroup_room: self.cgroup_room(),
         };
-        self.groups
-            .iter_mut()
-            .for_each(|group| group.reconcile(&context));
+        for group in &mut self.groups {
+            group.reconcile(&context);
+        }
     }
 
+    /// When [`Self::reconcile`] is wanted again, if sooner than usual.
     pub fn due(&self) -> Option<Instant> {
-        self.groups
-            .iter()
-            .flat_map(Group::meters)
-            .filter_map(|meter| meter.due())
-            .min()
+        let trials = self.groups.iter().filter_map(Group::trial_end);
+        self.meters().filter_map(Meter::due).chain(trials).min()
     }
 
+    /// Descriptors that turn readable when [`Self::reconcile`] is wanted.
     pub fn wakeups(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.groups
-            .iter()
-            .flat_map(Group::meters)
-            .flat_map(|meter| meter.wakeups())
+        self.meters().flat_map(Meter::wakeups)
     }
 
     /// Reads every counter.
     pub fn read(&mut self) -> Vec<Report> {
-        if self.cpus.check() {
+        if self.cpus.drop_interrupted() {
             self.reconcile();
         }
-        self.groups
-            .iter_mut()
-            .map(|group| group.read(self.config.limits.cgroups))
-            .collect()
+        self.groups.iter_mut().map(Group::report).collect()
     }
 }

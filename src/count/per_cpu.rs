@@ -2,17 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use super::cpus::Spell;
+use super::cpus::OnlinePeriod;
 use super::fit::Part;
-use super::ledger::{Ledger, Party};
+use super::meter::{Context, Descriptors, Meter};
 use super::perf_group::PerfGroup;
 use super::scaler::Scaler;
-use super::{Context, Meter};
+use super::totals::{GroupTotals, Subject};
 use crate::events::Home;
-use crate::kernel::Target;
+use crate::kernel::{Node, Target};
 use crate::model::Problem;
 
-struct Open {
+struct CpuEvents {
     group: PerfGroup,
     scaler: Scaler,
     socket: String,
@@ -20,9 +20,10 @@ struct Open {
 
 pub struct PerCpu {
     part: Part,
-    open: BTreeMap<Spell, Open>,
+    open: BTreeMap<OnlinePeriod, CpuEvents>,
     problem: Option<Problem>,
-    generation: (u64, usize),
+    /// The generation of the CPUs that the events were opened for.
+    cpu_generation: Option<u64>,
 }
 
 impl PerCpu {
@@ -31,85 +32,84 @@ impl PerCpu {
             part,
             open: BTreeMap::new(),
             problem: None,
-            generation: (0, 0),
+            cpu_generation: None,
+        }
+    }
+
+    /// When its CPU goes, the kernel moves an uncore PMU to another, and says which in `cpumask`.
+    fn follow_uncore_pmu(&mut self, node: &Node) {
+        let mut pmus = node.host.pmus().into_iter();
+        let found = pmus.find(|pmu| Some(pmu.name.as_str()) == self.part.pmu());
+        if let Some(cpumask) = found.and_then(|pmu| pmu.cpumask) {
+            self.part.cpus = Some(cpumask);
         }
     }
 }
 
 impl Meter for PerCpu {
-    fn reconcile(&mut self, context: &Context, ledger: &mut Ledger) {
-        let changed =
-            std::mem::replace(&mut self.generation, context.cpus.generation()) != self.generation;
-        if !changed && self.problem.is_none() {
+    fn reconcile(&mut self, context: &Context, totals: &mut GroupTotals) {
+        let Context { node, cpus, .. } = context;
+        if self.cpu_generation == Some(cpus.generation()) && self.problem.is_none() {
             return;
         }
-        self.read(ledger);
-        // When its CPU goes, the kernel moves an uncore PMU to another, and says which in `cpumask`.
-        if let Home::Uncore { pmu, .. } = &self.part.home {
-            let now = context
-                .node
-                .host
-                .pmus()
-                .into_iter()
-                .find(|found| found.name == *pmu);
-            self.part.cpus = now.and_then(|pmu| pmu.cpumask).or(self.part.cpus.take());
+        self.cpu_generation = Some(cpus.generation());
+        self.read(totals);
+        if self.part.is_uncore() {
+            self.follow_uncore_pmu(node);
         }
         self.open
-            .retain(|spell, _| context.cpus.holds(*spell) && self.part.runs_on(spell.cpu));
+            .retain(|period, _| cpus.is_current(*period) && self.part.runs_on(period.cpu));
         self.problem = None;
-        for spell in context
-            .cpus
-            .iter()
-            .filter(|spell| self.part.runs_on(spell.cpu))
-        {
-            let std::collections::btree_map::Entry::Vacant(slot) = self.open.entry(spell) else {
+        for period in cpus.iter() {
+            let cpu = period.cpu;
+            if !self.part.runs_on(cpu) || self.open.contains_key(&period) {
                 continue;
-            };
-            match PerfGroup::open(
-                &*context.node.kernel,
-                self.part.attrs(),
-                Target::Cpu(spell.cpu),
-            ) {
+            }
+            match PerfGroup::open(&*node.kernel, self.part.attrs(), Target::Cpu(cpu)) {
                 Ok(group) => {
-                    _ = slot.insert(Open {
+                    let events = CpuEvents {
                         group,
                         scaler: Scaler::default(),
-                        socket: context.node.host.socket(spell.cpu),
-                    })
+                        socket: node.host.socket(cpu),
+                    };
+                    self.open.insert(period, events);
                 }
                 Err(error) => {
-                    self.problem = Some(
-                        self.part
-                            .explain(context.node, &error)
-                            .about(format_args!("CPU {}", spell.cpu)),
-                    )
+                    let problem = self.part.explain(node, &error);
+                    self.problem = Some(problem.about(format_args!("CPU {cpu}")));
                 }
             }
         }
     }
 
-    fn read(&mut self, ledger: &mut Ledger) {
-        for (spell, open) in &mut self.open {
-            let party = match &self.part.home {
-                Home::Uncore { pmu, .. } => Party::Uncore {
+    fn read(&mut self, totals: &mut GroupTotals) {
+        for (period, events) in &mut self.open {
+            let subject = match &self.part.home {
+                Home::Uncore { pmu, .. } => Subject::Uncore {
                     pmu,
-                    socket: &open.socket,
+                    socket: &events.socket,
                 },
-                _ => Party::Cpu(spell.cpu),
+                _ => Subject::Cpu(period.cpu),
             };
-            ledger.credit(party, &self.part, &mut open.scaler, &open.group.delta());
+            let delta = events.group.delta();
+            totals.add(subject, &self.part, &mut events.scaler, &delta);
         }
-        ledger.problems.extend(self.problem.clone());
     }
 
-    fn descriptors(&self) -> (usize, usize) {
-        (
-            if matches!(self.part.home, Home::Uncore { .. }) {
-                1
-            } else {
-                self.part.counters.len()
-            },
-            0,
-        )
+    fn problems(&self) -> Vec<Problem> {
+        Vec::from_iter(self.problem.clone())
+    }
+
+    fn descriptors(&self) -> Descriptors {
+        // An uncore PMU is open on few CPUs, so one descriptor for each CPU covers it.
+        let per_cpu = if self.part.is_uncore() {
+            1
+        } else {
+            self.part.counters.len()
+        };
+        Descriptors {
+            per_cpu,
+            per_cgroup_and_cpu: 0,
+        }
     }
 }

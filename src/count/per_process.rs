@@ -1,213 +1,353 @@
 //! Counts of chosen processes. Threads and children born later inherit the events from the kernel.
 
+use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
+use super::chosen_processes::{ChosenProcesses, ProcessKey};
 use super::fit::Part;
-use super::ledger::{Ledger, Party};
+use super::meter::{Context, Descriptors, Meter, descriptor_limit};
 use super::perf_group::PerfGroup;
+use super::process_coverage::ProcessCoverage;
 use super::scaler::Scaler;
-use super::{Context, Meter};
+use super::task_records::{TaskRecords, record_time};
+use super::totals::{GroupTotals, Subject};
 use crate::config::Process;
-use crate::host::ProcessInfo;
 use crate::identity::Selection;
-use crate::kernel::Target;
-use crate::model::{Flag, Map, Pid, Problem, Set, Text};
+use crate::kernel::{Node, Target};
+use crate::model::{CpuId, Flag, Map, Pid, Problem, Set, State, Text};
 
-const SCAN: Duration = Duration::from_millis(900);
-/// The most that one part holds, and never more than a quarter of the limit on open files.
+/// A little less than the second at which the counting thread wakes.
+const SCAN_INTERVAL: Duration = Duration::from_millis(900);
+/// The most that one group holds, and never more than a quarter of the limit on open files.
 const MAX_DESCRIPTORS: usize = 16_384;
 
-/// The processes under one `process` label.
-#[derive(Default)]
-struct Clan {
-    /// With their start times, which tell a reused pid.
-    members: Set<(Pid, u64)>,
-    groups: Vec<(PerfGroup, Scaler)>,
+pub struct ProcessSettings {
+    pub chosen: Vec<Process>,
+    /// If set, only processes in these cgroups are chosen.
+    pub within: Option<Selection>,
+    pub linger: Duration,
+}
+
+/// One part's events on one thread, and on all that inherit them.
+struct ThreadEvents {
+    /// The part's place in [`PerProcess::parts`].
+    part: usize,
+    group: PerfGroup,
+    scaler: Scaler,
+}
+
+/// The events of the processes under one `process` label.
+struct LabelEvents {
+    label: Text,
+    threads: Vec<ThreadEvents>,
+    descriptors: usize,
+    /// Since when the label has had no process.
     ended: Option<Instant>,
     problem: Option<Problem>,
 }
 
-pub struct PerProcess {
-    part: Part,
-    chosen: Vec<Process>,
-    within: Option<Selection>,
-    linger: Duration,
-    clans: Map<Text, Clan>,
-    scanned: Option<Instant>,
+/// What [`LabelEvents::open`] works with.
+struct Opening<'a> {
+    node: &'a Node,
+    parts: &'a [Part],
+    /// The descriptors that one label may hold.
+    room: usize,
 }
 
-/// The roots and all their descendants.
-fn with_descendants<'a>(
-    roots: Vec<&'a ProcessInfo>,
-    children: &Map<Pid, Vec<&'a ProcessInfo>>,
-) -> Set<(Pid, u64)> {
-    let (mut pending, mut found) = (roots, Set::default());
-    while let Some(process) = pending.pop() {
-        if found.insert((process.pid, process.started)) {
-            pending.extend(children.get(&process.pid).into_iter().flatten());
+/// The CPUs to open a thread's events on. `None` is wherever the thread runs.
+fn cpus_of(part: &Part) -> Vec<Option<CpuId>> {
+    match &part.cpus {
+        Some(cpus) => cpus.iter().map(Some).collect(),
+        None => vec![None],
+    }
+}
+
+impl LabelEvents {
+    fn new(label: Text) -> Self {
+        Self {
+            label,
+            threads: Vec::new(),
+            descriptors: 0,
+            ended: None,
+            problem: None,
         }
     }
-    found
-}
 
-impl Clan {
-    fn read(&mut self, label: &Text, part: &Part, ledger: &mut Ledger) {
-        for (group, scaler) in &mut self.groups {
-            let mut delta = group.delta();
+    fn read(&mut self, parts: &[Part], totals: &mut GroupTotals) {
+        for events in &mut self.threads {
+            let part = &parts[events.part];
+            let mut delta = events.group.delta();
             // Time spent on other CPUs passes for time off the PMU, and must not be made up for.
-            delta.missed *= u64::from(part.cpus.is_none());
-            ledger.credit(Party::Process(label), part, scaler, &delta);
+            if part.cpus.is_some() {
+                delta.missed = 0;
+            }
+            let subject = Subject::Process(&self.label);
+            totals.add(subject, part, &mut events.scaler, &delta);
         }
     }
 
-    fn attach(
-        &mut self,
-        label: &str,
-        part: &Part,
-        context: &Context,
-        mut room: usize,
-        ledger: &mut Ledger,
-    ) {
-        let cpus = part
-            .cpus
-            .as_ref()
-            .map_or(vec![None], |cpus| cpus.iter().map(Some).collect());
-        // All are listed before any is opened: a thread born later must be inherited only, not opened too.
-        let threads: Vec<_> = self
-            .members
-            .iter()
-            .flat_map(|(pid, _)| context.node.host.threads(*pid))
-            .collect();
+    fn close(&mut self) {
+        self.threads = Vec::new();
+        self.descriptors = 0;
         self.problem = None;
-        for target in threads
-            .iter()
-            .flat_map(|tid| cpus.iter().map(|cpu| Target::Thread(*tid, *cpu)))
-        {
-            let Some(left) = room.checked_sub(part.counters.len()) else {
-                ledger.dropped("descriptor_limit", 1);
-                self.problem = Some(Problem::degraded(
-                    format!("process {label} has more threads than descriptors allow"),
-                    "count its cgroup instead",
-                ));
-                continue;
-            };
-            room = left;
-            match PerfGroup::open(
-                &*context.node.kernel,
-                part.attrs().map(|attr| attr.with(&[Flag::Inherit])),
-                target,
-            ) {
-                Ok(group) => self.groups.push((group, Scaler::default())),
-                Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
-                Err(error) => {
-                    self.problem = Some(
-                        part.explain(context.node, &error)
-                            .about(format_args!("process {label}")),
-                    )
+    }
+
+    fn has_failed(&self) -> bool {
+        let problem = self.problem.as_ref();
+        problem.is_some_and(|problem| problem.state == State::Failed)
+    }
+
+    fn open_thread(&mut self, opening: &Opening, tid: Pid, totals: &mut GroupTotals) {
+        for (index, part) in opening.parts.iter().enumerate() {
+            for cpu in cpus_of(part) {
+                if self.descriptors + part.counters.len() > opening.room {
+                    totals.dropped("descriptor_limit", 1);
+                    let label = &self.label;
+                    self.problem = Some(Problem::degraded(
+                        format!("process {label} has more threads than descriptors allow"),
+                        "count its cgroup instead",
+                    ));
+                    return;
+                }
+                let attrs = part.attrs().map(|attr| attr.with(&[Flag::Inherit]));
+                match PerfGroup::open(&*opening.node.kernel, attrs, Target::Thread(tid, cpu)) {
+                    Ok(group) => {
+                        self.descriptors += part.counters.len();
+                        self.threads.push(ThreadEvents {
+                            part: index,
+                            group,
+                            scaler: Scaler::default(),
+                        });
+                    }
+                    Err(error) if error.raw_os_error() == Some(libc::ESRCH) => return,
+                    Err(error) => {
+                        let problem = part.explain(opening.node, &error);
+                        self.problem = Some(problem.about(format_args!("process {}", self.label)));
+                    }
                 }
             }
         }
     }
+
+    /// Opens events on the threads of a process. Says whether the process lived to get them.
+    fn open(&mut self, opening: &Opening, process: ProcessKey, totals: &mut GroupTotals) -> bool {
+        let host = &opening.node.host;
+        let opened_before = self.threads.len();
+        // All are listed before any is opened: a thread born later must be inherited only, not opened too.
+        for tid in host.threads(process.pid) {
+            self.open_thread(opening, tid, totals);
+        }
+        // The pid may have passed to another process since the scan.
+        let holder = host.process(process.pid);
+        if holder.is_some_and(|holder| ProcessKey::of(&holder) != process) {
+            self.threads.truncate(opened_before);
+            return false;
+        }
+        self.threads.len() > opened_before || self.problem.is_some()
+    }
+}
+
+#[derive(Default)]
+pub struct PerProcess {
+    /// Empty while the group is not counting.
+    parts: Vec<Part>,
+    chosen: ChosenProcesses,
+    linger: Duration,
+    labels: Map<Text, LabelEvents>,
+    /// Open only if processes are chosen by name. A process chosen by pid cannot appear between scans.
+    records: TaskRecords,
+    coverage: ProcessCoverage,
+    scanned: Option<Instant>,
+    /// Processes that the last scan had no room for.
+    over_limit: u64,
 }
 
 impl PerProcess {
-    pub fn new(
-        part: Part,
-        chosen: Vec<Process>,
-        within: Option<Selection>,
-        linger: Duration,
-    ) -> Self {
-        Self {
-            part,
-            chosen,
-            within,
-            linger,
-            clans: Map::default(),
-            scanned: None,
+    pub fn configure(&mut self, settings: ProcessSettings) {
+        self.chosen.configure(settings.chosen, settings.within);
+        self.linger = settings.linger;
+        self.scanned = None;
+    }
+
+    /// Closes all events, unread. The next scan opens these parts instead, on the same processes.
+    pub fn set_parts(&mut self, parts: Vec<Part>) {
+        for events in self.labels.values_mut() {
+            events.close();
+        }
+        self.records = TaskRecords::default();
+        self.coverage = ProcessCoverage::default();
+        self.parts = parts;
+        self.scanned = None;
+    }
+
+    pub fn has_events(&self) -> bool {
+        !self.parts.is_empty()
+    }
+
+    /// Counts the chosen processes that came and went between two scans.
+    fn drain_records(&mut self, node: &Node, totals: &mut GroupTotals) {
+        let drained = self.records.drain();
+        let mut missed_count = 0;
+        for change in drained.changes {
+            let is_chosen_name = |name: &str| self.chosen.is_chosen_name(name);
+            if let Some(missed) = self.coverage.apply(change, is_chosen_name) {
+                // Its own cgroup can no longer be read, and is most likely its parent's.
+                let parent = missed.parent;
+                let is_within = parent.and_then(|parent| self.chosen.is_within(node, parent));
+                if is_within != Some(false) {
+                    missed_count += 1;
+                }
+            }
+        }
+        totals.dropped("short_process", missed_count);
+        if drained.lost_records > 0 {
+            totals.dropped("lost_records", drained.lost_records);
+            // Any pid may have been reused unseen. The next scan finds who is counted.
+            self.coverage = ProcessCoverage::default();
         }
     }
 
-    /// A process chosen by pid is labelled with that, and one chosen by name with its name.
-    fn label(&self, process: &ProcessInfo, context: &Context) -> Option<Text> {
-        let choice = self
-            .chosen
-            .iter()
-            .find(|choice| choice.matches(process.pid, &process.name))?;
-        let directory = &context.node.directory;
-        if let Some(within) = &self.within {
-            within
-                .owners(
-                    directory,
-                    &directory.tree.of_thread(&context.node.host, process.pid)?,
-                )
-                .first()?;
-        }
-        Some(if let Process::Pid(pid) = choice {
-            pid.to_string().into()
+    fn scan(&mut self, context: &Context, totals: &mut GroupTotals) {
+        let node = context.node;
+        if self.chosen.chooses_by_name() {
+            self.records.follow_cpus(context);
         } else {
-            process.name.clone()
-        })
+            self.records = TaskRecords::default();
+            self.coverage = ProcessCoverage::default();
+        }
+        let scan_start = record_time();
+        let mut processes = node.host.processes();
+        // With no descriptor free the list reads as empty, which it never is.
+        if processes.is_empty() {
+            return;
+        }
+        processes.retain(|process| !process.zombie);
+        // After the listing, so that the birth of every listed process is known.
+        self.drain_records(node, totals);
+        let alive = processes.iter().map(|process| process.pid).collect();
+        self.coverage.prune(scan_start, &alive);
+        let labels = self.labels.keys().cloned().collect();
+        let assignment = self
+            .chosen
+            .assign(node, &processes, labels, &mut self.coverage);
+        self.over_limit = assignment.over_limit;
+        totals.dropped("process_limit", assignment.over_limit);
+        for label in assignment.members.keys() {
+            let entry = self.labels.entry(label.clone());
+            entry.or_insert_with(|| LabelEvents::new(label.clone()));
+        }
+        self.reopen(node, &assignment.members, assignment.outdated, totals);
+        self.retire(&assignment.members, totals);
+    }
+
+    /// Opens the events of labels anew, on all their members. Nothing else takes inherited events from a process.
+    fn reopen(
+        &mut self,
+        node: &Node,
+        members: &Map<Text, Vec<ProcessKey>>,
+        mut outdated: Set<Text>,
+        totals: &mut GroupTotals,
+    ) {
+        let opening = Opening {
+            node,
+            parts: &self.parts,
+            room: MAX_DESCRIPTORS.min(descriptor_limit() / 4) / members.len().max(1),
+        };
+        for (label, events) in &self.labels {
+            let is_fit = if members.contains_key(label) {
+                let is_open = !events.threads.is_empty() || events.problem.is_some();
+                is_open && !events.has_failed() && events.descriptors <= opening.room
+            } else {
+                events.threads.is_empty() && events.problem.is_none()
+            };
+            if !is_fit {
+                outdated.insert(label.clone());
+            }
+        }
+        self.coverage.close(|label| outdated.contains(label));
+        for (label, events) in &mut self.labels {
+            let members = members.get(label).map_or(&[][..], Vec::as_slice);
+            if !outdated.contains(label) {
+                for member in members {
+                    if self.coverage.status(member.pid).is_none() {
+                        self.coverage.set_counted(member.pid, label, 0);
+                    }
+                }
+                continue;
+            }
+            if events.threads.is_empty() {
+                totals.process_opened(label);
+            }
+            events.read(&self.parts, totals);
+            events.close();
+            for member in members {
+                if events.open(&opening, *member, totals) {
+                    self.coverage.set_counted(member.pid, label, record_time());
+                }
+            }
+        }
+    }
+
+    /// Drops the labels that have had no process for `linger`.
+    fn retire(&mut self, members: &Map<Text, Vec<ProcessKey>>, totals: &mut GroupTotals) {
+        self.labels.retain(|label, events| {
+            if members.contains_key(label) {
+                events.ended = None;
+                return true;
+            }
+            let ended = events.ended.get_or_insert_with(Instant::now);
+            let lingers = ended.elapsed() < self.linger;
+            if !lingers {
+                totals.forget_process(label);
+            }
+            lingers
+        });
     }
 }
 
 impl Meter for PerProcess {
-    fn reconcile(&mut self, context: &Context, ledger: &mut Ledger) {
-        if self.scanned.is_some_and(|scanned| scanned.elapsed() < SCAN) {
-            return;
-        }
-        self.scanned = Some(Instant::now());
-        let processes = context.node.host.processes();
-        let (mut children, mut matched) =
-            (Map::<_, Vec<_>>::default(), Map::<_, Vec<_>>::default());
-        for process in processes.iter().filter(|process| !process.zombie) {
-            children.entry(process.parent).or_default().push(process);
-            if let Some(label) = self.label(process, context) {
-                self.clans.entry(label.clone()).or_default();
-                matched.entry(label).or_default().push(process);
-            }
-        }
-        let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile)
-            .current
-            .unwrap_or(u64::MAX) as usize;
-        let room = MAX_DESCRIPTORS.min(limit / 4) / self.clans.len().max(1);
-        self.clans.retain(|label, clan| {
-            let known = processes.iter().filter(|process| {
-                !process.zombie && clan.members.contains(&(process.pid, process.started))
-            });
-            let mut roots: Vec<_> = known.collect();
-            clan.members = with_descendants(roots.clone(), &children);
-            let matched = matched.remove(label).unwrap_or_default();
-            // A stranger may be a daemonized heir that already counts. Opening all anew counts nobody twice.
-            let strangers = matched
-                .iter()
-                .any(|process| !clan.members.contains(&(process.pid, process.started)));
-            if strangers || clan.members.is_empty() {
-                clan.read(label, &self.part, ledger);
-                clan.groups.clear();
-                roots.extend(matched);
-                clan.members = with_descendants(roots, &children);
-                clan.attach(label, &self.part, context, room, ledger);
-            }
-            clan.ended = clan
-                .members
-                .is_empty()
-                .then(|| clan.ended.unwrap_or_else(Instant::now));
-            let keep = clan.ended.is_none_or(|ended| ended.elapsed() < self.linger);
-            if !keep {
-                ledger.forget_process(label);
-            }
-            keep
-        });
-    }
-
-    fn read(&mut self, ledger: &mut Ledger) {
-        for (label, clan) in &mut self.clans {
-            clan.read(label, &self.part, ledger);
-            ledger.problems.extend(clan.problem.clone());
+    fn reconcile(&mut self, context: &Context, totals: &mut GroupTotals) {
+        let scanned = self.scanned;
+        if scanned.is_some_and(|scanned| scanned.elapsed() < SCAN_INTERVAL) {
+            self.drain_records(context.node, totals);
+        } else {
+            self.scanned = Some(Instant::now());
+            self.scan(context, totals);
         }
     }
 
-    fn descriptors(&self) -> (usize, usize) {
-        (0, 0)
+    fn read(&mut self, totals: &mut GroupTotals) {
+        for events in self.labels.values_mut() {
+            events.read(&self.parts, totals);
+        }
+    }
+
+    fn problems(&self) -> Vec<Problem> {
+        let labels = self.labels.values();
+        let mut problems: Vec<_> = labels.filter_map(|events| events.problem.clone()).collect();
+        problems.extend(self.records.problem.clone());
+        if self.over_limit > 0 {
+            problems.push(Problem::degraded(
+                "more processes or names match than a group can count",
+                "narrow `processes`, or count their cgroup instead",
+            ));
+        }
+        problems
+    }
+
+    /// Those of the records. The threads' events have a share of the limit to themselves.
+    fn descriptors(&self) -> Descriptors {
+        Descriptors {
+            per_cpu: usize::from(self.chosen.chooses_by_name()),
+            per_cgroup_and_cpu: 0,
+        }
+    }
+
+    fn due(&self) -> Option<Instant> {
+        self.records.due
+    }
+
+    fn wakeups(&self) -> Vec<BorrowedFd<'_>> {
+        self.records.wakeups()
     }
 }

@@ -14,9 +14,12 @@ pub const READ_FORMAT: u64 =
     (PERF_FORMAT_GROUP | PERF_FORMAT_TOTAL_TIME_ENABLED | PERF_FORMAT_TOTAL_TIME_RUNNING) as u64;
 /// A reading starts with the number of events, the enabled time and the running time.
 pub const HEADER_WORDS: usize = 3;
+pub const ENABLED_WORD: usize = 1;
+pub const RUNNING_WORD: usize = 2;
 
 pub struct PerfGroup {
     pub events: Vec<Box<dyn Event>>,
+    /// The last reading.
     last: Vec<u64>,
 }
 
@@ -29,15 +32,15 @@ impl PerfGroup {
     ) -> io::Result<Self> {
         let mut events: Vec<Box<dyn Event>> = Vec::new();
         for attr in attrs {
-            let attr = Attr {
+            let leader = events.first().map(Box::as_ref);
+            let mut attr = Attr {
                 read_format: READ_FORMAT,
-                ..attr.with(if events.is_empty() {
-                    &[Flag::Disabled]
-                } else {
-                    &[]
-                })
+                ..attr
             };
-            events.push(kernel.open(&attr, target, events.first().map(|leader| &**leader))?);
+            if leader.is_none() {
+                attr = attr.with(&[Flag::Disabled]);
+            }
+            events.push(kernel.open(&attr, target, leader)?);
         }
         Ok(Self {
             last: vec![0; HEADER_WORDS + events.len()],
@@ -74,14 +77,15 @@ impl PerfGroup {
                     event.read(&mut alone).map_or(0, |_| alone[HEADER_WORDS]);
             }
         }
-        let mut grown = self.last.iter_mut().zip(now).skip(1).map(|(last, now)| {
-            let growth = now.saturating_sub(*last);
-            *last += growth;
+        let mut growth = |word: usize| {
+            let growth = now[word].saturating_sub(self.last[word]);
+            self.last[word] += growth;
             growth
-        });
-        let (enabled, ran) = (grown.next().unwrap_or(0), grown.next().unwrap_or(0));
+        };
+        let enabled = growth(ENABLED_WORD);
+        let ran = growth(RUNNING_WORD);
         Delta {
-            counts: grown.collect(),
+            counts: (HEADER_WORDS..now.len()).map(growth).collect(),
             ran,
             missed: enabled.saturating_sub(ran),
         }

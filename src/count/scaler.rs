@@ -19,10 +19,9 @@ impl Delta {
     #[inline]
     pub fn add(&mut self, counts: impl ExactSizeIterator<Item = u64>, ran: u64, missed: u64) {
         self.counts.resize(self.counts.len().max(counts.len()), 0);
-        self.counts
-            .iter_mut()
-            .zip(counts)
-            .for_each(|(total, count)| *total += count);
+        for (total, count) in self.counts.iter_mut().zip(counts) {
+            *total += count;
+        }
         self.ran += ran;
         self.missed += missed;
     }
@@ -34,6 +33,7 @@ pub struct Scaler {
     pending: Delta,
     /// Counts per nanosecond.
     rates: Vec<f64>,
+    /// How many more uncounted nanoseconds the rates may stand for.
     reach: u64,
 }
 
@@ -44,31 +44,35 @@ impl Scaler {
         self.pending.missed = self.pending.missed.min(CARRY_NS);
         self.pending
             .add(delta.counts.iter().copied(), delta.ran, delta.missed);
-        let Delta {
-            counts,
-            ran,
-            missed,
-        } = &mut self.pending;
-        let stretch = ran.saturating_mul(MAX_STRETCH);
-        if *ran > 0 && stretch >= *missed {
-            self.rates = counts
-                .iter_mut()
-                .map(|count| std::mem::take(count) as f64 / *ran as f64)
-                .collect();
-            self.reach = stretch.min(*missed + CARRY_NS);
-            *ran = 0;
-        }
-        let estimated = self.reach.min(*missed);
+        self.update_rates();
+        let estimated = self.reach.min(self.pending.missed);
         self.reach -= estimated;
-        *missed -= estimated;
+        self.pending.missed -= estimated;
+        if delta.ran == 0 && estimated == 0 {
+            return None;
+        }
         let value = |index: usize| {
-            let estimate = self
-                .rates
-                .get(index)
-                .map_or(0.0, |rate| (rate * estimated as f64).round());
-            delta.counts.get(index).map_or(0.0, |count| *count as f64) + estimate
+            let counted = delta.counts.get(index).copied().unwrap_or(0);
+            let rate = self.rates.get(index).copied().unwrap_or(0.0);
+            counted as f64 + (rate * estimated as f64).round()
         };
-        (delta.ran > 0 || estimated > 0).then(|| (0..counts.len()).map(value).collect())
+        Some((0..self.pending.counts.len()).map(value).collect())
+    }
+
+    /// Turns the pending counts into rates, if they ran long enough to stand for the pending uncounted time.
+    fn update_rates(&mut self) {
+        let pending = &mut self.pending;
+        let stretch = pending.ran.saturating_mul(MAX_STRETCH);
+        if pending.ran == 0 || stretch < pending.missed {
+            return;
+        }
+        self.rates.clear();
+        for count in &mut pending.counts {
+            self.rates.push(*count as f64 / pending.ran as f64);
+            *count = 0;
+        }
+        self.reach = stretch.min(pending.missed + CARRY_NS);
+        pending.ran = 0;
     }
 }
 
@@ -114,12 +118,12 @@ mod tests {
     #[test]
     fn a_steady_rate_comes_out_whole_however_the_time_is_cut() {
         let mut rng = fastrand::Rng::with_seed(2);
-        let (scaler, mut total, mut time) = (&mut Scaler::default(), 0.0, 0);
-        for ran in (0..2000)
-            .map(|_| rng.u64(..3) * 10 * MS)
-            .chain([1000 * MS])
-            .collect::<Vec<_>>()
-        {
+        let scaler = &mut Scaler::default();
+        let mut total = 0.0;
+        let mut time = 0;
+        let mut running_times: Vec<_> = (0..2000).map(|_| rng.u64(..3) * 10 * MS).collect();
+        running_times.push(1000 * MS);
+        for ran in running_times {
             let missed = rng.u64(..50) * MS;
             total += step(scaler, 3 * ran, ran, missed).unwrap_or(0.0);
             time += ran + missed;

@@ -1,384 +1,240 @@
 //! Per-cgroup counts from one group for each CPU, sampled at cgroup switches. It gives the per-CPU counts too.
 
 use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use perf_event_open_sys::bindings::*;
-
-use super::cpus::Spell;
-use super::fit::{Part, starved, within_trial};
-use super::ledger::{Ledger, Party};
-use super::perf_group::{PerfGroup, READ_FORMAT};
+use super::cpus::OnlinePeriod;
+use super::fit::Part;
+use super::meter::{Context, Descriptors, EngineSettings, Meter};
 use super::scaler::Scaler;
-use super::switches::{Earnings, FLUSH, OWN_EVENTS, Switches};
-use super::{Context, Meter};
-use crate::decode::record::{self, Record};
-use crate::host::{Chip, Tree};
-use crate::identity::{Directory, Selection};
-use crate::kernel::{Control, Node, Ring, Target};
-use crate::model::{Attr, CgroupId, CpuId, Flag, Map, Problem, Text};
+use super::switch_sampler::{MAX_OWN_DESCRIPTORS, RATE_WINDOW, SwitchSampler};
+use super::switches::{Attribution, OWN_EVENTS};
+use super::totals::{GroupTotals, Subject};
+use crate::identity::Directory;
+use crate::kernel::Node;
+use crate::model::{CgroupId, Map, Problem, Text};
 
-/// The shortest time over which the switch rate is judged.
-const RATE_WINDOW: Duration = Duration::from_millis(50);
-const MAX_REST: Duration = Duration::from_secs(5);
-/// How long after its last rest the engine still reports a duty cycle.
-const DUTY_NOTICE: Duration = Duration::from_secs(10);
-/// A period that switches never reach: the leader then counts without sampling.
-const NEVER: u64 = 1 << 62;
+/// How long after its last suspension the engine still reports a duty cycle.
+const DUTY_CYCLE_NOTICE: Duration = Duration::from_secs(10);
 /// The rings of one part share this much, within the bounds for each.
 const RING_MEMORY: usize = 4 << 20;
-const RING_BOUNDS: (usize, usize) = (32 << 10, 512 << 10);
+const MIN_RING_SIZE: usize = 32 << 10;
+const MAX_RING_SIZE: usize = 512 << 10;
+/// Once this many cgroups have counts, those are added to the totals without waiting for a reading.
+const MAX_PENDING_CGROUPS: usize = 4096;
+/// Past this, all that is known of the cgroups that ran is dropped, and found again as they run.
+const MAX_LEAF_BYTES: usize = 2 << 20;
+/// What a [`Leaf`] takes with its place in the map, apart from its owners and counters.
+const LEAF_OVERHEAD: usize = 192;
 
-/// A header, an id, a time and a cgroup.
-const TRACKER_SAMPLE: usize = 32;
-
-/// One CPU's events and ring.
-struct Tap {
-    group: PerfGroup,
-    tracker: Option<PerfGroup>,
-    ring: Ring,
-    /// The attrs by which the group's and the tracker's samples are laid out.
-    layouts: [Attr; 2],
-    /// The id of the group's timer.
-    timer: u64,
-    flush: Duration,
-    switches: Switches,
+struct CpuEvents {
+    sampler: SwitchSampler,
     scaler: Scaler,
-    /// [`Switches::progress`] when the rate was last judged.
-    judged: (u64, u64),
-    resting_until: Option<Instant>,
 }
 
-impl Tap {
-    fn open(
-        node: &Node,
-        part: &Part,
-        cpu: CpuId,
-        flush: Duration,
-        ring_size: usize,
-    ) -> Result<Self, Problem> {
-        let refused = |error| node.explain(&Attr::software(PERF_COUNT_SW_CGROUP_SWITCHES), &error);
-        let fields = PERF_SAMPLE_IDENTIFIER
-            | PERF_SAMPLE_CGROUP
-            | if part.is_hardware() {
-                PERF_SAMPLE_TIME
-            } else {
-                0
-            };
-        let pair = |fields| {
-            let switches = Attr {
-                period: 1,
-                read_format: READ_FORMAT,
-                ..Attr::software(PERF_COUNT_SW_CGROUP_SWITCHES)
-            };
-            let timer = Attr {
-                period: flush.as_nanos() as u64,
-                ..Attr::software(PERF_COUNT_SW_CPU_CLOCK)
-            };
-            [switches.sampling(fields), timer.sampling(fields)]
-        };
-        let (mut sampled, mut tracking) = (pair(fields | PERF_SAMPLE_READ), pair(fields));
-        // CGROUP records name the cgroups that live too briefly to be listed. Only a running event writes them,
-        // and only if it asks for another kind of record too: that of kernel symbols is the rarest.
-        let announcer = if part.is_hardware() {
-            &mut tracking[0]
-        } else {
-            &mut sampled[0]
-        };
-        *announcer = announcer.with(&[Flag::Cgroup, Flag::Ksymbol]);
-        let open = |attrs: Vec<Attr>| {
-            PerfGroup::open_disabled(&*node.kernel, attrs, Target::Cpu(cpu)).map_err(refused)
-        };
-        let group = open(sampled.into_iter().chain(part.attrs()).collect())?;
-        let tracker = part
-            .is_hardware()
-            .then(|| open(tracking.to_vec()))
-            .transpose()?;
-        let ring =
-            Ring::map(group.leader(), ring_size).map_err(|error| Problem::unmappable(&error))?;
-        for event in group.events[1..OWN_EVENTS]
-            .iter()
-            .chain(tracker.iter().flat_map(|tracker| &tracker.events))
-        {
-            event
-                .control(Control::Output(group.leader().fd()))
-                .map_err(refused)?;
-        }
-        let timer = group.events[1].id().map_err(refused)?;
-        let (switches, scaler, judged) = Default::default();
-        let tap = Self {
-            group,
-            tracker,
-            ring,
-            layouts: [sampled[0], tracking[0]],
-            timer,
-            flush,
-            switches,
-            scaler,
-            judged,
-            resting_until: None,
-        };
-        tap.control(Control::Enable).map_err(refused)?;
-        Ok(tap)
-    }
-
-    fn control(&self, control: Control) -> std::io::Result<()> {
-        self.tracker
-            .iter()
-            .chain([&self.group])
-            .try_for_each(|group| group.leader().control(control))
-    }
-
-    /// Returns how many records were lost.
-    fn drain(&mut self, tree: &Tree, earnings: &mut Earnings) -> u64 {
-        let (mut lost, tracked, resting) =
-            (0, self.tracker.is_some(), self.resting_until.is_some());
-        self.ring.drain(|bytes| {
-            // Linux 6.12, among others, gives all samples of one software event the id of whoever sampled it first.
-            // So the group's are known by their reading, and only the timer's by its id.
-            let own = bytes.len() > TRACKER_SAMPLE;
-            match record::parse(&self.layouts[usize::from(!own)], bytes) {
-                Some(Record::Sample(record::Sample {
-                    cgroup: Some(cgroup),
-                    id,
-                    time,
-                    read,
-                    ..
-                })) if own => {
-                    self.switches.reading(
-                        cgroup,
-                        tracked.then_some(time),
-                        read,
-                        id != self.timer,
-                        earnings,
-                    );
-                }
-                Some(Record::Sample(record::Sample {
-                    cgroup: Some(cgroup),
-                    time,
-                    ..
-                })) => self.switches.turn(cgroup, time),
-                Some(Record::Cgroup { id, path }) => tree.learn(id, path),
-                Some(Record::Lost(count)) => {
-                    lost += count;
-                    self.switches.lose_track();
-                }
-                _ => {}
-            }
-            if resting {
-                self.switches.lose_track();
-            }
-        });
-        lost
-    }
-
-    fn retime(&mut self) {
-        let flush = self.switches.next_flush(self.flush);
-        if flush != self.flush
-            && self.group.events[1]
-                .control(Control::Period(flush.as_nanos() as u64))
-                .is_ok()
-        {
-            self.flush = flush;
-        }
-    }
-
-    /// Stops sampling switches for long enough to bring their mean rate down to the limit. Says whether it stopped.
-    fn pace(&mut self, max_rate: u64) -> bool {
-        let (now, progress) = (Instant::now(), self.switches.progress());
-        let window = Duration::from_nanos(progress.1.saturating_sub(self.judged.1));
-        if self.resting_until.take_if(|until| now >= *until).is_some() {
-            let _ = self.control(Control::Period(1));
-            self.switches.lose_track();
-            self.judged = progress;
-        } else if self.resting_until.is_none() && window >= RATE_WINDOW {
-            let switches = progress
-                .0
-                .saturating_sub(std::mem::replace(&mut self.judged, progress).0);
-            let rest = Duration::from_nanos(switches.saturating_mul(1_000_000_000) / max_rate)
-                .saturating_sub(window);
-            if !rest.is_zero() && self.control(Control::Period(NEVER)).is_ok() {
-                self.resting_until = Some(now + rest.min(MAX_REST));
-                return true;
-            }
-        }
-        false
-    }
+/// A cgroup that has run tasks of its own.
+#[derive(Default)]
+struct Leaf {
+    scaler: Scaler,
+    /// The selected cgroups that it counts in. `None` until they are looked up.
+    owners: Option<Vec<Text>>,
 }
 
-/// Shows on one CPU that the engine works for this part: a sample must arrive, whole and with a cgroup.
-pub fn probe(node: &Node, part: &Part, cpu: CpuId) -> Result<(), Problem> {
-    let remedy = "use `engine: auto` or `engine: kernel`";
-    let is_slots = |attr: Attr| attr.is_hardware() && attr.config[0] == 0x400;
-    if matches!(node.host.machine.chip, Chip::Intel { .. }) && part.attrs().any(is_slots) {
-        return Err(Problem::unsupported(
-            "top-down events need `slots` to lead their group",
-            remedy,
-        ));
+impl Leaf {
+    /// At most this, since paths are mostly shared with the tree.
+    fn bytes(&self, part: &Part) -> usize {
+        let owners = self.owners.iter().flatten();
+        let paths: usize = owners.map(|path| size_of::<Text>() + path.len()).sum();
+        LEAF_OVERHEAD + paths + 2 * size_of::<u64>() * part.counters.len()
     }
-    let opened = Tap::open(node, part, cpu, Duration::from_millis(1), 0);
-    let mut tap = opened.map_err(|problem| Problem {
-        remedy: remedy.into(),
-        ..problem.about("the shared engine needs Linux 5.13")
-    })?;
-    let mut earnings = Earnings::default();
-    let counted = within_trial(|| {
-        tap.drain(&node.directory.tree, &mut earnings);
-        earnings
-            .by_cgroup
-            .values()
-            .any(|delta| delta.counts.len() == part.counters.len())
-    });
-    if counted { Ok(()) } else { Err(starved(node)) }
 }
 
 pub struct SharedEngine {
     part: Part,
-    selection: Selection,
+    settings: EngineSettings,
     directory: Arc<Directory>,
+    /// Whether the group wants per-CPU counts too.
     per_cpu: bool,
-    max_rate: u64,
-    taps: BTreeMap<Spell, Tap>,
-    earnings: Earnings,
-    /// For each cgroup that has run: its scaler, and the selected cgroups that it counts in.
-    leaves: Map<CgroupId, (Scaler, Option<Vec<Text>>)>,
-    generation: u64,
-    rested: Option<Instant>,
+    cpus: BTreeMap<OnlinePeriod, CpuEvents>,
+    /// Counts that are not yet in the totals.
+    pending: Attribution,
+    leaves: Map<CgroupId, Leaf>,
+    leaf_bytes: usize,
+    /// The directory's generation that the leaves' owners were looked up in.
+    generation: Option<u64>,
+    /// When the latest suspension of the duty cycle ends or ended.
+    suspended_until: Option<Instant>,
     problem: Option<Problem>,
 }
 
 impl SharedEngine {
-    pub fn new(
-        node: &Node,
-        part: Part,
-        selection: Selection,
-        per_cpu: bool,
-        max_rate: u64,
-    ) -> Self {
-        let (taps, earnings, leaves) = Default::default();
-        let directory = node.directory.clone();
+    pub fn new(node: &Node, part: Part, settings: EngineSettings, per_cpu: bool) -> Self {
         Self {
             part,
-            selection,
-            directory,
+            settings,
+            directory: node.directory.clone(),
             per_cpu,
-            max_rate,
-            taps,
-            earnings,
-            leaves,
-            generation: 0,
-            rested: None,
+            cpus: BTreeMap::new(),
+            pending: Attribution::default(),
+            leaves: Map::default(),
+            leaf_bytes: 0,
+            generation: None,
+            suspended_until: None,
             problem: None,
         }
     }
 
-    fn drain(&mut self, ledger: &mut Ledger) {
-        for tap in self.taps.values_mut() {
-            ledger.dropped(
-                "lost_records",
-                tap.drain(&self.directory.tree, &mut self.earnings),
-            );
-            tap.retime();
-            if tap.pace(self.max_rate) {
-                self.rested = tap.resting_until.max(self.rested);
-                ledger.dropped("duty_cycle", 1);
+    fn drain(&mut self, totals: &mut GroupTotals) {
+        let mut has_gap = false;
+        for CpuEvents { sampler, .. } in self.cpus.values_mut() {
+            let drained = sampler.drain(&self.directory.tree, &mut self.pending);
+            totals.dropped("lost_records", drained.lost_records);
+            has_gap |= drained.has_gap;
+            sampler.adjust_timer();
+            if let Some(until) = sampler.limit_rate(self.settings.max_switch_rate) {
+                self.suspended_until = self.suspended_until.max(Some(until));
+                totals.dropped("duty_cycle", 1);
+            }
+        }
+        if has_gap {
+            totals.cgroups.mark_gap();
+        }
+        if self.pending.by_cgroup.len() > MAX_PENDING_CGROUPS {
+            self.add_pending(totals);
+        }
+    }
+
+    /// Forgets the leaves' owners if cgroups or names have changed, and the leaves that are long gone.
+    fn refresh_leaves(&mut self) {
+        let generation = Some(self.directory.generation());
+        if self.generation == generation {
+            return;
+        }
+        self.generation = generation;
+        self.leaf_bytes = 0;
+        self.leaves.retain(|id, leaf| {
+            leaf.owners = None;
+            let is_known = self.directory.tree.path(*id).is_some();
+            if is_known {
+                self.leaf_bytes += leaf.bytes(&self.part);
+            }
+            is_known
+        });
+    }
+
+    fn add_pending(&mut self, totals: &mut GroupTotals) {
+        self.refresh_leaves();
+        totals.add_unowned_time(std::mem::take(&mut self.pending.unowned));
+        let unsampled = std::mem::take(&mut self.pending.unsampled);
+        totals.dropped("unsampled_switches", unsampled);
+        for (id, delta) in self.pending.by_cgroup.drain() {
+            if self.leaf_bytes > MAX_LEAF_BYTES {
+                self.leaves.clear();
+                self.leaf_bytes = 0;
+            }
+            let leaf = self.leaves.entry(id).or_default();
+            if leaf.owners.is_none() {
+                let path = self.directory.tree.path(id);
+                let selection = &self.settings.selection;
+                leaf.owners = path.map(|path| selection.owners(&self.directory, &path));
+                self.leaf_bytes += leaf.bytes(&self.part);
+            }
+            match &leaf.owners {
+                Some(owners) => {
+                    let subject = Subject::Cgroups(owners);
+                    totals.add(subject, &self.part, &mut leaf.scaler, &delta);
+                }
+                None => totals.add_unowned_time(delta.ran + delta.missed),
             }
         }
     }
 
-    fn on_duty_cycle(&self) -> bool {
-        self.rested
-            .is_some_and(|rested| rested.elapsed() < DUTY_NOTICE)
+    fn open_missing_cpus(&mut self, context: &Context) {
+        self.problem = None;
+        let share = RING_MEMORY / context.cpus.count().max(1);
+        let wanted_size = share.clamp(MIN_RING_SIZE, MAX_RING_SIZE) as u64;
+        for period in context.cpus.iter() {
+            let cpu = period.cpu;
+            if !self.part.runs_on(cpu) || self.cpus.contains_key(&period) {
+                continue;
+            }
+            let ring_size = wanted_size.min(context.node.host.buffer_limit()) as usize;
+            match SwitchSampler::open(context.node, &self.part, cpu, ring_size) {
+                Ok(sampler) => {
+                    let scaler = Scaler::default();
+                    self.cpus.insert(period, CpuEvents { sampler, scaler });
+                }
+                Err(problem) => self.problem = Some(problem.about(format_args!("CPU {cpu}"))),
+            }
+        }
+    }
+
+    fn is_on_duty_cycle(&self) -> bool {
+        self.suspended_until
+            .is_some_and(|until| until.elapsed() < DUTY_CYCLE_NOTICE)
     }
 }
 
 impl Meter for SharedEngine {
-    fn reconcile(&mut self, context: &Context, ledger: &mut Ledger) {
-        self.drain(ledger);
-        if self.taps.keys().any(|spell| !context.cpus.holds(*spell)) {
-            self.read(ledger);
-            self.taps.retain(|spell, _| context.cpus.holds(*spell));
+    fn reconcile(&mut self, context: &Context, totals: &mut GroupTotals) {
+        self.drain(totals);
+        let is_current = |period: &OnlinePeriod| context.cpus.is_current(*period);
+        if !self.cpus.keys().all(is_current) {
+            self.read(totals);
+            self.cpus.retain(|period, _| is_current(period));
         }
-        self.problem = None;
-        let ring_size =
-            (RING_MEMORY / context.cpus.generation().1.max(1)).clamp(RING_BOUNDS.0, RING_BOUNDS.1);
-        for spell in context
-            .cpus
-            .iter()
-            .filter(|spell| self.part.runs_on(spell.cpu))
-        {
-            let Entry::Vacant(slot) = self.taps.entry(spell) else {
-                continue;
-            };
-            let ring_size = context.node.host.buffer_limit().min(ring_size as u64) as usize;
-            match Tap::open(context.node, &self.part, spell.cpu, FLUSH, ring_size) {
-                Ok(tap) => _ = slot.insert(tap),
-                Err(problem) => {
-                    self.problem = Some(problem.about(format_args!("CPU {}", spell.cpu)))
-                }
-            }
-        }
+        self.open_missing_cpus(context);
     }
 
-    fn read(&mut self, ledger: &mut Ledger) {
-        self.drain(ledger);
-        for (spell, tap) in self.taps.iter_mut().filter(|_| self.per_cpu) {
-            let mut delta = tap.group.delta();
-            delta.counts.drain(..OWN_EVENTS.min(delta.counts.len()));
-            ledger.credit(Party::Cpu(spell.cpu), &self.part, &mut tap.scaler, &delta);
-        }
-        if std::mem::replace(&mut self.generation, self.directory.generation()) != self.generation {
-            self.leaves.retain(|id, (_, owners)| {
-                owners.take().is_some() || self.directory.tree.path(*id).is_some()
-            });
-        }
-        ledger.cover("cgroup", 0, std::mem::take(&mut self.earnings.unowned));
-        ledger.dropped(
-            "unsampled_switches",
-            std::mem::take(&mut self.earnings.unsampled),
-        );
-        for (id, delta) in self.earnings.by_cgroup.drain() {
-            let (scaler, owners) = self.leaves.entry(id).or_default();
-            if owners.is_none() {
-                *owners = self
-                    .directory
-                    .tree
-                    .path(id)
-                    .map(|path| self.selection.owners(&self.directory, &path));
-            }
-            match owners {
-                Some(owners) => ledger.credit(Party::Cgroups(owners), &self.part, scaler, &delta),
-                None => ledger.cover("cgroup", 0, delta.ran + delta.missed),
+    fn read(&mut self, totals: &mut GroupTotals) {
+        self.drain(totals);
+        if self.per_cpu {
+            for (period, events) in &mut self.cpus {
+                let delta = events.sampler.cpu_delta();
+                let subject = Subject::Cpu(period.cpu);
+                totals.add(subject, &self.part, &mut events.scaler, &delta);
             }
         }
-        ledger.problems.extend(self.problem.clone());
-        if self.on_duty_cycle() {
-            let cause = "cgroups switch faster than cgroups.max_switch_rate, so the engine is on a duty cycle and counts a part of the time";
-            ledger.problems.push(Problem::degraded(
-                cause,
+        self.add_pending(totals);
+    }
+
+    fn problems(&self) -> Vec<Problem> {
+        let mut problems = Vec::from_iter(self.problem.clone());
+        if self.is_on_duty_cycle() {
+            problems.push(Problem::degraded(
+                "cgroups switch faster than cgroups.max_switch_rate, so the engine is on a duty cycle and counts a part of the time",
                 "divide by pmuscope_coverage_ratio, or raise the rate",
             ));
         }
+        problems
     }
 
-    fn descriptors(&self) -> (usize, usize) {
-        (
-            self.part.counters.len() + OWN_EVENTS * (1 + usize::from(self.part.is_hardware())),
-            0,
-        )
+    fn descriptors(&self) -> Descriptors {
+        let own = if self.part.is_hardware() {
+            MAX_OWN_DESCRIPTORS
+        } else {
+            OWN_EVENTS
+        };
+        Descriptors {
+            per_cpu: own + self.part.counters.len(),
+            per_cgroup_and_cpu: 0,
+        }
+    }
+
+    fn configure_engine(&mut self, settings: &EngineSettings) {
+        self.settings = settings.clone();
+        self.generation = None;
     }
 
     fn due(&self) -> Option<Instant> {
-        self.on_duty_cycle().then(|| Instant::now() + RATE_WINDOW)
+        self.is_on_duty_cycle()
+            .then(|| Instant::now() + RATE_WINDOW)
     }
 
     fn wakeups(&self) -> Vec<BorrowedFd<'_>> {
-        self.taps
-            .values()
-            .map(|tap| tap.group.leader().wakeup())
-            .collect()
+        let cpus = self.cpus.values();
+        cpus.map(|events| events.sampler.wakeup()).collect()
     }
 }

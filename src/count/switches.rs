@@ -1,26 +1,31 @@
-//! The shared engine's bookkeeping: which cgroup one CPU's counts belong to.
+//! Which cgroup one CPU's counts belong to, in the shared engine.
 //!
 //! A sample names the cgroup that was running, and holds the group's totals. The group's leader counts cgroup
 //! switches, so a sample proves by itself that none was missed, as long as the group never left the PMU.
-//! While it is off the PMU it sees no switches. A second, software-only leader then says who ran and for how long.
+//! While it is off the PMU it sees no switches. The tracker, a software-only leader, then says who ran and for how long.
 
 use std::time::Duration;
 
-use super::perf_group::HEADER_WORDS;
+use super::perf_group::{ENABLED_WORD, HEADER_WORDS, RUNNING_WORD};
 use super::scaler::Delta;
 use crate::decode::Words;
 use crate::model::{CgroupId, Map};
 
 /// The leader and the timer come before the counted events.
 pub const OWN_EVENTS: usize = 2;
+/// Where a reading has the leader's count, and the first counted event's.
+const SWITCHES_WORD: usize = HEADER_WORDS;
+const FIRST_COUNT_WORD: usize = HEADER_WORDS + OWN_EVENTS;
 /// A CPU that stays in one cgroup is sampled this often.
 pub const FLUSH: Duration = Duration::from_millis(100);
 /// Short enough for two samples to fall within one cgroup's turn on a PMU that is shared.
 const QUICK_FLUSH: Duration = Duration::from_millis(1);
+/// The most cgroups that are told apart while the group is off the PMU.
+const MAX_TURNS: usize = 1024;
 
-/// What the cgroups earned since it was last taken.
+/// Counts and time, by whom they belong to.
 #[derive(Debug, Default)]
-pub struct Earnings {
+pub struct Attribution {
     pub by_cgroup: Map<CgroupId, Delta>,
     /// Nanoseconds whose owner is unknown.
     pub unowned: u64,
@@ -28,39 +33,72 @@ pub struct Earnings {
     pub unsampled: u64,
 }
 
+/// Which of the group's events wrote a sample.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Trigger {
+    Switch,
+    Timer,
+}
+
+/// The switches so far, and the nanoseconds in which they were counted.
+#[derive(Clone, Copy, Default)]
+pub struct Progress {
+    pub switches: u64,
+    pub ran: u64,
+}
+
+/// The time for which one cgroup held the CPU.
+#[derive(Debug)]
+struct Turn {
+    cgroup: CgroupId,
+    nanoseconds: u64,
+}
+
+/// What is known of the time since the group's last sample.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Tracking {
+    /// There is no tracker, or no last sample.
+    #[default]
+    Untracked,
+    /// The turns are complete.
+    Tracked,
+    /// Samples are missing, for a reason that is reported elsewhere.
+    Lost,
+}
+
 #[derive(Debug, Default)]
 pub struct Switches {
-    /// The group's last reading.
+    /// The reading in the group's last sample.
     last: Vec<u64>,
-    /// Who ran since then and for how long, by the tracker.
-    turns: Vec<(CgroupId, u64)>,
-    /// Whether `turns` is whole.
-    tracked: bool,
-    /// Whether samples are known to be missing since the last reading.
-    gap: bool,
+    /// Who ran since then, by the tracker.
+    turns: Vec<Turn>,
+    tracking: Tracking,
+    /// The time of the last sample, the group's or the tracker's.
     time: Option<u64>,
-    /// The tracker reports each switch too, just before or just after the group does.
-    echo: Option<CgroupId>,
-    /// Nanoseconds on the PMU since the timer's period was last chosen, and those whose counts had several owners.
+    /// The switch that the group has just reported. The tracker reports it too, just before or just after.
+    duplicate: Option<CgroupId>,
+    /// Nanoseconds on the PMU since the timer's period was last chosen.
     ran: u64,
+    /// Those of them whose counts had several owners.
     mixed: u64,
 }
 
 impl Switches {
-    /// The switches so far, and the nanoseconds in which they were counted.
-    pub fn progress(&self) -> (u64, u64) {
-        self.last
-            .get(HEADER_WORDS)
-            .map_or((0, 0), |switches| (*switches, self.last[2]))
+    pub fn progress(&self) -> Progress {
+        if self.last.is_empty() {
+            return Progress::default();
+        }
+        Progress {
+            switches: self.last[SWITCHES_WORD],
+            ran: self.last[RUNNING_WORD],
+        }
     }
 
     /// The timer's period from now on. Cgroups that switch in step with the PMU's rotation may never do so in view of
     /// this group, and then only the timer gives counts with one owner.
-    pub fn next_flush(&mut self, period: Duration) -> Duration {
-        let (ran, mixed) = (
-            std::mem::take(&mut self.ran),
-            std::mem::take(&mut self.mixed),
-        );
+    pub fn next_timer_period(&mut self, period: Duration) -> Duration {
+        let ran = std::mem::take(&mut self.ran);
+        let mixed = std::mem::take(&mut self.mixed);
         if mixed > ran / 2 {
             QUICK_FLUSH
         } else if mixed < ran / 8 {
@@ -70,119 +108,145 @@ impl Switches {
         }
     }
 
-    /// Some samples are missing.
+    /// Notes that some samples are missing.
     pub fn lose_track(&mut self) {
-        (self.tracked, self.gap) = (false, true);
+        self.tracking = Tracking::Lost;
     }
 
-    /// A sample of the tracker: `cgroup` ran until `time`.
-    pub fn turn(&mut self, cgroup: CgroupId, time: u64) {
-        let length = time.saturating_sub(self.time.replace(time).unwrap_or(time));
-        if self.echo.take() != Some(cgroup) {
-            match self.turns.iter_mut().find(|turn| turn.0 == cgroup) {
-                Some(turn) => turn.1 += length,
-                None => self.turns.push((cgroup, length)),
-            }
+    /// `cgroup` ran until `time`.
+    pub fn tracker_sample(&mut self, cgroup: CgroupId, time: u64) {
+        let nanoseconds = time.saturating_sub(self.time.unwrap_or(time));
+        self.time = Some(time);
+        if self.duplicate.take() == Some(cgroup) {
+            return;
+        }
+        if let Some(turn) = self.turns.iter_mut().find(|turn| turn.cgroup == cgroup) {
+            turn.nanoseconds += nanoseconds;
+        } else if self.turns.len() < MAX_TURNS {
+            self.turns.push(Turn {
+                cgroup,
+                nanoseconds,
+            });
+        } else {
+            self.lose_track();
         }
     }
 
-    /// A sample of the group, from its leader if `switch`, else from its timer. It has a time if there is a tracker.
+    /// `cgroup` ran until the group had this reading. The sample has a time if there is a tracker.
     #[inline]
-    pub fn reading(
+    pub fn group_sample(
         &mut self,
         cgroup: CgroupId,
         time: Option<u64>,
-        words: Words,
-        switch: bool,
-        earnings: &mut Earnings,
+        reading: Words,
+        trigger: Trigger,
+        attribution: &mut Attribution,
     ) {
-        if words.0.len() < HEADER_WORDS + OWN_EVENTS {
+        let words = reading.0;
+        if words.len() < FIRST_COUNT_WORD {
             return;
         }
-        self.last.resize(words.0.len(), 0);
+        self.last.resize(words.len(), 0);
+        let is_switch = trigger == Trigger::Switch;
         if let Some(time) = time {
-            self.echo = None;
-            self.turn(cgroup, time);
-            self.echo = switch.then_some(cgroup);
+            self.duplicate = None;
+            self.tracker_sample(cgroup, time);
+            if is_switch {
+                self.duplicate = Some(cgroup);
+            }
         }
-        let growth =
-            |index: usize| u64::from_le_bytes(words.0[index]).saturating_sub(self.last[index]);
-        let (enabled, ran) = (growth(1), growth(2));
+        let growth = |word: usize| u64::from_le_bytes(words[word]).saturating_sub(self.last[word]);
+        let enabled = growth(ENABLED_WORD);
+        let ran = growth(RUNNING_WORD);
         let missed = enabled.saturating_sub(ran);
-        let all_seen = growth(HEADER_WORDS) == u64::from(switch);
-        if !std::mem::take(&mut self.gap) {
-            earnings.unsampled += growth(HEADER_WORDS).saturating_sub(switch.into());
+        let switches = growth(SWITCHES_WORD);
+        let sampled_switches = u64::from(is_switch);
+        if self.tracking != Tracking::Lost {
+            attribution.unsampled += switches.saturating_sub(sampled_switches);
         }
-        if all_seen && (missed == 0 || (self.tracked && self.turns.len() == 1)) {
-            let counts = (HEADER_WORDS + OWN_EVENTS..words.0.len()).map(growth);
-            earnings
-                .by_cgroup
-                .entry(cgroup)
-                .or_default()
-                .add(counts, ran, missed);
-        } else if all_seen && self.tracked {
+        let saw_every_switch = switches == sampled_switches;
+        let is_tracked = self.tracking == Tracking::Tracked;
+        if saw_every_switch && (missed == 0 || (is_tracked && self.turns.len() == 1)) {
+            let counts = (FIRST_COUNT_WORD..words.len()).map(growth);
+            let delta = attribution.by_cgroup.entry(cgroup).or_default();
+            delta.add(counts, ran, missed);
+        } else if saw_every_switch && is_tracked {
             // The counts could be anyone's, so they are nobody's. Each cgroup's own rate stands in for its turn.
             self.mixed += ran;
-            self.turns.iter().for_each(|(cgroup, length)| {
-                earnings.by_cgroup.entry(*cgroup).or_default().missed += length
-            });
+            for turn in &self.turns {
+                let delta = attribution.by_cgroup.entry(turn.cgroup).or_default();
+                delta.missed += turn.nanoseconds;
+            }
         } else {
-            earnings.unowned += enabled;
+            attribution.unowned += enabled;
         }
         self.ran += ran;
-        self.last
-            .iter_mut()
-            .zip(words.iter())
-            .for_each(|(last, word)| *last = word);
+        for (last, word) in self.last.iter_mut().zip(reading.iter()) {
+            *last = word;
+        }
         self.turns.clear();
-        self.tracked = time.is_some();
+        self.tracking = match time {
+            Some(_) => Tracking::Tracked,
+            None => Tracking::Untracked,
+        };
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use super::Trigger::{Switch, Timer};
     use super::*;
 
     const A: CgroupId = CgroupId(1);
     const B: CgroupId = CgroupId(2);
 
     #[derive(Default)]
-    struct Cpu(Switches, Earnings);
+    struct Cpu {
+        switches: Switches,
+        attribution: Attribution,
+    }
 
     impl Cpu {
-        fn reading(
+        fn sample(
             &mut self,
             cgroup: CgroupId,
-            switch: bool,
+            trigger: Trigger,
             [enabled, ran, switches, count]: [u64; 4],
         ) {
             let words = [3, enabled, ran, switches, 0, count].map(u64::to_le_bytes);
-            self.0
-                .reading(cgroup, Some(enabled), Words(&words), switch, &mut self.1);
+            let attribution = &mut self.attribution;
+            self.switches
+                .group_sample(cgroup, Some(enabled), Words(&words), trigger, attribution);
         }
 
-        fn earned(&self, cgroup: CgroupId) -> (u64, u64, u64) {
-            self.1.by_cgroup.get(&cgroup).map_or((0, 0, 0), |delta| {
-                (delta.counts.iter().sum(), delta.ran, delta.missed)
-            })
+        fn of(&self, cgroup: CgroupId) -> Delta {
+            self.attribution.by_cgroup[&cgroup].clone()
+        }
+    }
+
+    fn delta(count: u64, ran: u64, missed: u64) -> Delta {
+        let counts = vec![count];
+        Delta {
+            counts,
+            ran,
+            missed,
         }
     }
 
     #[test]
     fn counts_across_a_missed_switch_are_nobodys() {
         let mut cpu = Cpu::default();
-        cpu.reading(A, true, [10, 10, 1, 100]);
-        cpu.reading(B, false, [20, 20, 1, 130]);
-        cpu.reading(B, true, [50, 50, 4, 900]);
-        cpu.reading(A, false, [60, 60, 5, 990]);
+        cpu.sample(A, Switch, [10, 10, 1, 100]);
+        cpu.sample(B, Timer, [20, 20, 1, 130]);
+        cpu.sample(B, Switch, [50, 50, 4, 900]);
+        cpu.sample(A, Timer, [60, 60, 5, 990]);
+        assert_eq!(cpu.of(A), delta(100, 10, 0));
+        assert_eq!(cpu.of(B), delta(30, 10, 0));
+        assert_eq!(cpu.attribution.unowned, 40);
+        cpu.switches.lose_track();
+        cpu.sample(A, Switch, [70, 70, 50, 999]);
         assert_eq!(
-            (cpu.earned(A), cpu.earned(B), cpu.1.unowned),
-            ((100, 10, 0), (30, 10, 0), 40)
-        );
-        cpu.0.lose_track();
-        cpu.reading(A, true, [70, 70, 50, 999]);
-        assert_eq!(
-            cpu.1.unsampled, 3,
+            cpu.attribution.unsampled, 3,
             "a known gap is reported by its own cause"
         );
     }
@@ -190,14 +254,14 @@ mod tests {
     #[test]
     fn the_timer_quickens_while_most_counts_have_no_one_owner() {
         let mut cpu = Cpu::default();
-        cpu.reading(A, false, [10, 10, 0, 100]);
-        assert_eq!(cpu.0.next_flush(FLUSH), FLUSH);
-        cpu.0.turn(B, 20);
-        cpu.reading(A, false, [40, 20, 0, 200]);
-        assert_eq!(cpu.0.next_flush(FLUSH), QUICK_FLUSH);
-        assert_eq!(cpu.0.next_flush(QUICK_FLUSH), QUICK_FLUSH);
-        cpu.reading(A, false, [70, 30, 0, 300]);
-        assert_eq!(cpu.0.next_flush(QUICK_FLUSH), 2 * QUICK_FLUSH);
+        cpu.sample(A, Timer, [10, 10, 0, 100]);
+        assert_eq!(cpu.switches.next_timer_period(FLUSH), FLUSH);
+        cpu.switches.tracker_sample(B, 20);
+        cpu.sample(A, Timer, [40, 20, 0, 200]);
+        assert_eq!(cpu.switches.next_timer_period(FLUSH), QUICK_FLUSH);
+        assert_eq!(cpu.switches.next_timer_period(QUICK_FLUSH), QUICK_FLUSH);
+        cpu.sample(A, Timer, [70, 30, 0, 300]);
+        assert_eq!(cpu.switches.next_timer_period(QUICK_FLUSH), 2 * QUICK_FLUSH);
     }
 
     #[test]
@@ -205,22 +269,38 @@ mod tests {
         for tracker_first in [true, false] {
             let mut cpu = Cpu::default();
             let switch = |cpu: &mut Cpu, cgroup, words: [u64; 4]| {
-                tracker_first.then(|| cpu.0.turn(cgroup, words[0]));
-                cpu.reading(cgroup, true, words);
-                (!tracker_first).then(|| cpu.0.turn(cgroup, words[0]));
+                let [time, ..] = words;
+                if tracker_first {
+                    cpu.switches.tracker_sample(cgroup, time);
+                    cpu.sample(cgroup, Switch, words);
+                } else {
+                    cpu.sample(cgroup, Switch, words);
+                    cpu.switches.tracker_sample(cgroup, time);
+                }
             };
             switch(&mut cpu, A, [10, 10, 1, 100]);
             switch(&mut cpu, B, [40, 20, 2, 130]);
-            assert_eq!(cpu.earned(B), (30, 10, 20));
-            cpu.0.turn(A, 55);
+            assert_eq!(cpu.of(B), delta(30, 10, 20));
+            cpu.switches.tracker_sample(A, 55);
             switch(&mut cpu, B, [60, 30, 3, 999]);
-            assert_eq!(
-                (cpu.earned(A), cpu.earned(B)),
-                ((100, 10, 15), (30, 10, 25))
-            );
-            cpu.0.lose_track();
+            assert_eq!(cpu.of(A), delta(100, 10, 15));
+            assert_eq!(cpu.of(B), delta(30, 10, 25));
+            cpu.switches.lose_track();
             switch(&mut cpu, A, [90, 40, 4, 2000]);
-            assert_eq!((cpu.earned(A), cpu.1.unowned), ((100, 10, 15), 30));
+            assert_eq!(cpu.of(A), delta(100, 10, 15));
+            assert_eq!(cpu.attribution.unowned, 30);
         }
+    }
+
+    #[test]
+    fn a_group_that_stays_off_the_pmu_keeps_a_bounded_list_of_cgroups() {
+        let mut cpu = Cpu::default();
+        cpu.sample(A, Timer, [10, 10, 0, 100]);
+        for id in 0..2 * MAX_TURNS as u64 {
+            cpu.switches.tracker_sample(CgroupId(id), 10 + id);
+        }
+        assert_eq!(cpu.switches.turns.len(), MAX_TURNS);
+        cpu.sample(A, Timer, [5010, 20, 0, 200]);
+        assert_eq!(cpu.attribution.unowned, 5000);
     }
 }

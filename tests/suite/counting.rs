@@ -1,5 +1,8 @@
 //! Counting groups on the real kernel.
 
+mod processes;
+mod reloads;
+
 use crate::config;
 use crate::support::*;
 
@@ -26,7 +29,8 @@ fn count(metrics: &Metrics, engine: &str, event: &str, cgroup: &Cgroup) -> f64 {
 fn a_cgroup_reads_its_faults_and_its_cpu_time_on_both_engines() {
     need!("root", "taskset");
     with_every_switch(|| {
-        let (_alone, top) = (alone(), Cgroup::new());
+        let _alone = alone();
+        let top = Cgroup::new();
         let (busy, neighbour, idle) =
             (top.child("busy"), top.child("neighbour"), top.child("idle"));
         let agent = Agent::start(&config(&top, &both(), ""));
@@ -94,9 +98,8 @@ fn cgroups_come_linger_and_go_and_their_descriptors_with_them() {
     until("its events", || agent.process.perf_descriptors() > before);
     pause(100);
     late.run(&[&work(), "faults", "5000"]);
-    let label = [("cgroup", &*late.path.clone()), ("event", "page-faults")]
-        .map(|(key, value)| (key, value.to_owned()));
-    let label = label.each_ref().map(|(key, value)| (*key, value.as_str()));
+    let path = late.path.clone();
+    let label = [("cgroup", &*path), ("event", "page-faults")];
     drop(late);
     until("its descriptors to close", || {
         agent.process.perf_descriptors() == before
@@ -123,11 +126,10 @@ fn the_shared_engine_needs_no_descriptor_for_a_cgroup_and_misses_no_short_one() 
         let _many: Vec<_> = (0..50)
             .map(|index| top.child(&format!("idle-{index}")))
             .collect();
-        (0..10).for_each(|index| {
-            _ = parent
-                .child(&format!("brief-{index}"))
-                .run(&[&work(), "faults", "5000"])
-        });
+        for index in 0..10 {
+            let brief = parent.child(&format!("brief-{index}"));
+            brief.run(&[&work(), "faults", "5000"]);
+        }
         assert_near(
             "faults",
             count(&agent.fresh(), "shared", "page-faults", &parent),
@@ -142,7 +144,8 @@ fn the_shared_engine_needs_no_descriptor_for_a_cgroup_and_misses_no_short_one() 
 fn a_cgroup_that_never_switches_is_credited_while_it_runs() {
     need!("root", "taskset");
     with_every_switch(|| {
-        let (_alone, top) = (alone(), Cgroup::new());
+        let _alone = alone();
+        let top = Cgroup::new();
         let hog = top.child("hog");
         let agent = Agent::start(&config(&top, &group("shared"), ""));
         let _hog = hog.start(&["taskset", "-c", "0", &work(), "spin", "60"]);
@@ -227,9 +230,9 @@ fn tracepoints_and_pmu_terms_count_and_groups_narrow_themselves() {
             inside.path
         );
         let agent = Agent::traced(&config(&top, &groups, ""));
-        [&inside, &inside, &outside]
-            .iter()
-            .for_each(|cgroup| _ = cgroup.run(&["true"]));
+        for cgroup in [&inside, &inside, &outside] {
+            cgroup.run(&["true"]);
+        }
         let metrics = agent.fresh();
         assert_eq!(
             metrics.get(
@@ -258,15 +261,10 @@ fn tracepoints_and_pmu_terms_count_and_groups_narrow_themselves() {
 #[test]
 fn a_process_counts_with_its_threads_and_children() {
     need!("root");
-    let (top, folder) = (Cgroup::new(), folder());
-    let (name, copy) = (
-        format!("family{}", std::process::id()),
-        folder
-            .path()
-            .join(format!("family{}", std::process::id()))
-            .display()
-            .to_string(),
-    );
+    let top = Cgroup::new();
+    let folder = folder();
+    let name = format!("family{}", std::process::id());
+    let copy = folder.path().join(&name).display().to_string();
     run(&["cp", &work(), &copy]);
     let mut family = Process::start(&[&copy, "family", "10000"]);
     let group = |label: &str, chosen: &str| {
@@ -293,12 +291,10 @@ fn a_process_counts_with_its_threads_and_children() {
 fn over_a_limit_the_busiest_cgroups_are_kept_and_the_rest_counted() {
     need!("root", "prlimit");
     let top = Cgroup::new();
-    let (_idle, busy): (Vec<_>, _) = (
-        (0..60)
-            .map(|index| top.child(&format!("a{index}")))
-            .collect(),
-        top.child("z"),
-    );
+    let idle: Vec<_> = (0..60)
+        .map(|index| top.child(&format!("a{index}")))
+        .collect();
+    let busy = top.child("z");
     let _spinner = busy.start(&[&work(), "spin", "60"]);
     let limited = |engine, limits: &str| config(&top, &group(engine), "") + limits;
     let descriptors = format!(
@@ -316,10 +312,9 @@ fn over_a_limit_the_busiest_cgroups_are_kept_and_the_rest_counted() {
             ..Launch::default()
         }
         .start();
-        _idle
-            .iter()
-            .take(10)
-            .for_each(|cgroup| _ = cgroup.run(&["true"]));
+        for cgroup in &idle[..10] {
+            cgroup.run(&["true"]);
+        }
         let metrics = agent.scrape_until("the busy one", |metrics| {
             metrics.has("cgroup_events_total", &[busy.label()])
                 && metrics.dropped("cgroup_limit") + metrics.dropped("descriptor_limit") > 0.0
@@ -333,10 +328,9 @@ fn over_a_limit_the_busiest_cgroups_are_kept_and_the_rest_counted() {
     }
     let lines = 30 + 2 * std::thread::available_parallelism().unwrap().get();
     let agent = Agent::start(&limited("shared", &format!("limits: {{series: {lines}}}")));
-    _idle
-        .iter()
-        .take(20)
-        .for_each(|cgroup| _ = cgroup.run(&["true"]));
+    for cgroup in &idle[..20] {
+        cgroup.run(&["true"]);
+    }
     let metrics = agent.fresh();
     assert!(
         metrics.0.len() <= lines

@@ -1,5 +1,7 @@
 //! The ways in which PMUs fail, on a fake kernel.
 
+mod changes;
+
 use perf_event_open_sys::bindings::*;
 use pmuscope::model::{Attr, Flag};
 
@@ -140,14 +142,14 @@ fn uncore_events_open_once_for_each_socket_and_are_scaled() {
         ),
         (8, 8)
     );
-    ["0", "1"].iter().for_each(|socket| {
+    for socket in ["0", "1"] {
         assert_near(
             "scale",
             metrics.get("derived", &[("socket", socket)]),
             0.5,
             1e-3,
-        )
-    });
+        );
+    }
 }
 
 #[test]

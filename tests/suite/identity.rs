@@ -48,7 +48,9 @@ fn containers_of_each_runtime_and_driver_are_named_and_chosen_by_namespace() {
     );
     let agents = ["", "namespaces: 'sh*'", "exclude_namespaces: [shop]"]
         .map(|choice| Agent::start(&config(&top, &links, choice)));
-    cgroups.iter().for_each(|cgroup| _ = cgroup.run(&["true"]));
+    for cgroup in &cgroups {
+        cgroup.run(&["true"]);
+    }
     let names = agents.each_ref().map(|agent| agent.fresh()).map(|metrics| {
         let spell = |sample: &&Sample| {
             ["cgroup_kind", "namespace", "pod", "container", "unit"]

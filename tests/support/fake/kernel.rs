@@ -5,7 +5,7 @@ use std::io;
 use std::mem::offset_of;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
@@ -28,8 +28,15 @@ pub fn now() -> u64 {
 /// The memory behind a descriptor.
 struct Memory {
     file: File,
-    /// The size of the ring, and the records that it had no room for.
-    ring: Mutex<(u64, u64)>,
+    ring: Mutex<RingState>,
+}
+
+#[derive(Default)]
+struct RingState {
+    /// 0 until the agent has mapped it.
+    size: u64,
+    /// Records that it had no room for.
+    lost: u64,
 }
 
 impl Memory {
@@ -82,30 +89,32 @@ impl Memory {
     }
 
     fn append(&self, record: &[u8], report: impl Fn(u64) -> Vec<u8>) {
-        let (mut ring, page) = (self.ring.lock(), rustix::param::page_size() as u64);
-        ring.0 = if ring.0 == 0 {
-            self.mapped_size(page)
-        } else {
-            ring.0
-        };
-        let data = [
-            &if ring.1 > 0 {
-                report(ring.1)
-            } else {
-                Vec::new()
-            },
-            record,
-        ]
-        .concat();
+        let mut ring = self.ring.lock();
+        let page = rustix::param::page_size() as u64;
+        if ring.size == 0 {
+            ring.size = self.mapped_size(page);
+        }
+        let mut data = Vec::new();
+        if ring.lost > 0 {
+            data = report(ring.lost);
+        }
+        data.extend_from_slice(record);
         let head = self.get(offset_of!(Page, data_head));
-        if head + data.len() as u64 - self.get(offset_of!(Page, data_tail)) >= ring.0 {
-            ring.1 += 1;
+        if head + data.len() as u64 - self.get(offset_of!(Page, data_tail)) >= ring.size {
+            ring.lost += 1;
             return;
         }
-        self.write_around(page, ring.0, head, &data);
+        self.write_around(page, ring.size, head, &data);
         self.set(offset_of!(Page, data_head), head + data.len() as u64);
-        ring.1 = 0;
+        ring.lost = 0;
     }
+}
+
+/// AUX bytes that the hardware has written and the driver not yet announced.
+#[derive(Default, PartialEq)]
+struct Traced {
+    size: u64,
+    flags: u32,
 }
 
 #[derive(Default)]
@@ -114,8 +123,7 @@ struct State {
     enabled: u64,
     members: Vec<Attr>,
     output: Option<Arc<FakeEvent>>,
-    /// AUX bytes that the hardware has written and the driver not yet announced, with their flags.
-    traced: (u64, u32),
+    traced: Traced,
     switches: u64,
 }
 
@@ -188,12 +196,9 @@ impl FakeEvent {
             return vec![0, enabled];
         }
         let group = || [&self.attr].into_iter().chain(&state.members);
-        let running = if group().filter(|attr| attr.is_hardware()).count() <= self.machine.counters
-        {
-            enabled
-        } else {
-            0
-        };
+        let free = self.machine.counters - self.machine.pinned.load(Ordering::Relaxed);
+        let fits = group().filter(|attr| attr.is_hardware()).count() <= free;
+        let running = if fits { enabled } else { 0 };
         let count = |attr: &Attr| {
             if is_switch(attr) {
                 state.switches
@@ -224,7 +229,8 @@ impl FakeEvent {
 
     /// As the driver does when the event stops: only now does the head move.
     fn announce(&self, state: &mut State) {
-        let (memory, (size, flags)) = (self.memory(), std::mem::take(&mut state.traced));
+        let memory = self.memory();
+        let Traced { size, flags } = std::mem::take(&mut state.traced);
         let head = memory.get(offset_of!(Page, aux_head));
         memory.set(offset_of!(Page, aux_head), head + size);
         memory.append(
@@ -251,14 +257,15 @@ impl FakeEvent {
             offset_of!(Page, aux_tail),
         ]
         .map(|offset| memory.get(offset));
-        let len = (data.len() as u64).min(size - (head + state.traced.0 - tail));
+        let len = (data.len() as u64).min(size - (head + state.traced.size - tail));
         flags |= if len < data.len() as u64 {
             PERF_AUX_FLAG_TRUNCATED
         } else {
             0
         };
-        memory.write_around(start, size, head + state.traced.0, &data[..len as usize]);
-        state.traced = (state.traced.0 + len, state.traced.1 | flags);
+        memory.write_around(start, size, head + state.traced.size, &data[..len as usize]);
+        state.traced.size += len;
+        state.traced.flags |= flags;
         if flags & PERF_AUX_FLAG_TRUNCATED != 0 {
             state.enabled_since = None;
             self.announce(&mut state);
@@ -272,7 +279,7 @@ impl FakeEvent {
 
     /// Whether the agent has taken all the AUX data.
     pub fn is_drained(&self) -> bool {
-        self.state.lock().traced.0 == 0
+        self.state.lock().traced.size == 0
             && self.memory().get(offset_of!(Page, aux_head))
                 == self.memory().get(offset_of!(Page, aux_tail))
     }
@@ -327,7 +334,7 @@ impl Event for Descriptor {
             Control::Disable => {
                 let mut state = event.state.lock();
                 state.enabled += state.enabled_since.take().map_or(0, |since| now() - since);
-                if state.traced != (0, 0) {
+                if state.traced != Traced::default() {
                     event.announce(&mut state);
                 }
             }
@@ -361,13 +368,15 @@ pub type Opening = (Attr, Option<u32>, Option<Attr>);
 pub struct Machine {
     /// The hardware events that one group can hold. A larger one opens, and never runs.
     pub counters: usize,
+    /// How many of the counters other tools hold.
+    pub pinned: AtomicUsize,
     /// Counts in a nanosecond.
     pub rate: fn(&Attr) -> f64,
     /// The error with which to refuse an attr.
     pub refuse: Mutex<fn(&Attr) -> Option<i32>>,
     /// The task that every CPU runs when tracing starts.
     pub running: Mutex<Option<(u32, u32)>>,
-    pub panics: std::sync::atomic::AtomicBool,
+    pub panics: AtomicBool,
     pub opened: Mutex<Vec<Opening>>,
     open: Mutex<Vec<Weak<FakeEvent>>>,
     ids: AtomicU64,
@@ -376,16 +385,16 @@ pub struct Machine {
 
 impl Machine {
     pub fn new(counters: usize, rate: fn(&Attr) -> f64) -> Arc<Self> {
-        let (running, panics, opened, open) = Default::default();
         let silence = rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC).unwrap();
         Arc::new(Self {
             counters,
             rate,
             refuse: Mutex::new(|_| None),
-            running,
-            panics,
-            opened,
-            open,
+            pinned: AtomicUsize::new(0),
+            running: Mutex::default(),
+            panics: AtomicBool::new(false),
+            opened: Mutex::default(),
+            open: Mutex::default(),
             ids: AtomicU64::new(1),
             silence,
         })
@@ -424,9 +433,9 @@ impl Kernel for FakeKernel {
                 .events(|event| event.id == leader.id().unwrap())
                 .pop()
         });
-        leader
-            .iter()
-            .for_each(|leader| leader.state.lock().members.push(*attr));
+        if let Some(leader) = &leader {
+            leader.state.lock().members.push(*attr);
+        }
         machine
             .opened
             .lock()
