@@ -4,11 +4,11 @@
 use pmuscope::decode::tracepoint::{Format, recorded};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    for format in recorded(bytes)
-        .into_iter()
-        .flatten()
-        .chain(Format::parse(&String::from_utf8_lossy(bytes)))
-    {
-        format.field("pid").map(|field| field.read(bytes));
+    let mut formats = recorded(bytes).unwrap_or_default();
+    formats.extend(Format::parse(&String::from_utf8_lossy(bytes)));
+    for format in formats {
+        if let Some(field) = format.field("pid") {
+            field.read(bytes);
+        }
     }
 });

@@ -47,6 +47,13 @@ impl<'a> Reader<'a> {
     }
 }
 
+/// The value of up to 8 little-endian bytes.
+#[inline]
+pub fn little_endian(bytes: &[u8]) -> u64 {
+    let high_first = bytes.iter().rev();
+    high_first.fold(0, |value, byte| value << 8 | u64::from(*byte))
+}
+
 /// 64-bit words at any alignment.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Words<'a>(pub &'a [[u8; 8]]);

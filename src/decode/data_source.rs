@@ -1,58 +1,112 @@
 //! perf's `data_src` word, which IBS and PEBS samples carry.
 
+use perf_event_open_sys::bindings::*;
+
 use crate::model::{Access, Level, Op};
 
-/// The old level mask, the innermost first.
-const LEVEL_BITS: [(u64, Level); 7] = [
-    (0x8, Level::L1),
-    (0x10, Level::Lfb),
-    (0x20, Level::L2),
-    (0x40, Level::L3),
-    (0x80, Level::Dram),
-    (0xF00, Level::Remote),
-    (0x3000, Level::Other),
+const REMOTE_LEVELS: u32 =
+    PERF_MEM_LVL_REM_RAM1 | PERF_MEM_LVL_REM_RAM2 | PERF_MEM_LVL_REM_CCE1 | PERF_MEM_LVL_REM_CCE2;
+
+/// The bits of the level mask, the innermost first.
+const LEVEL_BITS: [(u32, Level); 7] = [
+    (PERF_MEM_LVL_L1, Level::L1),
+    (PERF_MEM_LVL_LFB, Level::Lfb),
+    (PERF_MEM_LVL_L2, Level::L2),
+    (PERF_MEM_LVL_L3, Level::L3),
+    (PERF_MEM_LVL_LOC_RAM, Level::Dram),
+    (REMOTE_LEVELS, Level::Remote),
+    (PERF_MEM_LVL_IO | PERF_MEM_LVL_UNC, Level::Other),
 ];
+
+/// The fields of `union perf_mem_data_src`.
+struct DataSource {
+    op: u32,
+    level_mask: u32,
+    level_number: u32,
+    remote: u32,
+    snoop: u32,
+    snoop_extension: u32,
+    tlb: u32,
+}
+
+impl DataSource {
+    fn new(word: u64) -> Self {
+        let field = |shift: u32, width: u32| (word >> shift) as u32 & ((1 << width) - 1);
+        Self {
+            op: field(PERF_MEM_OP_SHIFT, 5),
+            level_mask: field(PERF_MEM_LVL_SHIFT, 14),
+            level_number: field(PERF_MEM_LVLNUM_SHIFT, 4),
+            remote: field(PERF_MEM_REMOTE_SHIFT, 1),
+            snoop: field(PERF_MEM_SNOOP_SHIFT, 5),
+            snoop_extension: field(PERF_MEM_SNOOPX_SHIFT, 2),
+            tlb: field(PERF_MEM_TLB_SHIFT, 7),
+        }
+    }
+
+    fn op(&self) -> Op {
+        if self.op & PERF_MEM_OP_LOAD != 0 {
+            Op::Load
+        } else if self.op & PERF_MEM_OP_STORE != 0 {
+            Op::Store
+        } else {
+            Op::Other
+        }
+    }
+
+    /// The level that was hit or missed. Old kernels give it only in the mask.
+    fn reported_level(&self) -> Level {
+        match self.level_number {
+            PERF_MEM_LVLNUM_L0 | PERF_MEM_LVLNUM_L1 => Level::L1,
+            PERF_MEM_LVLNUM_L2 => Level::L2,
+            PERF_MEM_LVLNUM_L3 => Level::L3,
+            PERF_MEM_LVLNUM_L2_MHB | PERF_MEM_LVLNUM_LFB => Level::Lfb,
+            PERF_MEM_LVLNUM_ANY_CACHE => Level::Peer,
+            PERF_MEM_LVLNUM_RAM => Level::Dram,
+            0 | PERF_MEM_LVLNUM_NA => LEVEL_BITS
+                .iter()
+                .find(|(bits, _)| self.level_mask & bits != 0)
+                .map_or(Level::Unknown, |(_, level)| *level),
+            _ => Level::Other,
+        }
+    }
+
+    /// The level that had the data.
+    fn level(&self) -> Level {
+        if self.remote == PERF_MEM_REMOTE_REMOTE {
+            return Level::Remote;
+        }
+        let missed = self.level_mask & (PERF_MEM_LVL_HIT | PERF_MEM_LVL_MISS) == PERF_MEM_LVL_MISS;
+        // A miss says where the data was not. Only a miss of the last level says where it was.
+        match self.reported_level() {
+            Level::L3 if missed => Level::Dram,
+            Level::L1 | Level::Lfb | Level::L2 if missed => Level::Unknown,
+            level => level,
+        }
+    }
+
+    fn is_contended(&self) -> bool {
+        self.snoop & PERF_MEM_SNOOP_HITM != 0 || self.snoop_extension & PERF_MEM_SNOOPX_PEER != 0
+    }
+
+    /// A miss of the first-level TLB alone is no walk.
+    fn walked_page_tables(&self) -> bool {
+        const L2_MISS: u32 = PERF_MEM_TLB_L2 | PERF_MEM_TLB_MISS;
+        self.tlb & PERF_MEM_TLB_WK != 0 || self.tlb & (L2_MISS | PERF_MEM_TLB_HIT) == L2_MISS
+    }
+}
 
 /// A weight of 0 means that the hardware timed nothing, as IBS does for L1 hits and stores.
 pub fn access(word: u64, weight: u64) -> Access {
-    let bits = |from: u32, len: u32| word >> from & ((1 << len) - 1);
-    let (mask, snoop, tlb) = (bits(5, 14), bits(19, 5), bits(26, 7));
-    let named = match bits(33, 4) {
-        1 | 7 => Level::L1,
-        2 => Level::L2,
-        3 => Level::L3,
-        5 | 0xC => Level::Lfb,
-        0xB => Level::Peer,
-        0xD => Level::Dram,
-        0 | 0xF => LEVEL_BITS
-            .iter()
-            .find(|(bit, _)| mask & bit != 0)
-            .map_or(Level::Unknown, |pair| pair.1),
-        _ => Level::Other,
-    };
-    let missed = mask & 0x6 == 0x4;
-    let remote = bits(37, 1) == 1 || named == Level::Remote;
-    let contended = snoop & 0x10 != 0 || bits(38, 2) & 2 != 0;
-    let level = match named {
-        _ if remote => Level::Remote,
-        // A miss says where the data was not. Only a miss of the last level says where it was.
-        Level::L3 if missed => Level::Dram,
-        Level::L1 | Level::Lfb | Level::L2 if missed => Level::Unknown,
-        level => level,
-    };
+    let source = DataSource::new(word);
+    let level = source.level();
     Access {
-        op: match bits(0, 5) {
-            op if op & 2 != 0 => Op::Load,
-            op if op & 4 != 0 => Op::Store,
-            _ => Op::Other,
-        },
+        op: source.op(),
         level,
         latency: (weight > 0).then(|| weight.try_into().unwrap_or(u32::MAX)),
-        // A miss of the first-level TLB alone is no walk.
-        tlb_walk: tlb & 0x20 != 0 || tlb & 0x16 == 0x14,
+        tlb_walk: source.walked_page_tables(),
         llc_miss: matches!(level, Level::Dram | Level::Remote),
-        remote,
-        contended,
+        remote: level == Level::Remote,
+        contended: source.is_contended(),
         ..Access::default()
     }
 }

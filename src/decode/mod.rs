@@ -1,4 +1,4 @@
-//! Pure bytes-to-records: perf records and files, SPE packets, data source words, tracepoint formats and TS CPU slices.
+//! Pure decoders of perf records and files, SPE packets, data source words, tracepoint formats and TS CPU slices.
 
 mod bytes;
 pub mod data_source;

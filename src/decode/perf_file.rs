@@ -1,8 +1,11 @@
 //! The parts of a perf.data file that are not kernel records: attrs, features and perf's own records.
 
 use std::ffi::OsStr;
+use std::mem::offset_of;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
+
+use perf_event_open_sys::bindings::perf_event_attr;
 
 use super::record::{HEADER_LEN, header};
 use super::tracepoint::{self, Format};
@@ -12,6 +15,9 @@ use crate::model::{Attr, CpuId, Map, Text, text};
 pub const MAGIC: &[u8; 8] = b"PERFILE2";
 pub const PIPE_HEADER_LEN: u64 = 16;
 const MAX_EVENTS: usize = 4096;
+/// The size of the first version of `perf_event_attr`, whose `size` field may be 0.
+const MIN_ATTR_LEN: usize = 64;
+const MAX_BUILD_ID_LEN: usize = 20;
 
 /// The types of the records that perf itself writes.
 pub mod kind {
@@ -51,30 +57,53 @@ pub mod feature {
     ];
 }
 
+/// The `size` field of a `perf_event_attr`.
+fn attr_len(bytes: &[u8]) -> Option<usize> {
+    Some(Reader::at(bytes, offset_of!(perf_event_attr, size)).u32()? as usize)
+}
+
 /// Reads a `perf_event_attr` of any age: the fields that it lacks are zero.
 pub fn attr(bytes: &[u8]) -> Option<Attr> {
-    let size = Reader::at(bytes, 4).u32()? as usize;
-    let words = Words::new(bytes.get(..size.max(64))?);
-    let word = |index| words.get(index).unwrap_or(0);
+    let mut reader = Reader(bytes.get(..attr_len(bytes)?.max(MIN_ATTR_LEN))?);
+    let mut word = || reader.u64().unwrap_or(0);
+    let type_and_size = word();
+    let config = word();
+    let period = word();
+    let sample_type = word();
+    let read_format = word();
+    let flags = word();
+    let wakeup_and_breakpoint_type = word();
+    let config1 = word();
+    let config2 = word();
+    let branch_sample_type = word();
+    let regs_user = word();
+    let stack_user_and_clockid = word();
+    let regs_intr = word();
+    let _aux_watermark_and_max_stack = word();
+    let _aux_sample_size_and_action = word();
+    let _sig_data = word();
+    let config3 = word();
+    let config4 = word();
     Some(Attr {
-        pmu: word(0) as u32,
-        config: [1, 7, 8, 16, 17].map(word),
-        period: word(2),
-        sample_type: word(3),
-        read_format: word(4),
-        flags: word(5),
-        wakeup: word(6) as u32,
-        branch_sample_type: word(9),
-        regs_user: word(10),
-        stack_user: word(11) as u32,
-        clockid: (word(11) >> 32) as i32,
-        regs_intr: word(12),
+        pmu: type_and_size as u32,
+        config: [config, config1, config2, config3, config4],
+        period,
+        sample_type,
+        read_format,
+        flags,
+        wakeup: wakeup_and_breakpoint_type as u32,
+        branch_sample_type,
+        regs_user,
+        stack_user: stack_user_and_clockid as u32,
+        clockid: (stack_user_and_clockid >> 32) as i32,
+        regs_intr,
     })
 }
 
 /// The bytes that follow a record and that its header does not count.
 pub fn payload_len(record: &[u8]) -> Option<u64> {
-    match header(record)?.0 {
+    let (record_kind, _) = header(record)?;
+    match record_kind {
         kind::AUXTRACE => Reader::at(record, HEADER_LEN).u64(),
         kind::TRACING_DATA => Reader::at(record, HEADER_LEN).u32().map(u64::from),
         _ => Some(0),
@@ -92,18 +121,17 @@ pub struct AuxTrace {
 
 impl AuxTrace {
     pub fn parse(record: &[u8]) -> Option<Self> {
-        let reader = &mut Reader::at(record, HEADER_LEN + 8);
-        let (offset, _reference, index) = (reader.u64()?, reader.u64()?, reader.u32()?);
-        let mut known = || {
-            reader
-                .u32()
-                .map(|value| (value != u32::MAX).then_some(value))
-        };
+        // perf writes -1 for a buffer that follows no one thread, or no one CPU.
+        let known = |value: u32| (value != u32::MAX).then_some(value);
+        let mut reader = Reader::at(record, HEADER_LEN);
+        let _size = reader.u64()?;
+        let offset = reader.u64()?;
+        let _reference = reader.u64()?;
         Some(Self {
             offset,
-            index,
-            tid: known()?,
-            cpu: known()?.map(CpuId),
+            index: reader.u32()?,
+            tid: known(reader.u32()?),
+            cpu: known(reader.u32()?).map(CpuId),
         })
     }
 }
@@ -141,9 +169,28 @@ fn string(reader: &mut Reader) -> Option<Text> {
     Some(text(Reader(reader.take(len as usize)?).c_string()))
 }
 
+/// Reads the body of a TIME_CONV record. Older versions of perf end it after `zero`.
+fn time_conversion(mut reader: Reader) -> Option<TimeConversion> {
+    let mut conversion = TimeConversion {
+        shift: reader.u64()? as u32,
+        mult: reader.u64()?,
+        zero: reader.u64()?,
+        short: None,
+    };
+    if let Some(cycles) = reader.u64()
+        && let Some(mask) = reader.u64()
+        && let Some([_cap_user_time_zero, cap_user_time_short, ..]) = reader.take(8)
+        && *cap_user_time_short != 0
+    {
+        conversion.short = Some((cycles, mask));
+    }
+    Some(conversion)
+}
+
 impl Metadata {
     pub const AUX_SPE: u32 = 4;
 
+    /// A CPU's own MIDR, else the recording's, else that of the first CPU.
     pub fn midr(&self, cpu: Option<CpuId>) -> Option<u64> {
         let any = self.midrs.iter().min().map(|(_, midr)| *midr);
         cpu.and_then(|cpu| self.midrs.get(&cpu).copied())
@@ -151,8 +198,12 @@ impl Metadata {
             .or(any)
     }
 
+    /// `None` if there are too many.
     pub fn add_event(&mut self, attr: Attr, ids: Words) -> Option<()> {
-        let index = Some(self.events.len()).filter(|index| *index < MAX_EVENTS)?;
+        let index = self.events.len();
+        if index >= MAX_EVENTS {
+            return None;
+        }
         self.ids.extend(ids.iter().map(|id| (id, index)));
         self.events.push(Event { attr, name: None });
         Some(())
@@ -161,30 +212,25 @@ impl Metadata {
     /// Takes in one of perf's own records. `None` if it is damaged.
     pub fn add_record(&mut self, record: &[u8]) -> Option<()> {
         let mut reader = Reader::at(record, HEADER_LEN);
-        match header(record)?.0 {
+        let (record_kind, _) = header(record)?;
+        match record_kind {
             kind::ATTR => {
-                let size = Reader::at(reader.0, 4).u32()?;
-                self.add_event(attr(reader.take(size as usize)?)?, Words::new(reader.0))?;
+                let attr = attr(reader.take(attr_len(reader.0)?)?)?;
+                self.add_event(attr, Words::new(reader.0))?;
             }
             kind::BUILD_ID => self.add_build_id(record)?,
             kind::FEATURE => self.add_feature(reader.u64()?, reader.0)?,
             kind::EVENT_UPDATE => {
                 const NAME: u64 = 2;
-                if let (NAME, Some(index)) = (reader.u64()?, self.ids.get(&reader.u64()?)) {
+                let update = reader.u64()?;
+                let id = reader.u64()?;
+                if update == NAME
+                    && let Some(index) = self.ids.get(&id)
+                {
                     self.events[*index].name = Some(text(reader.c_string()));
                 }
             }
-            kind::TIME_CONV => {
-                let words = Words::new(reader.0);
-                let short = words.get(5).is_some_and(|caps| caps >> 8 & 0xff != 0);
-                let short = words.get(3).zip(words.get(4)).filter(|_| short);
-                self.time = Some(TimeConversion {
-                    shift: words.get(0)? as u32,
-                    mult: words.get(1)?,
-                    zero: words.get(2)?,
-                    short,
-                });
-            }
+            kind::TIME_CONV => self.time = Some(time_conversion(reader)?),
             kind::AUXTRACE_INFO => {
                 self.aux_kind = Some(reader.u64()? as u32);
                 if self.aux_kind == Some(Self::AUX_SPE) {
@@ -198,41 +244,59 @@ impl Metadata {
 
     /// The first layout is a PMU type and a flag. The second has a header, then a block for each CPU.
     fn add_spe_info(&mut self, mut reader: Reader) -> Option<()> {
-        let words = Words::new(reader.0);
-        if words.0.len() <= 2 {
-            self.spe_pmus.push(words.get(0)? as u32);
+        const FIRST_LAYOUT_WORDS: usize = 2;
+        if Words::new(reader.0).0.len() <= FIRST_LAYOUT_WORDS {
+            self.spe_pmus.push(reader.u64()? as u32);
             return Some(());
         }
-        reader.words(words.get(1)?)?;
-        self.spe_pmus.push(words.get(2)? as u32);
-        for _ in 0..words.get(3)? {
-            let (_magic, cpu, count) = (reader.u64()?, reader.u64()?, reader.u64()?);
-            let parameters = reader.words(count)?;
-            self.midrs.insert(CpuId(cpu as u32), parameters.get(0)?);
-            self.spe_pmus
-                .extend(parameters.get(1).map(|pmu| pmu as u32));
+        let mut header = reader;
+        let _version = header.u64()?;
+        let header_words = header.u64()?;
+        reader.words(header_words)?;
+        self.spe_pmus.push(header.u64()? as u32);
+        let cpu_count = header.u64()?;
+        for _ in 0..cpu_count {
+            let _magic = reader.u64()?;
+            let cpu = CpuId(reader.u64()? as u32);
+            let parameter_count = reader.u64()?;
+            let mut parameters = reader.words(parameter_count)?.iter();
+            self.midrs.insert(cpu, parameters.next()?);
+            if let Some(pmu) = parameters.next() {
+                self.spe_pmus.push(pmu as u32);
+            }
         }
         Some(())
     }
 
     fn add_build_id(&mut self, record: &[u8]) -> Option<()> {
-        const SIZED: u16 = 1 << 15;
-        let reader = &mut Reader::at(record, 4);
-        let (misc, _size, _pid, id) = (
-            reader.u16()?,
-            reader.u16()?,
-            reader.u32()?,
-            reader.take(24)?,
-        );
-        let len = if misc & SIZED != 0 {
-            usize::from(id[20]).min(20)
-        } else {
-            20
-        };
-        self.build_ids.insert(
-            OsStr::from_bytes(reader.c_string()).into(),
-            id[..len].to_vec(),
-        );
+        /// The flag that says that the byte after the id holds its length.
+        const MISC_BUILD_ID_SIZE: u16 = 1 << 15;
+        let mut reader = Reader(record);
+        let _kind = reader.u32()?;
+        let misc = reader.u16()?;
+        let _size = reader.u16()?;
+        let _pid = reader.u32()?;
+        let mut id = reader.take(MAX_BUILD_ID_LEN)?.to_vec();
+        let len_and_padding = reader.take(4)?;
+        if misc & MISC_BUILD_ID_SIZE != 0 {
+            id.truncate(len_and_padding[0].into());
+        }
+        let path = OsStr::from_bytes(reader.c_string());
+        self.build_ids.insert(path.into(), id);
+        Some(())
+    }
+
+    fn add_event_names(&mut self, reader: &mut Reader) -> Option<()> {
+        let event_count = reader.u32()?;
+        let attr_len = reader.u32()?;
+        for position in 0..event_count as usize {
+            reader.take(attr_len as usize)?;
+            let id_count = reader.u32()?;
+            let name = string(reader)?;
+            let first_id = reader.words(id_count.into())?.get(0);
+            let index = first_id.and_then(|id| self.ids.get(&id).copied());
+            self.events.get_mut(index.unwrap_or(position))?.name = Some(name);
+        }
         Some(())
     }
 
@@ -255,18 +319,7 @@ impl Metadata {
             feature::RELEASE => self.release = Some(string(reader)?),
             feature::ARCH => self.arch = Some(string(reader)?),
             feature::CPUID => self.cpuid = crate::syntax::number(&string(reader)?),
-            feature::EVENT_DESC => {
-                let (count, attr_size) = (reader.u32()?, reader.u32()?);
-                for index in 0..count as usize {
-                    reader.take(attr_size as usize)?;
-                    let (id_count, name) = (reader.u32()?, string(reader)?);
-                    let by_id = reader
-                        .words(id_count.into())?
-                        .get(0)
-                        .and_then(|id| self.ids.get(&id).copied());
-                    self.events.get_mut(by_id.unwrap_or(index))?.name = Some(name);
-                }
-            }
+            feature::EVENT_DESC => self.add_event_names(reader)?,
             feature::PMU_MAPPINGS => {
                 for _ in 0..reader.u32()? {
                     self.pmus.insert(reader.u32()?, string(reader)?);
@@ -289,13 +342,10 @@ mod tests {
             let mut metadata = Metadata::default();
             for _ in 0..40 {
                 let mut record = u64::from(rng.u32(64..82)).to_le_bytes().to_vec();
-                (0..rng.usize(..40)).for_each(|_| {
-                    record.extend(
-                        rng.choice([0, 1, 2, 4, 12, 64, u32::MAX])
-                            .unwrap()
-                            .to_le_bytes(),
-                    )
-                });
+                for _ in 0..rng.usize(..40) {
+                    let value = rng.choice([0, 1, 2, 4, 12, 64, u32::MAX]).unwrap();
+                    record.extend(value.to_le_bytes());
+                }
                 metadata.add_record(&record);
                 metadata.add_feature(rng.u64(..17), &record[8..]);
             }

@@ -9,6 +9,10 @@ use super::{Reader, Words};
 use crate::model::{Attr, CgroupId, CpuId, Device, FileId, Flag, Inode, Mapping, Pid};
 
 pub const HEADER_LEN: usize = 8;
+const WORD_LEN: usize = 8;
+/// From, to and flags.
+const WORDS_IN_BRANCH: u64 = 3;
+const MAX_BUILD_ID_LEN: u8 = 20;
 
 /// The type and the whole size from a record's header.
 #[inline]
@@ -130,13 +134,14 @@ struct Trailer {
     cpu: Option<CpuId>,
 }
 
-const TRAILER: u32 = PERF_SAMPLE_TID
+const TRAILER_FIELDS: u32 = PERF_SAMPLE_TID
     | PERF_SAMPLE_TIME
     | PERF_SAMPLE_ID
     | PERF_SAMPLE_STREAM_ID
     | PERF_SAMPLE_CPU
     | PERF_SAMPLE_IDENTIFIER;
 
+/// How many of these one-word fields the attr asks for.
 #[inline]
 fn words_of(attr: &Attr, fields: u32) -> usize {
     (attr.sample_type & u64::from(fields)).count_ones() as usize
@@ -154,39 +159,47 @@ fn field(attr: &Attr, reader: &mut Reader, field: u32) -> Option<u64> {
 
 fn trailer(attr: &Attr, bytes: &[u8]) -> Option<Trailer> {
     let mut trailer = Trailer::default();
-    if attr.has(Flag::SampleIdAll) {
-        let reader = &mut Reader::at(bytes, bytes.len().checked_sub(8 * words_of(attr, TRAILER))?);
-        trailer.task = if attr.samples(PERF_SAMPLE_TID) {
-            Some(Task::read(reader)?)
-        } else {
-            None
-        };
-        trailer.time =
-            attr.samples(PERF_SAMPLE_TIME)
-                .then_some(field(attr, reader, PERF_SAMPLE_TIME)?);
-        reader.take(8 * words_of(attr, PERF_SAMPLE_ID | PERF_SAMPLE_STREAM_ID))?;
-        trailer.cpu = if attr.samples(PERF_SAMPLE_CPU) {
-            Some(CpuId(reader.u32()?))
-        } else {
-            None
-        };
+    if !attr.has(Flag::SampleIdAll) {
+        return Some(trailer);
+    }
+    let start = bytes
+        .len()
+        .checked_sub(WORD_LEN * words_of(attr, TRAILER_FIELDS))?;
+    let reader = &mut Reader::at(bytes, start);
+    if attr.samples(PERF_SAMPLE_TID) {
+        trailer.task = Some(Task::read(reader)?);
+    }
+    if attr.samples(PERF_SAMPLE_TIME) {
+        trailer.time = Some(reader.u64()?);
+    }
+    reader.take(WORD_LEN * words_of(attr, PERF_SAMPLE_ID | PERF_SAMPLE_STREAM_ID))?;
+    if attr.samples(PERF_SAMPLE_CPU) {
+        trailer.cpu = Some(CpuId(reader.u32()?));
     }
     Some(trailer)
+}
+
+/// The word of a sample that follows these fields.
+#[inline]
+fn word_after(attr: &Attr, bytes: &[u8], fields: u32) -> Option<u64> {
+    Words::new(bytes).get(HEADER_LEN / WORD_LEN + words_of(attr, fields))
 }
 
 /// A record's time, without parsing the rest.
 #[inline]
 pub fn time(attr: &Attr, bytes: &[u8]) -> Option<u64> {
-    if header(bytes)?.0 != PERF_RECORD_SAMPLE {
+    let (kind, _) = header(bytes)?;
+    if kind != PERF_RECORD_SAMPLE {
         return trailer(attr, bytes)?.time;
     }
-    let before = words_of(
+    if !attr.samples(PERF_SAMPLE_TIME) {
+        return None;
+    }
+    word_after(
         attr,
+        bytes,
         PERF_SAMPLE_IDENTIFIER | PERF_SAMPLE_IP | PERF_SAMPLE_TID,
-    );
-    Words::new(bytes)
-        .get(1 + before)
-        .filter(|_| attr.samples(PERF_SAMPLE_TIME))
+    )
 }
 
 /// The CPU that a record was written on.
@@ -200,41 +213,60 @@ pub fn cpu(attr: &Attr, bytes: &[u8]) -> Option<CpuId> {
 /// The id of the event that wrote a record. Events that share a ring or file keep it in the same place.
 #[inline]
 pub fn id(attr: &Attr, bytes: &[u8]) -> Option<u64> {
-    let (words, sample) = (Words::new(bytes), header(bytes)?.0 == PERF_RECORD_SAMPLE);
-    let (before, after) = if attr.samples(PERF_SAMPLE_IDENTIFIER) {
+    // `IDENTIFIER` is the first word of a sample and the last of a trailer. `ID` lies among other fields.
+    let (before_in_sample, after_in_trailer) = if attr.samples(PERF_SAMPLE_IDENTIFIER) {
         (0, 0)
     } else if attr.samples(PERF_SAMPLE_ID) {
-        let before = words_of(
-            attr,
-            PERF_SAMPLE_IP | PERF_SAMPLE_TID | PERF_SAMPLE_TIME | PERF_SAMPLE_ADDR,
-        );
         (
-            before,
-            words_of(attr, PERF_SAMPLE_STREAM_ID | PERF_SAMPLE_CPU),
+            PERF_SAMPLE_IP | PERF_SAMPLE_TID | PERF_SAMPLE_TIME | PERF_SAMPLE_ADDR,
+            PERF_SAMPLE_STREAM_ID | PERF_SAMPLE_CPU,
         )
     } else {
         return None;
     };
-    if sample {
-        words.get(1 + before)
-    } else {
-        words
-            .get(words.0.len().checked_sub(1 + after)?)
-            .filter(|_| attr.has(Flag::SampleIdAll))
+    let (kind, _) = header(bytes)?;
+    if kind == PERF_RECORD_SAMPLE {
+        return word_after(attr, bytes, before_in_sample);
     }
+    if !attr.has(Flag::SampleIdAll) {
+        return None;
+    }
+    let words = Words::new(bytes);
+    words.get(
+        words
+            .0
+            .len()
+            .checked_sub(1 + words_of(attr, after_in_trailer))?,
+    )
 }
 
 #[inline]
 fn read_values<'a>(attr: &Attr, reader: &mut Reader<'a>) -> Option<Words<'a>> {
     let count = |bits: u32| u64::from((attr.read_format & u64::from(bits)).count_ones());
-    let times = count(PERF_FORMAT_TOTAL_TIME_ENABLED | PERF_FORMAT_TOTAL_TIME_RUNNING);
-    let each = 1 + count(PERF_FORMAT_ID | PERF_FORMAT_LOST);
-    let values = if count(PERF_FORMAT_GROUP) == 1 {
-        reader.clone().u64()?.checked_mul(each)?.checked_add(1)?
+    let time_words = count(PERF_FORMAT_TOTAL_TIME_ENABLED | PERF_FORMAT_TOTAL_TIME_RUNNING);
+    let words_per_event = 1 + count(PERF_FORMAT_ID | PERF_FORMAT_LOST);
+    let value_words = if count(PERF_FORMAT_GROUP) == 1 {
+        // The first word is the number of events.
+        let events = reader.clone().u64()?;
+        events.checked_mul(words_per_event)?.checked_add(1)?
     } else {
-        each
+        words_per_event
     };
-    reader.words(values.checked_add(times)?)
+    reader.words(value_words.checked_add(time_words)?)
+}
+
+#[inline]
+fn branches<'a>(attr: &Attr, reader: &mut Reader<'a>) -> Option<Words<'a>> {
+    let has = |bit: u32| attr.branch_sample_type & u64::from(bit) != 0;
+    let count = reader.u64()?;
+    if has(PERF_SAMPLE_BRANCH_HW_INDEX) {
+        reader.u64()?;
+    }
+    let branches = reader.words(count.checked_mul(WORDS_IN_BRANCH)?)?;
+    if has(PERF_SAMPLE_BRANCH_COUNTERS) {
+        reader.words(count)?;
+    }
+    Some(branches)
 }
 
 #[inline]
@@ -277,38 +309,33 @@ fn sample<'a>(attr: &Attr, misc: u32, reader: &mut Reader<'a>) -> Option<Sample<
         sample.raw = reader.take(len as usize)?;
     }
     if attr.samples(PERF_SAMPLE_BRANCH_STACK) {
-        let has = |bit: u32| u64::from(attr.branch_sample_type & u64::from(bit) != 0);
-        let count = reader.u64()?;
-        reader.words(has(PERF_SAMPLE_BRANCH_HW_INDEX))?;
-        sample.branches = reader.words(count.checked_mul(3)?)?;
-        reader.words(count * has(PERF_SAMPLE_BRANCH_COUNTERS))?;
+        sample.branches = branches(attr, reader)?;
     }
     if attr.samples(PERF_SAMPLE_REGS_USER) {
         sample.registers = registers(reader, attr.regs_user)?;
     }
-    let stack = field(attr, reader, PERF_SAMPLE_STACK_USER)?;
-    if stack > 0 {
-        let (copy, filled) = (reader.take(usize::try_from(stack).ok()?)?, reader.u64()?);
-        sample.stack = Words::new(&copy[..filled.min(stack) as usize]);
+    let stack_len = field(attr, reader, PERF_SAMPLE_STACK_USER)?;
+    if stack_len > 0 {
+        let copy = reader.take(usize::try_from(stack_len).ok()?)?;
+        let filled = reader.u64()?.min(stack_len);
+        sample.stack = Words::new(&copy[..filled as usize]);
     }
     // Of the weight struct, the first 32 bits are the load's latency.
     sample.weight = field(attr, reader, PERF_SAMPLE_WEIGHT | PERF_SAMPLE_WEIGHT_STRUCT)?;
     if attr.samples(PERF_SAMPLE_WEIGHT_STRUCT) {
         sample.weight &= u64::from(u32::MAX);
     }
-    sample.data_source =
-        attr.samples(PERF_SAMPLE_DATA_SRC)
-            .then_some(field(attr, reader, PERF_SAMPLE_DATA_SRC)?);
+    if attr.samples(PERF_SAMPLE_DATA_SRC) {
+        sample.data_source = Some(reader.u64()?);
+    }
     field(attr, reader, PERF_SAMPLE_TRANSACTION)?;
     if attr.samples(PERF_SAMPLE_REGS_INTR) {
         registers(reader, attr.regs_intr)?;
     }
     sample.physical = field(attr, reader, PERF_SAMPLE_PHYS_ADDR)?;
-    sample.cgroup = attr.samples(PERF_SAMPLE_CGROUP).then_some(CgroupId(field(
-        attr,
-        reader,
-        PERF_SAMPLE_CGROUP,
-    )?));
+    if attr.samples(PERF_SAMPLE_CGROUP) {
+        sample.cgroup = Some(CgroupId(reader.u64()?));
+    }
     Some(sample)
 }
 
@@ -327,22 +354,27 @@ fn inode(reader: &mut Reader) -> Option<Inode> {
     })
 }
 
+/// Reads the union in an MMAP2 record: a build id with its length, or a device, an inode and its generation.
+fn file_id(misc: u32, reader: &mut Reader) -> Option<FileId> {
+    let union = reader.take(24)?;
+    // Some kernels leave the build-id flag set for all events once one has asked for it, so the length is checked too.
+    if misc & PERF_RECORD_MISC_MMAP_BUILD_ID != 0
+        && let [len @ 1..=MAX_BUILD_ID_LEN, 0, 0, 0, build_id @ ..] = union
+    {
+        return Some(FileId::Build(build_id[..usize::from(*len)].to_vec()));
+    }
+    inode(&mut Reader(union)).map(FileId::Inode)
+}
+
 fn mmap<'a>(kind: u32, misc: u32, reader: &mut Reader) -> Option<Record<'a>> {
     let pid = Task::read(reader)?.pid;
-    let (start, len, offset) = (reader.u64()?, reader.u64()?, reader.u64()?);
+    let start = reader.u64()?;
+    let len = reader.u64()?;
+    let offset = reader.u64()?;
     let mut file = FileId::Unknown;
     if kind == PERF_RECORD_MMAP2 {
-        let identity = reader.take(24)?;
-        reader.u64()?;
-        // Some kernels leave the build-id flag set for all events once one has asked for it, so the size is checked too.
-        file = if misc & PERF_RECORD_MISC_MMAP_BUILD_ID != 0
-            && identity[1..4] == [0; 3]
-            && (1..=20).contains(&identity[0])
-        {
-            FileId::Build(identity[4..][..identity[0].into()].to_vec())
-        } else {
-            FileId::Inode(inode(&mut Reader(identity))?)
-        };
+        file = file_id(misc, reader)?;
+        let _protection_and_flags = reader.u64()?;
     }
     if misc & PERF_RECORD_MISC_MMAP_DATA != 0 {
         return Some(Record::Other);
@@ -362,11 +394,58 @@ fn mmap<'a>(kind: u32, misc: u32, reader: &mut Reader) -> Option<Record<'a>> {
     })
 }
 
+fn fork_or_exit<'a>(kind: u32, reader: &mut Reader) -> Option<Record<'a>> {
+    let pid = reader.u32()?;
+    let parent_pid = reader.u32()?;
+    let tid = reader.u32()?;
+    let parent_tid = reader.u32()?;
+    let child = Task { pid, tid };
+    if kind == PERF_RECORD_EXIT {
+        return Some(Record::Exit(child));
+    }
+    let parent = Task {
+        pid: parent_pid,
+        tid: parent_tid,
+    };
+    Some(Record::Fork { child, parent })
+}
+
+/// The trailer names the task that wrote the record. The body, if there is one, names the other side of the switch.
+#[inline]
+fn switch<'a>(kind: u32, misc: u32, reader: &mut Reader, trailer: Trailer) -> Option<Record<'a>> {
+    let other = match kind {
+        PERF_RECORD_SWITCH => None,
+        _ => Some(Task::read(reader)?),
+    };
+    let cpu = trailer.cpu;
+    Some(if kind == PERF_RECORD_ITRACE_START {
+        Record::Switch {
+            cpu,
+            before: other,
+            running: other,
+        }
+    } else if misc & PERF_RECORD_MISC_SWITCH_OUT != 0 {
+        Record::Switch {
+            cpu,
+            before: trailer.task,
+            running: other,
+        }
+    } else {
+        Record::Switch {
+            cpu,
+            before: other,
+            running: trailer.task,
+        }
+    })
+}
+
 /// Parses one whole record, written by an event with this attr. `None` if it is too short for its fields.
 #[inline]
 pub fn parse<'a>(attr: &Attr, bytes: &'a [u8]) -> Option<Record<'a>> {
     let reader = &mut Reader(bytes);
-    let (kind, misc, _size) = (reader.u32()?, u32::from(reader.u16()?), reader.u16()?);
+    let kind = reader.u32()?;
+    let misc = u32::from(reader.u16()?);
+    let _size = reader.u16()?;
     Some(match kind {
         PERF_RECORD_SAMPLE => Record::Sample(sample(attr, misc, reader)?),
         PERF_RECORD_MMAP | PERF_RECORD_MMAP2 => mmap(kind, misc, reader)?,
@@ -375,25 +454,11 @@ pub fn parse<'a>(attr: &Attr, bytes: &'a [u8]) -> Option<Record<'a>> {
             name: reader.c_string(),
             exec: misc & PERF_RECORD_MISC_COMM_EXEC != 0,
         },
-        PERF_RECORD_FORK | PERF_RECORD_EXIT => {
-            let (pids, tids) = (Task::read(reader)?, Task::read(reader)?);
-            let (child, parent) = (
-                Task {
-                    pid: pids.pid,
-                    tid: tids.pid,
-                },
-                Task {
-                    pid: pids.tid,
-                    tid: tids.tid,
-                },
-            );
-            if kind == PERF_RECORD_FORK {
-                Record::Fork { child, parent }
-            } else {
-                Record::Exit(child)
-            }
+        PERF_RECORD_FORK | PERF_RECORD_EXIT => fork_or_exit(kind, reader)?,
+        PERF_RECORD_LOST => {
+            let _id = reader.u64()?;
+            Record::Lost(reader.u64()?)
         }
-        PERF_RECORD_LOST => Record::Lost(reader.words(2)?.get(1)?),
         PERF_RECORD_LOST_SAMPLES => Record::LostSamples(reader.u64()?),
         PERF_RECORD_THROTTLE => Record::Throttle,
         PERF_RECORD_AUX => Record::Aux {
@@ -402,22 +467,7 @@ pub fn parse<'a>(attr: &Attr, bytes: &'a [u8]) -> Option<Record<'a>> {
             flags: reader.u64()?,
         },
         PERF_RECORD_SWITCH | PERF_RECORD_SWITCH_CPU_WIDE | PERF_RECORD_ITRACE_START => {
-            let Trailer { task, cpu, .. } = trailer(attr, bytes)?;
-            let other = if kind == PERF_RECORD_SWITCH {
-                None
-            } else {
-                Some(Task::read(reader)?)
-            };
-            let (before, running) = match (kind, misc & PERF_RECORD_MISC_SWITCH_OUT != 0) {
-                (PERF_RECORD_ITRACE_START, _) => (other, other),
-                (_, true) => (task, other),
-                (_, false) => (other, task),
-            };
-            Record::Switch {
-                cpu,
-                running,
-                before,
-            }
+            switch(kind, misc, reader, trailer(attr, bytes)?)?
         }
         PERF_RECORD_CGROUP => Record::Cgroup {
             id: CgroupId(reader.u64()?),
@@ -429,110 +479,4 @@ pub fn parse<'a>(attr: &Attr, bytes: &'a [u8]) -> Option<Record<'a>> {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn record(kind: u32, misc: u32, words: &[u64]) -> Vec<u8> {
-        let header = u64::from(kind) | u64::from(misc) << 32 | (8 + 8 * words.len() as u64) << 48;
-        [header]
-            .iter()
-            .chain(words)
-            .flat_map(|word| word.to_le_bytes())
-            .collect()
-    }
-
-    #[test]
-    fn fields_after_registers_and_stack_copies_are_found() {
-        let fields = PERF_SAMPLE_IP
-            | PERF_SAMPLE_TIME
-            | PERF_SAMPLE_CALLCHAIN
-            | PERF_SAMPLE_REGS_USER
-            | PERF_SAMPLE_STACK_USER;
-        let attr = Attr {
-            regs_user: 0b101,
-            ..Attr::default()
-        }
-        .sampling(fields | PERF_SAMPLE_WEIGHT_STRUCT | PERF_SAMPLE_CGROUP);
-        let bytes = record(
-            PERF_RECORD_SAMPLE,
-            1,
-            &[0x40, 99, 1, 0x41, 2, 7, 7, 8, 7, 8, 5 << 32 | 300, 12],
-        );
-        let Some(Record::Sample(sample)) = parse(&attr, &bytes) else {
-            panic!()
-        };
-        assert_eq!(
-            (sample.ip, sample.weight, sample.cgroup, sample.mode),
-            (0x40, 300, Some(CgroupId(12)), CpuMode::Kernel)
-        );
-        assert_eq!(
-            (time(&attr, &bytes), sample.callchain.get(0)),
-            (Some(99), Some(0x41))
-        );
-        assert!((0..bytes.len()).all(|cut| parse(&attr, &bytes[..cut]).is_none()));
-    }
-
-    #[test]
-    fn a_preempting_switch_out_names_the_incoming_task() {
-        let attr = Attr::default()
-            .with(&[Flag::SampleIdAll])
-            .sampling(PERF_SAMPLE_TID | PERF_SAMPLE_CPU);
-        let misc = PERF_RECORD_MISC_SWITCH_OUT | PERF_RECORD_MISC_SWITCH_OUT_PREEMPT;
-        let bytes = record(
-            PERF_RECORD_SWITCH_CPU_WIDE,
-            misc,
-            &[6 << 32 | 5, 9 << 32 | 9, 3],
-        );
-        assert_eq!(
-            parse(&attr, &bytes),
-            Some(Record::Switch {
-                cpu: Some(CpuId(3)),
-                running: Some(Task { pid: 5, tid: 6 }),
-                before: Some(Task { pid: 9, tid: 9 })
-            })
-        );
-    }
-
-    #[test]
-    fn the_quick_readers_agree_with_the_parser_on_any_bytes() {
-        let mut rng = fastrand::Rng::with_seed(5);
-        for _ in 0..50_000 {
-            let mut attr = Attr {
-                sample_type: rng.u64(..1 << 25),
-                read_format: rng.u64(..32),
-                flags: rng.u64(..),
-                ..Attr::default()
-            };
-            attr.sample_type &= !u64::from(if rng.bool() {
-                PERF_SAMPLE_ID
-            } else {
-                PERF_SAMPLE_IDENTIFIER
-            });
-            let words: Vec<_> = (0..rng.usize(..40))
-                .map(|_| {
-                    if rng.u8(..8) == 0 {
-                        rng.u64(..)
-                    } else {
-                        rng.u64(..3)
-                    }
-                })
-                .collect();
-            let bytes = record(
-                if rng.bool() {
-                    PERF_RECORD_SAMPLE
-                } else {
-                    rng.u32(..22)
-                },
-                rng.u16(..).into(),
-                &words,
-            );
-            let (time, id) = (time(&attr, &bytes), id(&attr, &bytes));
-            if let Some(Record::Sample(sample)) = parse(&attr, &bytes) {
-                assert_eq!(
-                    (time.unwrap_or(0), id.unwrap_or(0)),
-                    (sample.time, sample.id)
-                );
-            }
-        }
-    }
-}
+mod tests;

@@ -22,63 +22,124 @@ pub mod event {
     pub const SNOOPED: u64 = 1 << 23;
 }
 
-/// A data source, its level, and whether the line was contended.
-type Sources = &'static [(u64, Level, bool)];
+/// The events that decide anything in an [`Access`].
+const EVENTS_THAT_MATTER: u32 = 0xF8_07FF;
+/// No chip's table has a data source this high.
+const DATA_SOURCES: usize = 32;
+const DATA_SOURCE_MASK: u64 = 0xFFFF;
+/// The values at which latency counters of 12 and of 16 bits saturate.
+const MAX_12_BITS: u64 = 0xFFF;
+const MAX_16_BITS: u64 = 0xFFFF;
+/// The classes of the operation packet.
+const LOAD_OR_STORE: u8 = 1;
+const BRANCH: u8 = 2;
+/// The bit of a load's or store's payload that tells them apart.
+const STORE: u8 = 1;
+
+/// What a value of the data source packet means.
+#[derive(Clone, Copy, Debug)]
+struct Source {
+    level: Level,
+    contended: bool,
+}
+
+const fn from(level: Level) -> Source {
+    Source {
+        level,
+        contended: false,
+    }
+}
+
+const fn contended(level: Level) -> Source {
+    Source {
+        level,
+        contended: true,
+    }
+}
+
+type Sources = &'static [(usize, Source)];
 
 const COMMON: Sources = &[
-    (0x0, L1, false),
-    (0x8, L2, false),
-    (0x9, Peer, true),
-    (0xA, Peer, true),
-    (0xB, L3, false),
-    (0xC, Peer, true),
-    (0xD, Remote, false),
-    (0xE, Dram, false),
+    (0x0, from(L1)),
+    (0x8, from(L2)),
+    (0x9, contended(Peer)),
+    (0xA, contended(Peer)),
+    (0xB, from(L3)),
+    (0xC, contended(Peer)),
+    (0xD, from(Remote)),
+    (0xE, from(Dram)),
 ];
 const AMPERE_ONE: Sources = &[
-    (0x0, Peer, true),
-    (0x3, L3, false),
-    (0x5, Remote, true),
-    (0x7, Dram, false),
-    (0x8, L1, false),
-    (0x9, L2, false),
+    (0x0, contended(Peer)),
+    (0x3, from(L3)),
+    (0x5, contended(Remote)),
+    (0x7, from(Dram)),
+    (0x8, from(L1)),
+    (0x9, from(L2)),
 ];
 const HISILICON: Sources = &[
-    (0, Peer, true),
-    (1, Peer, true),
-    (2, L3, false),
-    (3, L3, true),
-    (4, Peer, true),
-    (5, Peer, true),
-    (6, Remote, true),
-    (7, Remote, true),
-    (8, Dram, false),
-    (9, Remote, false),
-    (13, Other, false),
-    (16, L2, false),
-    (17, L2, true),
-    (18, L1, false),
+    (0, contended(Peer)),
+    (1, contended(Peer)),
+    (2, from(L3)),
+    (3, contended(L3)),
+    (4, contended(Peer)),
+    (5, contended(Peer)),
+    (6, contended(Remote)),
+    (7, contended(Remote)),
+    (8, from(Dram)),
+    (9, from(Remote)),
+    (13, from(Other)),
+    (16, from(L2)),
+    (17, contended(L2)),
+    (18, from(L1)),
 ];
 
-/// Implementers and parts. Source 0 is L1 on one chip and a peer's cache on another, so a table is never guessed.
-const CHIPS: [(u64, &[u64], Sources); 4] = [
-    (
-        0x41,
-        &[
+struct Chips {
+    implementer: u64,
+    parts: &'static [u64],
+    sources: Sources,
+}
+
+/// Source 0 is L1 on one chip and a peer's cache on another, so a table is never guessed.
+const CHIPS: [Chips; 4] = [
+    Chips {
+        implementer: 0x41, // Arm
+        parts: &[
             0xD0C, 0xD49, 0xD40, 0xD4F, 0xD84, 0xD4D, 0xD81, 0xD89, 0xD87, 0xD4B, 0xD44, 0xD4C,
             0xD4E, 0xD82, 0xD85,
         ],
-        COMMON,
-    ),
-    (0x4E, &[0x010], COMMON),
-    (0xC0, &[0xAC4], AMPERE_ONE),
-    (0x48, &[0xD06], HISILICON),
+        sources: COMMON,
+    },
+    Chips {
+        implementer: 0x4E, // NVIDIA
+        parts: &[0x010],
+        sources: COMMON,
+    },
+    Chips {
+        implementer: 0xC0, // Ampere
+        parts: &[0xAC4],
+        sources: AMPERE_ONE,
+    },
+    Chips {
+        implementer: 0x48, // HiSilicon
+        parts: &[0xD06],
+        sources: HISILICON,
+    },
 ];
+
+fn sources_of(midr: u64) -> Sources {
+    let implementer = midr >> 24 & 0xFF;
+    let part = midr >> 4 & 0xFFF;
+    CHIPS
+        .iter()
+        .find(|chips| chips.implementer == implementer && chips.parts.contains(&part))
+        .map_or(&[], |chips| chips.sources)
+}
 
 /// How one CPU's records are read.
 #[derive(Clone, Copy, Debug)]
 pub struct Dialect {
-    sources: [Option<(Level, bool)>; 32],
+    sources: [Option<Source>; DATA_SOURCES],
     /// The width of the latency counters, if known.
     counter_bits: Option<u64>,
 }
@@ -86,11 +147,9 @@ pub struct Dialect {
 fn level_by_events(op: Op, events: u64) -> Level {
     let has = |bit| events & bit != 0;
     let hit = |access, miss| has(access) && !has(miss);
-    let (l1, l2, l3) = (
-        hit(event::L1D_ACCESS, event::L1D_REFILL),
-        hit(event::L2_ACCESS, event::L2_MISS),
-        hit(event::LLC_ACCESS, event::LLC_MISS),
-    );
+    let l1 = hit(event::L1D_ACCESS, event::L1D_REFILL);
+    let l2 = hit(event::L2_ACCESS, event::L2_MISS);
+    let l3 = hit(event::LLC_ACCESS, event::LLC_MISS);
     // A load is served by the innermost level that hit. A store is judged by the outermost that it touched.
     match op {
         _ if has(event::REMOTE) => Remote,
@@ -107,36 +166,44 @@ fn level_by_events(op: Op, events: u64) -> Level {
 
 impl Dialect {
     pub fn new(midr: Option<u64>, counter_bits: Option<u64>) -> Self {
-        let chip = midr.and_then(|midr| {
-            CHIPS
-                .iter()
-                .find(|chip| chip.0 == midr >> 24 & 0xFF && chip.1.contains(&(midr >> 4 & 0xFFF)))
-        });
-        let mut sources = [None; 32];
-        chip.into_iter()
-            .flat_map(|chip| chip.2)
-            .for_each(|(source, level, contended)| {
-                sources[*source as usize] = Some((*level, *contended))
-            });
+        let mut sources = [None; DATA_SOURCES];
+        for (value, source) in midr.map(sources_of).unwrap_or_default() {
+            sources[*value] = Some(*source);
+        }
         Self {
             sources,
             counter_bits,
         }
     }
 
-    /// Records of one sort give the same [`Access`], but for the latency's value and the addresses.
+    /// A key that is equal only for records that give the same [`Access`], apart from latencies and addresses.
     #[inline]
     pub fn sort(record: &Record) -> u32 {
-        let part = |field| record.get(field).unwrap_or(0) as u32;
-        let (events, operation) = (part(Field::Events), part(Field::Operation));
-        let source = record
-            .get(Field::DataSource)
-            .map_or(32, |source| (source as u32 & 0xFFFF).min(32));
+        /// The class, and the payload's bit for a store.
+        const OPERATION_BITS: u32 = 0x103;
+        const NO_SOURCE: u32 = DATA_SOURCES as u32;
+        let events = record.get(Field::Events).unwrap_or(0) as u32 & EVENTS_THAT_MATTER;
+        let operation = record.get(Field::Operation).unwrap_or(0) as u32 & OPERATION_BITS;
+        let source = match record.get(Field::DataSource) {
+            Some(source) => ((source & DATA_SOURCE_MASK) as u32).min(NO_SOURCE),
+            None => NO_SOURCE,
+        };
+        // 0 without a latency, 2 or 3 for one that may be saturated, and 1 for any other.
         let latency = record.get(Field::Total).map_or(0, |total| {
-            1 + u32::from(total == 0xFFF) + 2 * u32::from(total == 0xFFFF)
+            1 + u32::from(total == MAX_12_BITS) + 2 * u32::from(total == MAX_16_BITS)
         });
-        // The other parts lie in the gaps between the events that matter.
-        events & 0xF8_07FF | (operation & 0x103) << 16 | source << 25 | latency << 11
+        // The other parts are shifted into the gaps between the events.
+        events | latency << 11 | operation << 16 | source << 25
+    }
+
+    /// Only a load's data source means anything.
+    #[inline]
+    fn source(&self, op: Op, record: &Record) -> Option<Source> {
+        if op != Op::Load {
+            return None;
+        }
+        let value = record.get(Field::DataSource)? & DATA_SOURCE_MASK;
+        *self.sources.get(value as usize)?
     }
 
     #[inline]
@@ -144,24 +211,22 @@ impl Dialect {
         let events = record.get(Field::Events).unwrap_or(0);
         let has = |bit| events & bit != 0;
         let op = match record.operation() {
-            Some((1, payload)) if payload & 1 == 0 => Op::Load,
-            Some((1, _)) => Op::Store,
-            Some((2, _)) => Op::Branch,
+            Some((LOAD_OR_STORE, payload)) if payload & STORE == 0 => Op::Load,
+            Some((LOAD_OR_STORE, _)) => Op::Store,
+            Some((BRANCH, _)) => Op::Branch,
             _ => Op::Other,
         };
-        let source = record
-            .get(Field::DataSource)
-            .filter(|_| op == Op::Load)
-            .and_then(|source| *self.sources.get(source as usize & 0xFFFF)?);
-        let (level, contended) =
-            source.unwrap_or_else(|| (level_by_events(op, events), has(event::SNOOPED)));
+        let Source { level, contended } = self.source(op, record).unwrap_or_else(|| Source {
+            level: level_by_events(op, events),
+            contended: has(event::SNOOPED),
+        });
         let latency = record.get(Field::Total);
         Access {
             op,
             level,
             latency: latency.map(|latency| latency as u32),
-            saturated: latency == Some(0xFFFF)
-                || (latency == Some(0xFFF) && self.counter_bits != Some(16)),
+            saturated: latency == Some(MAX_16_BITS)
+                || (latency == Some(MAX_12_BITS) && self.counter_bits != Some(16)),
             tlb_walk: has(event::TLB_WALK),
             llc_miss: has(event::LLC_MISS) || matches!(level, Dram | Remote),
             remote: level == Remote || has(event::REMOTE),
@@ -201,10 +266,8 @@ mod tests {
 
     #[test]
     fn records_of_one_sort_give_one_access() {
-        let (mut rng, dialect) = (
-            fastrand::Rng::with_seed(2),
-            Dialect::new(Some(0x480F_D060), None),
-        );
+        let mut rng = fastrand::Rng::with_seed(2);
+        let dialect = Dialect::new(Some(0x480F_D060), None);
         let mut seen = crate::model::Map::default();
         for _ in 0..50_000 {
             let packets = [

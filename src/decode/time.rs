@@ -1,4 +1,4 @@
-//! Hardware counter ticks to perf's clock.
+//! Converts ticks of the hardware's counter to perf's clock.
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct TimeConversion {
@@ -12,11 +12,12 @@ pub struct TimeConversion {
 impl TimeConversion {
     #[inline]
     pub fn nanoseconds(&self, ticks: u64) -> u64 {
-        let ticks = self.short.map_or(ticks, |(base, mask)| {
-            base.wrapping_add(ticks.wrapping_sub(base) & mask)
-        });
-        self.zero
-            .wrapping_add(((u128::from(ticks) * u128::from(self.mult)) >> (self.shift & 63)) as u64)
+        let ticks = match self.short {
+            Some((reference, mask)) => reference.wrapping_add(ticks.wrapping_sub(reference) & mask),
+            None => ticks,
+        };
+        let scaled = (u128::from(ticks) * u128::from(self.mult)) >> (self.shift % u64::BITS);
+        self.zero.wrapping_add(scaled as u64)
     }
 }
 

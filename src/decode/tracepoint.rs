@@ -61,17 +61,17 @@ impl Format {
     }
 
     pub fn field(&self, name: &str) -> Option<Field> {
-        self.fields
-            .iter()
-            .find(|field| field.0 == name)
-            .map(|field| field.1)
+        let (_, field) = self.fields.iter().find(|(own, _)| own == name)?;
+        Some(*field)
     }
 }
 
 fn skip_string(reader: &mut Reader) -> Option<()> {
-    reader.take(reader.c_string().len() + 1).map(drop)
+    reader.take(reader.c_string().len() + 1)?;
+    Some(())
 }
 
+/// The content of one file of tracefs, which follows its length.
 fn file<'a>(reader: &mut Reader<'a>) -> Option<&'a [u8]> {
     let len = reader.u64()?;
     reader.take(usize::try_from(len).ok()?)
@@ -80,9 +80,9 @@ fn file<'a>(reader: &mut Reader<'a>) -> Option<&'a [u8]> {
 /// The formats in the tracing data of a perf.data file.
 pub fn recorded(bytes: &[u8]) -> Option<Vec<Format>> {
     let reader = &mut Reader(bytes.strip_prefix(b"\x17\x08\x44tracing")?);
-    // The version, then the byte order, the size of a long and that of a page.
-    skip_string(reader)?;
-    reader.take(6)?;
+    skip_string(reader)?; // the version
+    let _byte_order_and_size_of_long = reader.u16()?;
+    let _page_size = reader.u32()?;
     for _header_page_and_event in 0..2 {
         skip_string(reader)?;
         file(reader)?;

@@ -1,16 +1,24 @@
 //! The records of an Ascend NPU's task-scheduler CPU. A stream may start, end and be cut anywhere.
 
+mod names;
+
+pub use names::event_name;
+
 use super::Reader;
+use super::bytes::little_endian;
 
 const MAGIC: [u8; 4] = [0xAB; 4];
 const LAST_EVENT: u64 = 0xEC;
 pub const CYCLES: u8 = 0x11;
+const BACKTRACE_OFFSET: usize = 8;
+const BACKTRACE_WORDS: usize = 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Layout {
     len: usize,
     /// The width of an address.
     word: usize,
+    /// The offsets of the PC, and of the event codes with their counts.
     pc: usize,
     events: usize,
 }
@@ -28,6 +36,23 @@ const MDC: Layout = Layout {
     events: 104,
 };
 
+impl Layout {
+    /// The record at the start of the bytes, if it is all there and its event codes exist.
+    fn valid_record(self, bytes: &[u8]) -> Option<Record<'_>> {
+        let record = Record {
+            layout: self,
+            bytes: bytes.get(..self.len)?,
+        };
+        let is_valid = record.counters().all(|(code, _)| code <= LAST_EVENT);
+        is_valid.then_some(record)
+    }
+
+    fn is_followed_by_magic(self, bytes: &[u8]) -> bool {
+        let after = bytes.get(self.len..);
+        after.is_some_and(|after| after.starts_with(&MAGIC))
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Record<'a> {
     layout: Layout,
@@ -36,45 +61,46 @@ pub struct Record<'a> {
 
 impl Record<'_> {
     fn address(&self, at: usize) -> u64 {
-        self.bytes[at..at + self.layout.word]
-            .iter()
-            .rev()
-            .fold(0, |value, byte| value << 8 | u64::from(*byte))
+        little_endian(&self.bytes[at..at + self.layout.word])
     }
 
     pub fn pc(&self) -> u64 {
         self.address(self.layout.pc)
     }
 
-    /// Return addresses, the innermost first. Without its zeros, the backtrace is pairs of a frame pointer and one.
+    /// Return addresses, the innermost first. Without its zeros, the backtrace is pairs of a frame pointer and a return address.
     pub fn callers(&self) -> impl Iterator<Item = u64> {
-        (0..20)
-            .map(|index| self.address(8 + index * self.layout.word))
+        (0..BACKTRACE_WORDS)
+            .map(|index| self.address(BACKTRACE_OFFSET + index * self.layout.word))
             .filter(|word| *word != 0)
             .skip(1)
             .step_by(2)
     }
 
-    fn pairs(&self) -> impl Iterator<Item = (u64, u64)> {
+    /// The code and the count of every counter, used or not.
+    fn counters(&self) -> impl Iterator<Item = (u64, u64)> {
         let mut reader = Reader::at(self.bytes, self.layout.events);
         std::iter::from_fn(move || reader.u64().zip(reader.u64()))
     }
 
     /// Event codes and their counts since the record before.
     pub fn events(&self) -> impl Iterator<Item = (u8, u64)> {
-        self.pairs()
+        self.counters()
             .filter(|pair| *pair != (0, 0))
             .map(|(code, count)| (code as u8, count))
     }
 
-    fn is_sound(&self) -> bool {
-        self.pairs().all(|(code, _)| code <= LAST_EVENT)
+    /// Whether another record starts inside it, which means that this one was cut.
+    fn holds_magic(&self) -> bool {
+        let mut windows = self.bytes[MAGIC.len()..].windows(MAGIC.len());
+        windows.any(|window| window == MAGIC)
     }
 }
 
 #[derive(Debug, Default)]
 pub struct Decoder {
     pending: Vec<u8>,
+    /// That of the last valid record.
     layout: Option<Layout>,
     /// Whole records with an event code that does not exist.
     pub bad_records: u64,
@@ -82,65 +108,58 @@ pub struct Decoder {
     pub skipped: u64,
 }
 
+/// What to do with the front of the stream.
 enum Step {
-    Take(Layout),
-    Skip,
-    Wait,
+    TakeRecord(Layout),
+    SkipByte,
+    WaitForMore,
 }
 
 impl Decoder {
-    /// Judges bytes that start with the magic word. `idle` means that no more are expected for now.
-    fn judge(&self, bytes: &[u8], idle: bool) -> Step {
-        let followed = |layout: &Layout| {
-            bytes
-                .get(layout.len..)
-                .is_some_and(|rest| rest.starts_with(&MAGIC))
-        };
-        let sound = |layout: &Layout| {
-            bytes.get(..layout.len).is_some_and(|bytes| {
-                Record {
-                    layout: *layout,
-                    bytes,
-                }
-                .is_sound()
-            })
-        };
-        // The next record's magic word gives the length. A standard record has its timestamp where an MDC record ends.
-        if let Some(layout) = [MDC, STANDARD].into_iter().find(followed) {
-            return if layout == STANDARD
-                && self.layout == Some(MDC)
-                && !sound(&STANDARD)
-                && sound(&MDC)
-            {
-                Step::Take(MDC)
-            } else {
-                Step::Take(layout)
-            };
+    /// The layout by which the next record's magic word follows.
+    fn layout_by_next_record(&self, bytes: &[u8]) -> Option<Layout> {
+        // A standard record has its timestamp where an MDC record ends, so that is no magic word by chance.
+        if MDC.is_followed_by_magic(bytes) {
+            return Some(MDC);
         }
-        let undecided = bytes.len() < STANDARD.len + MAGIC.len();
-        let alone = match self.layout {
-            Some(layout) => Some(layout).filter(sound),
-            // Where an MDC record has its first event, the start of a standard one has zeros or addresses.
-            None => [STANDARD, MDC].into_iter().filter(sound).find(|layout| {
-                Record {
-                    layout: *layout,
-                    bytes: &bytes[..layout.len],
-                }
-                .events()
-                .any(|(code, _)| code != 0)
-            }),
-        };
-        match alone {
-            _ if undecided && !idle => Step::Wait,
-            Some(layout)
-                if !bytes[MAGIC.len()..layout.len]
-                    .windows(MAGIC.len())
-                    .any(|window| window == MAGIC) =>
-            {
-                Step::Take(layout)
-            }
-            _ if undecided => Step::Wait,
-            _ => Step::Skip,
+        if !STANDARD.is_followed_by_magic(bytes) {
+            return None;
+        }
+        // An MDC record and a cut one can together be as long as a standard one.
+        let is_mdc = self.layout == Some(MDC)
+            && STANDARD.valid_record(bytes).is_none()
+            && MDC.valid_record(bytes).is_some();
+        Some(if is_mdc { MDC } else { STANDARD })
+    }
+
+    /// The record at the front, judged by its content alone.
+    fn lone_record<'a>(&self, bytes: &'a [u8]) -> Option<Record<'a>> {
+        if let Some(layout) = self.layout {
+            return layout.valid_record(bytes);
+        }
+        // Where an MDC record has its first event, the start of a standard one has zeros or addresses.
+        [STANDARD, MDC]
+            .into_iter()
+            .filter_map(|layout| layout.valid_record(bytes))
+            .find(|record| record.events().any(|(code, _)| code != 0))
+    }
+
+    /// `idle` means that no more bytes are expected for now.
+    fn next_step(&self, bytes: &[u8], idle: bool) -> Step {
+        if !bytes.starts_with(&MAGIC) {
+            return Step::SkipByte;
+        }
+        if let Some(layout) = self.layout_by_next_record(bytes) {
+            return Step::TakeRecord(layout);
+        }
+        let next_magic_may_come = bytes.len() < STANDARD.len + MAGIC.len();
+        if next_magic_may_come && !idle {
+            return Step::WaitForMore;
+        }
+        match self.lone_record(bytes) {
+            Some(record) if !record.holds_magic() => Step::TakeRecord(record.layout),
+            _ if next_magic_may_come => Step::WaitForMore,
+            _ => Step::SkipByte,
         }
     }
 
@@ -150,19 +169,14 @@ impl Decoder {
         pending.extend_from_slice(more);
         let mut rest = &pending[..];
         while rest.len() >= MAGIC.len() {
-            match if rest.starts_with(&MAGIC) {
-                self.judge(rest, idle)
-            } else {
-                Step::Skip
-            } {
-                Step::Wait => break,
-                Step::Skip => (rest, self.skipped) = (&rest[1..], self.skipped + 1),
-                Step::Take(layout) => {
-                    let record = Record {
-                        layout,
-                        bytes: &rest[..layout.len],
-                    };
-                    if record.is_sound() {
+            match self.next_step(rest, idle) {
+                Step::WaitForMore => break,
+                Step::SkipByte => {
+                    self.skipped += 1;
+                    rest = &rest[1..];
+                }
+                Step::TakeRecord(layout) => {
+                    if let Some(record) = layout.valid_record(rest) {
                         self.layout = Some(layout);
                         each(record);
                     } else {
@@ -179,81 +193,16 @@ impl Decoder {
     pub fn end(&mut self, each: impl FnMut(Record)) {
         self.push(&[], true, each);
         let rest = std::mem::take(&mut self.pending);
-        let whole = rest.starts_with(&MAGIC)
-            && self
-                .layout
-                .map_or([MDC.len, STANDARD.len].contains(&rest.len()), |layout| {
-                    layout.len == rest.len()
-                });
-        if whole {
-            self.bad_records += 1
+        let has_record_length = match self.layout {
+            Some(layout) => rest.len() == layout.len,
+            None => rest.len() == MDC.len || rest.len() == STANDARD.len,
+        };
+        if rest.starts_with(&MAGIC) && has_record_length {
+            self.bad_records += 1;
         } else {
-            self.skipped += rest.len() as u64
+            self.skipped += rest.len() as u64;
         }
     }
-}
-
-/// Runs of event names, by the code of the first.
-const NAMES: [(u8, &str); 14] = [
-    (
-        0x00,
-        "SW_INCR L1I_CACHE_REFILL L1I_TLB_REFILL L1D_CACHE_REFILL L1D_CACHE L1D_TLB_REFILL LD_RETIRED ST_RETIRED INST_RETIRED",
-    ),
-    (
-        0x09,
-        "EXC_TAKEN EXC_RETURN CID_WRITE_RETIRED PC_WRITE_RETIRED BR_IMMED_RETIRED BR_RETURN_RETIRED UNALIGNED_LDST_RETIRED",
-    ),
-    (
-        0x10,
-        "BR_MIS_PRED CPU_CYCLES BR_PRED MEM_ACCESS L1I_CACHE L1D_CACHE_WB - - - BUS_ACCESS MEMORY_ERROR INST_SPEC",
-    ),
-    (
-        0x1C,
-        "TTBR_WRITE_RETIRED BUS_CYCLES CHAIN - - BR_RETIRED BR__MIS_PRED_RETIRED STALL_FRONTEND STALL_BACKEND L1D_TLB L1I_TLB",
-    ),
-    (
-        0x34,
-        "DTLB_WALK ITLB_WALK LL_CACHE_RD LL_CACHE_MISS_RD REMOTE_ACCESS_RD",
-    ),
-    (
-        0x40,
-        "L1D_CACHE_LD L1D_CACHE_ST L1D_CACHE_REFILL_LD L1D_CACHE_REFILL_ST L1D_CACHE_REFILL_INNER L1D_CACHE_REFILL_OUTER",
-    ),
-    (
-        0x60,
-        "BUS_ACCESS_LD BUS_ACCESS_ST - - - - MEM_ACCESS_LD MEM_ACCESS_ST",
-    ),
-    (
-        0x70,
-        "LD_SPEC ST_SPEC LDST_SPEC DP_SPEC ASE_SPEC VFP_SPEC PC_WRITE_SPEC CRYPTO_SPEC BR_IMMED_SPEC BR_RETURN_SPEC",
-    ),
-    (0x7A, "BR_INDIRECT_SPEC"),
-    (0x86, "EXC_IRQ EXC_FIQ"),
-    (
-        0xC2,
-        "L1D_CACHE_REFILL_PREFETCH - L1D_WS_MODE_ENTRY L1D_WS_MODE PREDECODE_ERROR - - BR_COND_PRED BR_INDIRECT_MIS_PRED",
-    ),
-    (
-        0xCB,
-        "BR_INDIRECT_ADDR_MIS_PRED BR_COND_MIS_PRED BR_INDIRECT_ADDR_PRED BR_RETURN_ADDR_PRED BR_RETURN_ADDR_MIS_PRED",
-    ),
-    (
-        0xE1,
-        "STALL_FRONTEND_CACHE STALL_FRONTEND_TLB STALL_FRONTEND_PDERR STALL_BACKEND_ILOCK STALL_BACKEND_ILOCK_AGU STALL_BACKEND_ILOCK_FPU",
-    ),
-    (
-        0xE7,
-        "STALL_BACKEND_LD STALL_BACKEND_ST STALL_BACKEND_LD_CACHE STALL_BACKEND_LD_TLB STALL_BACKEND_ST_STB STALL_BACKEND_ST_TLB",
-    ),
-];
-
-/// The vendor's name, else the code in hex.
-pub fn event_name(code: u8) -> String {
-    let name = NAMES
-        .iter()
-        .find_map(|(first, names)| names.split(' ').nth(code.checked_sub(*first)?.into()));
-    name.filter(|name| *name != "-")
-        .map_or_else(|| format!("{code:#x}"), str::to_owned)
 }
 
 #[cfg(test)]
@@ -263,7 +212,8 @@ mod tests {
     fn record(layout: Layout, pc: u32, code: u64, count: u64) -> Vec<u8> {
         let mut bytes = vec![0; layout.len];
         bytes[..4].copy_from_slice(&MAGIC);
-        (bytes[8], bytes[8 + 2 * layout.word]) = (0xF0, 0x44);
+        bytes[BACKTRACE_OFFSET] = 0xF0;
+        bytes[BACKTRACE_OFFSET + 2 * layout.word] = 0x44;
         bytes[layout.pc..][..4].copy_from_slice(&pc.to_le_bytes());
         bytes[layout.events..][..16]
             .copy_from_slice(&[code.to_le_bytes(), count.to_le_bytes()].concat());
@@ -272,13 +222,14 @@ mod tests {
 
     /// The sum of the counts, the bad records and the skipped bytes.
     fn totals(mut stream: &[u8], mut len: impl FnMut() -> usize) -> (u64, u64, u64) {
-        let (mut decoder, mut sum) = (Decoder::default(), 0);
+        let mut decoder = Decoder::default();
+        let mut sum = 0;
         let mut add = |record: Record| {
             assert_eq!(
                 (record.pc(), record.callers().collect::<Vec<_>>()),
                 (0x1234, vec![0x44])
             );
-            sum += record.events().map(|event| event.1).sum::<u64>();
+            sum += record.events().map(|(_, count)| count).sum::<u64>();
         };
         while !stream.is_empty() {
             let slice = stream.split_off(..len().min(stream.len())).unwrap();
@@ -292,24 +243,27 @@ mod tests {
     fn any_slicing_of_a_stream_gives_the_same_totals() {
         let mut rng = fastrand::Rng::with_seed(11);
         for layout in [STANDARD, MDC].repeat(100) {
-            let (start, end) = (rng.usize(1..layout.len), rng.usize(1..layout.len));
-            let (mut stream, mut expected) = (
-                record(layout, 1, 0x11, 9)[start..].to_vec(),
-                (0, 0, (layout.len - start + end) as u64),
-            );
+            let start = rng.usize(1..layout.len);
+            let end = rng.usize(1..layout.len);
+            let mut stream = record(layout, 1, 0x11, 9)[start..].to_vec();
+            let mut sum = 0;
+            let mut bad_records = 0;
+            let mut skipped = (layout.len - start + end) as u64;
             for index in 0..20 {
-                let (count, bad) = (rng.u64(1..1 << 30), index % 7 == 3);
-                stream.extend(record(layout, 0x1234, if bad { 0xED } else { 0x11 }, count));
-                if bad {
-                    expected.1 += 1
+                let count = rng.u64(1..1 << 30);
+                if index % 7 == 3 {
+                    stream.extend(record(layout, 0x1234, LAST_EVENT + 1, count));
+                    bad_records += 1;
                 } else {
-                    expected.0 += count
+                    stream.extend(record(layout, 0x1234, 0x11, count));
+                    sum += count;
                 }
                 if index == 12 {
                     stream.extend([7; 33]);
-                    expected.2 += 33;
+                    skipped += 33;
                 }
             }
+            let expected = (sum, bad_records, skipped);
             stream.extend(&record(layout, 1, 0x11, 9)[..end]);
             assert_eq!(totals(&stream, || usize::MAX), expected);
             assert_eq!(totals(&stream, || rng.usize(1..700)), expected);
