@@ -4,13 +4,12 @@
 use pmuscope::syntax::{CpuList, EventSpec, PathGlob};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
-    assert!(
-        text.parse::<EventSpec>()
-            .ok()
-            .is_none_or(|event| !event.label.is_empty())
-    );
-    let _ = (
-        text.parse::<CpuList>(),
-        text.parse::<PathGlob>().map(|glob| glob.matches(text)),
-    );
+    if let Ok(event) = text.parse::<EventSpec>() {
+        assert!(!event.label.is_empty());
+    }
+    let _ = text.parse::<CpuList>();
+    if let Ok(glob) = text.parse::<PathGlob>() {
+        glob.matches(text);
+        glob.descendants();
+    }
 });

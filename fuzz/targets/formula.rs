@@ -3,10 +3,7 @@
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     if let Ok(formula) = text.parse::<pmuscope::syntax::Formula>() {
-        assert!(
-            formula
-                .evaluate(|name| Some(name.len() as f64 - 1.0))
-                .is_none_or(f64::is_finite)
-        );
+        let value = formula.evaluate(|name| Some(name.len() as f64 - 1.0));
+        assert!(value.is_none_or(f64::is_finite));
     }
 });

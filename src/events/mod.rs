@@ -5,4 +5,4 @@ mod resolve;
 mod vendor;
 
 pub use presets::{Recipe, recipe};
-pub use resolve::{Entry, Home, Resolved, Resolver};
+pub use resolve::{Entry, Home, Origin, Resolved, Resolver};

@@ -19,15 +19,28 @@ struct Table {
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct ChipRow {
-    /// Implementers and parts.
-    arm: Vec<(u8, u16)>,
+    arm: Vec<ArmPart>,
     max_revision: Option<u8>,
     /// Models of family 6.
     intel: Vec<u32>,
-    /// Families, with their first and last models.
-    amd: Vec<(u32, u32, u32)>,
+    amd: Vec<AmdModels>,
     /// The one core type that has the events.
     pmu: Option<String>,
+}
+
+#[derive(Deserialize, PartialEq)]
+#[serde(deny_unknown_fields)]
+struct ArmPart {
+    implementer: u8,
+    part: u16,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct AmdModels {
+    family: u32,
+    first: u32,
+    last: u32,
 }
 
 impl ChipRow {
@@ -38,14 +51,13 @@ impl ChipRow {
                 part,
                 revision,
             } => {
-                self.arm.contains(&(implementer, part))
+                self.arm.contains(&ArmPart { implementer, part })
                     && self.max_revision.is_none_or(|max| revision <= max)
             }
             Chip::Intel { family, model } => family == 6 && self.intel.contains(&model),
-            Chip::Amd { family, model } => self
-                .amd
-                .iter()
-                .any(|row| row.0 == family && (row.1..=row.2).contains(&model)),
+            Chip::Amd { family, model } => self.amd.iter().any(|models| {
+                models.family == family && (models.first..=models.last).contains(&model)
+            }),
             Chip::Unknown => false,
         }
     }
@@ -55,7 +67,7 @@ impl ChipRow {
 #[serde(deny_unknown_fields)]
 struct Row {
     preset: Preset,
-    /// None is every chip.
+    /// Without it, the row fits every chip.
     chips: Option<Vec<String>>,
     events: Vec<EventSpec>,
     derived: BTreeMap<String, Formula>,
@@ -74,52 +86,43 @@ impl Preset {
     pub fn recipe(self, chip: Chip) -> Result<Recipe, Problem> {
         let table: Table = parse_yaml(include_str!("presets.yaml"))
             .map_err(|error| Problem::new(State::Failed, error, "report this bug"))?;
-        let fitting = table
-            .presets
-            .into_iter()
-            .filter(|row| row.preset == self)
-            .find_map(|row| {
-                let only_pmu = match &row.chips {
-                    Some(names) => names
-                        .iter()
-                        .filter_map(|name| table.chips.get(name))
-                        .find(|row| row.matches(chip))?
-                        .pmu
-                        .clone(),
-                    None => None,
+        for row in table.presets.into_iter().filter(|row| row.preset == self) {
+            let mut only_pmu = None;
+            if let Some(names) = &row.chips {
+                let mut chips = names.iter().filter_map(|name| table.chips.get(name));
+                let Some(matching) = chips.find(|row| row.matches(chip)) else {
+                    continue;
                 };
-                Some(Recipe {
-                    events: row.events,
-                    derived: row.derived,
-                    only_pmu,
-                })
+                only_pmu = matching.pmu.clone();
+            }
+            return Ok(Recipe {
+                events: row.events,
+                derived: row.derived,
+                only_pmu,
             });
-        let remedy = "give this chip's events and formulas in a group of your own";
-        fitting.ok_or_else(|| {
-            Problem::unsupported(
-                format!(
-                    "the preset {} has no events for this CPU model",
-                    self.word()
-                ),
-                remedy,
-            )
-        })
+        }
+        Err(Problem::unsupported(
+            format!(
+                "the preset {} has no events for this CPU model",
+                self.word()
+            ),
+            "give this chip's events and formulas in a group of your own",
+        ))
     }
 }
 
+/// A group's own events and formulas, after those of its preset.
 pub fn recipe(group: &Group, chip: Chip) -> Result<Recipe, Problem> {
-    let mut recipe = group
-        .preset
-        .map_or(Ok(Recipe::default()), |preset| preset.recipe(chip))?;
-    recipe
-        .events
-        .extend(group.events.iter().map(|event| event.value.clone()));
-    recipe.derived.extend(
-        group
-            .derived
-            .iter()
-            .map(|(name, formula)| (name.0.clone(), formula.value.clone())),
-    );
+    let mut recipe = match group.preset {
+        Some(preset) => preset.recipe(chip)?,
+        None => Recipe::default(),
+    };
+    for event in group.events.iter() {
+        recipe.events.push(event.value.clone());
+    }
+    for (name, formula) in &group.derived {
+        recipe.derived.insert(name.0.clone(), formula.value.clone());
+    }
     Ok(recipe)
 }
 
@@ -131,31 +134,18 @@ mod tests {
     fn every_row_names_known_chips_and_uses_only_its_own_events() {
         let table: Table = parse_yaml(include_str!("presets.yaml")).unwrap();
         for row in &table.presets {
-            assert!(
-                row.chips
-                    .iter()
-                    .flatten()
-                    .all(|chip| table.chips.contains_key(chip)),
-                "{:?}",
-                row.chips
-            );
-            for input in row
-                .derived
-                .values()
-                .flat_map(Formula::inputs)
-                .filter(|input| *input != Formula::DURATION)
-            {
-                assert!(
-                    row.events.iter().any(|event| event.label == input),
-                    "{input} in {:?}",
-                    row.chips
-                );
+            for chip in row.chips.iter().flatten() {
+                assert!(table.chips.contains_key(chip), "{chip}");
+            }
+            for input in row.derived.values().flat_map(Formula::inputs) {
+                let is_event = row.events.iter().any(|event| event.label == input);
+                let is_known = is_event || input == Formula::DURATION;
+                assert!(is_known, "{input} in {:?}", row.chips);
             }
         }
-        assert!(
-            Preset::ALL
-                .iter()
-                .all(|preset| table.presets.iter().any(|row| row.preset == *preset))
-        );
+        for preset in Preset::ALL {
+            let has_row = table.presets.iter().any(|row| row.preset == *preset);
+            assert!(has_row, "{preset:?}");
+        }
     }
 }

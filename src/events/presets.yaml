@@ -1,18 +1,18 @@
 # For each preset, the first row that fits the chip is used. Formulas give fractions, not percentages.
 # The codes and formulas are the vendors': Arm's telemetry solution, Intel's perfmon, Linux's pmu-events, libkperf.
 chips:
-  n1: {arm: [[0x41, 0xd0c]]}
-  n2-before-r0p3: {arm: [[0x41, 0xd49], [0x6d, 0xd49]], max_revision: 2}
-  n2: {arm: [[0x41, 0xd49], [0x6d, 0xd49]]}
-  n3: {arm: [[0x41, 0xd8e]]}
-  v1: {arm: [[0x41, 0xd40]]}
-  v2: {arm: [[0x41, 0xd4f]]}
-  v3: {arm: [[0x41, 0xd84]]}
-  kunpeng-920: {arm: [[0x48, 0xd01]]}
-  kunpeng-d02: {arm: [[0x48, 0xd02]]}
-  kunpeng-d06: {arm: [[0x48, 0xd06]]}
-  zen4: {amd: [[25, 0x10, 0x1f], [25, 0x60, 0xff]]}
-  zen5: {amd: [[26, 0x00, 0x4f], [26, 0x60, 0x7f]]}
+  n1: {arm: [{implementer: 0x41, part: 0xd0c}]}
+  n2-before-r0p3: {arm: [{implementer: 0x41, part: 0xd49}, {implementer: 0x6d, part: 0xd49}], max_revision: 2}
+  n2: {arm: [{implementer: 0x41, part: 0xd49}, {implementer: 0x6d, part: 0xd49}]}
+  n3: {arm: [{implementer: 0x41, part: 0xd8e}]}
+  v1: {arm: [{implementer: 0x41, part: 0xd40}]}
+  v2: {arm: [{implementer: 0x41, part: 0xd4f}]}
+  v3: {arm: [{implementer: 0x41, part: 0xd84}]}
+  kunpeng-920: {arm: [{implementer: 0x48, part: 0xd01}]}
+  kunpeng-d02: {arm: [{implementer: 0x48, part: 0xd02}]}
+  kunpeng-d06: {arm: [{implementer: 0x48, part: 0xd06}]}
+  zen4: {amd: [{family: 25, first: 0x10, last: 0x1f}, {family: 25, first: 0x60, last: 0xff}]}
+  zen5: {amd: [{family: 26, first: 0x00, last: 0x4f}, {family: 26, first: 0x60, last: 0x7f}]}
   ice-lake: {intel: [0x6a, 0x6c, 0x7d, 0x7e, 0x8c, 0x8d, 0xa7]}
   sapphire-rapids: {intel: [0x8f, 0xcf]}
   granite-rapids: {intel: [0xad, 0xae]}

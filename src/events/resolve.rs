@@ -1,6 +1,7 @@
-//! An event as it is spelt, to the attrs that count it on this host.
+//! Finds the attrs that count an event on this host.
 
 use std::cell::OnceCell;
+use std::ops::Range;
 use std::path::PathBuf;
 
 use perf_event_open_sys::bindings::{PERF_TYPE_RAW, PERF_TYPE_SOFTWARE, PERF_TYPE_TRACEPOINT};
@@ -8,9 +9,14 @@ use perf_event_open_sys::bindings::{PERF_TYPE_RAW, PERF_TYPE_SOFTWARE, PERF_TYPE
 use super::vendor::Vendor;
 use crate::host::{Chip, Host, Pmu};
 use crate::model::{Attr, Problem};
-use crate::syntax::{Body, CpuList, EventSpec, NameGlob, Term, generic_events, nearest};
+use crate::syntax::{Body, CpuList, EventSpec, GenericEvent, NameGlob, Term, nearest};
 
 const SEE_LIST: &str = "`pmuscope list` shows the events of this host";
+
+/// The codes of Arm's common events. A core lists in sysfs those of them that it has.
+const ARM_COMMON_EVENTS: Range<u64> = 1..0x40;
+/// On a hybrid CPU, the upper half of a generic event's `config` names the PMU.
+const PMU_TYPE_SHIFT: u32 = 32;
 
 /// Where an event can be counted.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -44,12 +50,48 @@ pub struct Resolved {
     pub home: Home,
 }
 
+impl Resolved {
+    fn anywhere(attr: Attr) -> Self {
+        Self {
+            attr,
+            scale: 1.0,
+            home: Home::Anywhere,
+        }
+    }
+}
+
+/// What defines an event's name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
+pub enum Origin {
+    Hardware,
+    Software,
+    Pmu,
+    Vendor,
+    Tracepoint,
+}
+
 /// A name that [`Resolver::resolve`] may know.
 #[derive(Clone, Debug)]
 pub struct Entry {
     pub name: String,
-    pub origin: &'static str,
+    pub origin: Origin,
     pub unit: Option<String>,
+}
+
+impl Entry {
+    fn new(name: String, origin: Origin) -> Self {
+        Self {
+            name,
+            origin,
+            unit: None,
+        }
+    }
+
+    /// The name without its PMU: `cas` for `uncore_imc_0/cas/`.
+    fn bare_name(&self) -> &str {
+        self.name.split('/').nth(1).unwrap_or(&self.name)
+    }
 }
 
 pub struct Resolver<'a> {
@@ -60,25 +102,41 @@ pub struct Resolver<'a> {
 }
 
 fn hint<S: AsRef<str>>(word: &str, candidates: impl IntoIterator<Item = S>) -> String {
-    nearest(word, candidates).map_or(SEE_LIST.into(), |name| {
-        format!("did you mean {}?", name.as_ref())
-    })
+    match nearest(word, candidates) {
+        Some(name) => format!("did you mean {}?", name.as_ref()),
+        None => SEE_LIST.into(),
+    }
 }
 
-/// As in perf, `imc` also finds `uncore_imc_0`. Free-running PMUs count the same traffic again, so they need naming.
+/// As in perf, `imc` also finds `uncore_imc_0`.
 fn pmu_matches(pattern: &str, name: &str) -> bool {
-    let numbered = name
+    // Free-running PMUs count the same traffic again, so they must be asked for.
+    if name.contains("free_running") && !pattern.contains("free") {
+        return false;
+    }
+    let without_number = name
         .trim_end_matches(|c: char| c.is_ascii_digit())
         .trim_end_matches('_');
     let glob = NameGlob::new(pattern);
-    let matches = |name: &str| {
-        glob.matches(name)
-            || name
-                .strip_prefix("uncore_")
-                .is_some_and(|name| glob.matches(name))
-    };
-    (matches(name) || matches(numbered))
-        && (!name.contains("free_running") || pattern.contains("free"))
+    [name, without_number].into_iter().any(|name| {
+        let without_prefix = name.strip_prefix("uncore_").unwrap_or(name);
+        glob.matches(name) || glob.matches(without_prefix)
+    })
+}
+
+/// Sets the field of the attr that a term names.
+fn set_field(pmu: &Pmu, attr: &mut Attr, term: &Term) -> Result<(), Problem> {
+    // An alias may suggest a sampling period, which is no part of the event.
+    if term.key == "period" {
+        return Ok(());
+    }
+    let value = term.value.unwrap_or(1);
+    pmu.set(&mut attr.config, &term.key, value)
+        .map_err(|cause| {
+            let known = pmu.fields().into_iter().chain(pmu.aliases());
+            let others = known.filter(|name| *name != term.key);
+            Problem::unsupported(cause, hint(&term.key, others))
+        })
 }
 
 impl<'a> Resolver<'a> {
@@ -100,13 +158,13 @@ impl<'a> Resolver<'a> {
         self.pmus.iter().filter(|pmu| pmu.is_core())
     }
 
-    fn hybrid(&self) -> bool {
+    fn is_hybrid(&self) -> bool {
         self.cores().count() > 1
     }
 
-    fn on(&self, pmu: &Pmu, attr: Attr) -> Resolved {
+    fn on_pmu(&self, pmu: &Pmu, attr: Attr) -> Resolved {
         let home = match (&pmu.cpus, &pmu.cpumask) {
-            (Some(cpus), _) if self.hybrid() => Home::Cores {
+            (Some(cpus), _) if self.is_hybrid() => Home::Cores {
                 pmu: pmu.name.clone(),
                 cpus: cpus.clone(),
             },
@@ -125,157 +183,126 @@ impl<'a> Resolver<'a> {
 
     /// One attr for each PMU that counts the event.
     pub fn resolve(&self, spec: &EventSpec) -> Result<Vec<Resolved>, Problem> {
-        let anywhere = |attr| {
-            vec![Resolved {
-                attr,
-                scale: 1.0,
-                home: Home::Anywhere,
-            }]
-        };
         let mut found = match &spec.body {
-            Body::Generic { pmu, config } if *pmu != PERF_TYPE_SOFTWARE && self.hybrid() => self
-                .cores()
-                .map(|core| self.on(core, Attr::new(*pmu, config | u64::from(core.kind) << 32)))
-                .collect(),
-            Body::Generic { pmu, config } => anywhere(Attr::new(*pmu, *config)),
-            Body::Raw(config) if self.cores().count() == 0 => {
-                anywhere(Attr::new(PERF_TYPE_RAW, *config))
+            Body::Generic { pmu, config } => self.generic(*pmu, *config),
+            Body::Raw(config) => self.raw(*config)?,
+            Body::Tracepoint { system, name } => {
+                vec![Resolved::anywhere(self.tracepoint(system, name)?)]
             }
-            Body::Raw(config) => self.on_each(
-                self.cores(),
-                &[Term {
-                    key: "config".into(),
-                    value: Some(*config),
-                }],
-            )?,
-            Body::Tracepoint { system, name } => anywhere(self.tracepoint(system, name)?),
-            Body::Pmu { pmu, terms } => self.on_matching(pmu, terms)?,
+            Body::Pmu { pmu, terms } => self.encode_on_matching(pmu, terms)?,
             Body::Named(name) => self.named(name)?,
         };
-        found
-            .iter_mut()
-            .for_each(|resolved| resolved.attr = spec.modifiers.apply(resolved.attr));
+        for resolved in &mut found {
+            resolved.attr = spec.modifiers.apply(resolved.attr);
+        }
         Ok(found)
     }
 
-    pub fn tracepoint(&self, system: &str, name: &str) -> Result<Attr, Problem> {
-        let remedy = "mount it with `mount -t tracefs tracefs /sys/kernel/tracing`, and in a container mount that folder too";
-        let events = self.host.tracepoints().ok_or_else(|| {
-            Problem::unsupported("tracefs is not mounted, or not readable", remedy)
-        })?;
-        let id = std::fs::read_to_string(events.join(system).join(name).join("id"))
-            .ok()
-            .and_then(|id| id.trim().parse().ok());
-        id.map(|id| Attr::new(PERF_TYPE_TRACEPOINT, id))
-            .ok_or_else(|| {
-                let whole = format!("{system}:{name}");
-                Problem::unsupported(
-                    format!("this kernel has no tracepoint {whole}"),
-                    hint(&whole, self.host.tracepoint_names()),
-                )
-            })
+    fn generic(&self, attr_type: u32, config: u64) -> Vec<Resolved> {
+        if attr_type == PERF_TYPE_SOFTWARE || !self.is_hybrid() {
+            return vec![Resolved::anywhere(Attr::new(attr_type, config))];
+        }
+        let on_core = |core: &Pmu| {
+            let config = config | u64::from(core.kind) << PMU_TYPE_SHIFT;
+            self.on_pmu(core, Attr::new(attr_type, config))
+        };
+        self.cores().map(on_core).collect()
     }
 
-    fn named(&self, name: &str) -> Result<Vec<Resolved>, Problem> {
-        let with_alias = |core| {
-            self.pmus
-                .iter()
-                .filter(move |pmu| pmu.is_core() == core && pmu.alias(name).is_some())
+    fn raw(&self, config: u64) -> Result<Vec<Resolved>, Problem> {
+        if self.cores().count() == 0 {
+            return Ok(vec![Resolved::anywhere(Attr::new(PERF_TYPE_RAW, config))]);
+        }
+        self.encode_on_each(self.cores(), &[Term::new("config", config)])
+    }
+
+    pub fn tracepoint(&self, system: &str, name: &str) -> Result<Attr, Problem> {
+        let Some(events) = self.host.tracepoints() else {
+            return Err(Problem::unsupported(
+                "tracefs is not mounted, or not readable",
+                "mount it with `mount -t tracefs tracefs /sys/kernel/tracing`, and in a container mount that folder too",
+            ));
         };
-        if let Some(core) = [true, false]
-            .into_iter()
-            .find(|core| with_alias(*core).next().is_some())
+        if let Ok(id) = std::fs::read_to_string(events.join(system).join(name).join("id"))
+            && let Ok(id) = id.trim().parse()
         {
-            return self.on_each(
-                with_alias(core),
-                &[Term {
-                    key: name.to_owned(),
-                    value: None,
-                }],
-            );
+            return Ok(Attr::new(PERF_TYPE_TRACEPOINT, id));
         }
-        match self.vendor().get(name)? {
-            Some((pmu, terms)) => self.on_matching(pmu, terms),
-            None => {
-                let bare = |entry: Entry| {
-                    entry
-                        .name
-                        .split('/')
-                        .nth(1)
-                        .unwrap_or(&entry.name)
-                        .to_owned()
-                };
-                Err(Problem::unsupported(
-                    "no event has this name here",
-                    hint(name, self.entries().into_iter().map(bare)),
-                ))
-            }
+        let full_name = format!("{system}:{name}");
+        Err(Problem::unsupported(
+            format!("this kernel has no tracepoint {full_name}"),
+            hint(&full_name, self.host.tracepoint_names()),
+        ))
+    }
+
+    /// A name is an alias of the core PMUs, else one of other PMUs, else a vendor's.
+    fn named(&self, name: &str) -> Result<Vec<Resolved>, Problem> {
+        let with_alias = self.pmus.iter().filter(|pmu| pmu.alias(name).is_some());
+        let (cores, others): (Vec<_>, Vec<_>) = with_alias.partition(|pmu| pmu.is_core());
+        let pmus = if cores.is_empty() { others } else { cores };
+        if !pmus.is_empty() {
+            return self.encode_on_each(pmus, &[Term::bare(name)]);
         }
+        if let Some(encoding) = self.vendor().get(name)? {
+            return self.encode_on_matching(&encoding.pmu, &encoding.terms);
+        }
+        Err(Problem::unsupported(
+            "no event has this name here",
+            hint(name, self.entries().iter().map(Entry::bare_name)),
+        ))
     }
 
     /// `cpu` stands for the core PMUs, whatever their names.
-    fn on_matching(&self, pattern: &str, terms: &[Term]) -> Result<Vec<Resolved>, Problem> {
-        let chosen = |pmu: &&Pmu| {
-            if pattern == "cpu" {
-                pmu.is_core()
-            } else {
-                pmu_matches(pattern, &pmu.name)
-            }
+    fn encode_on_matching(&self, pattern: &str, terms: &[Term]) -> Result<Vec<Resolved>, Problem> {
+        let matches = |pmu: &&Pmu| match pattern {
+            "cpu" => pmu.is_core(),
+            _ => pmu_matches(pattern, &pmu.name),
         };
-        if !self.pmus.iter().any(|pmu| chosen(&pmu)) {
+        let pmus: Vec<_> = self.pmus.iter().filter(matches).collect();
+        if pmus.is_empty() {
             return Err(Problem::unsupported(
                 format!("this host has no PMU {pattern}"),
                 hint(pattern, self.pmus.iter().map(|pmu| &pmu.name)),
             ));
         }
-        self.on_each(self.pmus.iter().filter(chosen), terms)
+        self.encode_on_each(pmus, terms)
     }
 
     /// The PMUs that lack the event are left out, unless all do.
-    fn on_each<'p>(
+    fn encode_on_each<'p>(
         &self,
-        pmus: impl Iterator<Item = &'p Pmu>,
+        pmus: impl IntoIterator<Item = &'p Pmu>,
         terms: &[Term],
     ) -> Result<Vec<Resolved>, Problem> {
-        let results: Vec<_> = pmus.map(|pmu| self.encode(pmu, terms)).collect();
-        if results.iter().any(Result::is_ok) {
-            Ok(results.into_iter().flatten().collect())
-        } else {
-            results.into_iter().collect()
+        let mut found = Vec::new();
+        let mut first_problem = None;
+        for pmu in pmus {
+            match self.encode(pmu, terms) {
+                Ok(resolved) => found.push(resolved),
+                Err(problem) => first_problem = first_problem.or(Some(problem)),
+            }
+        }
+        match first_problem {
+            Some(problem) if found.is_empty() => Err(problem),
+            _ => Ok(found),
         }
     }
 
     pub fn encode(&self, pmu: &Pmu, terms: &[Term]) -> Result<Resolved, Problem> {
-        let mut resolved = self.on(pmu, Attr::new(pmu.kind, 0));
+        let mut resolved = self.on_pmu(pmu, Attr::new(pmu.kind, 0));
         for term in terms {
-            let alias = term.value.is_none().then(|| pmu.alias(&term.key)).flatten();
-            if alias.is_some() {
+            if term.value.is_none()
+                && let Some(alias_terms) = pmu.alias(&term.key)
+            {
                 resolved.scale = pmu.scale(&term.key).unwrap_or(1.0);
-            }
-            for term in alias.as_deref().unwrap_or(std::slice::from_ref(term)) {
-                // An alias may suggest a sampling period, which is no part of the event.
-                if term.key != "period" {
-                    pmu.set(
-                        &mut resolved.attr.config,
-                        &term.key,
-                        term.value.unwrap_or(1),
-                    )
-                    .map_err(|cause| {
-                        Problem::unsupported(
-                            cause,
-                            hint(
-                                &term.key,
-                                pmu.fields()
-                                    .into_iter()
-                                    .chain(pmu.aliases())
-                                    .filter(|name| *name != term.key),
-                            ),
-                        )
-                    })?;
+                for alias_term in &alias_terms {
+                    set_field(pmu, &mut resolved.attr, alias_term)?;
                 }
+            } else {
+                set_field(pmu, &mut resolved.attr, term)?;
             }
         }
-        if self.known_missing(pmu, resolved.attr.config[0]) {
+        if self.is_unimplemented(pmu, resolved.attr.config[0]) {
             return Err(Problem::unsupported(
                 format!("{} does not implement it, and would count 0", pmu.name),
                 SEE_LIST,
@@ -284,55 +311,44 @@ impl<'a> Resolver<'a> {
         Ok(resolved)
     }
 
-    /// An Arm core opens any code, but lists in sysfs which of the common ones (1 to 0x3f) it really counts.
-    fn known_missing(&self, pmu: &Pmu, code: u64) -> bool {
+    /// An Arm core opens any code, even that of a common event which it does not count.
+    fn is_unimplemented(&self, pmu: &Pmu, code: u64) -> bool {
         let has_code = |alias: &String| {
-            pmu.alias(alias)
-                .is_some_and(|terms| terms.iter().any(|term| term.value == Some(code)))
+            let terms = pmu.alias(alias).unwrap_or_default();
+            terms.iter().any(|term| term.value == Some(code))
         };
         matches!(self.host.machine.chip, Chip::Arm { .. })
             && pmu.is_core()
-            && (1..0x40).contains(&code)
+            && ARM_COMMON_EVENTS.contains(&code)
             && !pmu.aliases().iter().any(has_code)
     }
 
     /// The generic names, whether or not they work here, and all that sysfs, tracefs and the vendor files name.
     pub fn entries(&self) -> Vec<Entry> {
-        let entry = |name, origin| Entry {
-            name,
-            origin,
-            unit: None,
-        };
-        let generic = generic_events().map(|(name, pmu, _)| {
-            entry(
-                name,
-                if pmu == PERF_TYPE_SOFTWARE {
-                    "software"
-                } else {
-                    "hardware"
-                },
-            )
-        });
-        let aliases = self.pmus.iter().flat_map(|pmu| {
-            pmu.aliases().into_iter().map(|alias| Entry {
-                unit: pmu.unit(&alias),
-                ..entry(format!("{}/{alias}/", pmu.name), "pmu")
-            })
-        });
-        let vendor = self
-            .vendor()
-            .names()
-            .map(|name| entry(name.to_owned(), "vendor"));
-        let tracepoints = self
-            .host
-            .tracepoint_names()
-            .into_iter()
-            .map(|name| entry(name, "tracepoint"));
-        generic
-            .chain(aliases)
-            .chain(vendor)
-            .chain(tracepoints)
-            .collect()
+        let mut entries = Vec::new();
+        for event in GenericEvent::all() {
+            let origin = match event.attr_type {
+                PERF_TYPE_SOFTWARE => Origin::Software,
+                _ => Origin::Hardware,
+            };
+            entries.push(Entry::new(event.name, origin));
+        }
+        for pmu in &self.pmus {
+            for alias in pmu.aliases() {
+                entries.push(Entry {
+                    name: format!("{}/{alias}/", pmu.name),
+                    origin: Origin::Pmu,
+                    unit: pmu.unit(&alias),
+                });
+            }
+        }
+        for name in self.vendor().names() {
+            entries.push(Entry::new(name.to_owned(), Origin::Vendor));
+        }
+        for name in self.host.tracepoint_names() {
+            entries.push(Entry::new(name, Origin::Tracepoint));
+        }
+        entries
     }
 
     /// What is wrong with the vendor files.

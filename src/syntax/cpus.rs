@@ -1,6 +1,7 @@
 //! CPU lists as the kernel and `taskset` write them: `0-3,8`.
 
 use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use crate::model::CpuId;
@@ -30,33 +31,32 @@ impl CpuList {
     }
 }
 
+/// Reads `3` or `0-3`.
+fn parse_range(text: &str) -> Result<RangeInclusive<u32>, String> {
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    match (first.trim().parse(), last.trim().parse()) {
+        (Ok(first), Ok(last)) if first <= last && last <= MAX_CPU => Ok(first..=last),
+        _ => Err(format!(
+            "{text:?} is not a CPU or a rising range of CPUs up to {MAX_CPU}, as in 0-3,8"
+        )),
+    }
+}
+
 impl FromStr for CpuList {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let mut ranges = Vec::new();
-        for range in text
-            .split(',')
-            .map(str::trim)
-            .filter(|range| !range.is_empty())
-        {
-            let (first, last) = range.split_once('-').unwrap_or((range, range));
-            match (first.trim().parse::<u32>(), last.trim().parse::<u32>()) {
-                (Ok(first), Ok(last)) if first <= last && last <= MAX_CPU => {
-                    ranges.push((first, last))
-                }
-                _ => {
-                    return Err(format!(
-                        "{range:?} is not a CPU or a rising range of CPUs up to {MAX_CPU}, as in 0-3,8"
-                    ));
-                }
-            }
-        }
-        ranges.sort_unstable();
+        let parts = text.split(',').map(str::trim);
+        let mut ranges = parts
+            .filter(|part| !part.is_empty())
+            .map(parse_range)
+            .collect::<Result<Vec<_>, _>>()?;
+        // In order, each CPU is added once, however many long ranges overlap.
+        ranges.sort_unstable_by_key(|range| *range.start());
         let mut cpus = BTreeSet::<CpuId>::new();
-        for (first, last) in ranges {
-            let unseen = cpus.last().map_or(0, |cpu| cpu.0 + 1);
-            cpus.extend((first.max(unseen)..=last).map(CpuId));
+        for range in ranges {
+            let first_new = cpus.last().map_or(0, |cpu| cpu.0 + 1);
+            cpus.extend((first_new.max(*range.start())..=*range.end()).map(CpuId));
         }
         Ok(Self(cpus))
     }

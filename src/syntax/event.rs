@@ -2,10 +2,12 @@
 
 use std::str::FromStr;
 
-use super::{generic_events, number};
+use super::{GenericEvent, number};
 use crate::model::{Attr, Flag};
 
 const MAX_LEN: usize = 512;
+/// The highest `precise_ip`, written `ppp`.
+const MAX_PRECISE: u8 = 3;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct EventSpec {
@@ -43,38 +45,46 @@ pub struct Term {
 }
 
 impl Term {
+    pub fn new(key: &str, value: u64) -> Self {
+        Self {
+            key: key.to_owned(),
+            value: Some(value),
+        }
+    }
+
+    pub fn bare(key: &str) -> Self {
+        Self {
+            key: key.to_owned(),
+            value: None,
+        }
+    }
+
     /// Parses the text between the slashes, or an alias file of sysfs. Returns the `name=` term apart.
     pub fn list(text: &str) -> Result<(Vec<Self>, Option<String>), String> {
-        let (mut terms, mut name) = (Vec::new(), None);
-        for term in text
-            .split(',')
-            .map(str::trim)
-            .filter(|term| !term.is_empty())
-        {
-            let (key, value) = term
-                .split_once('=')
-                .map_or((term, None), |(k, v)| (k.trim(), Some(v.trim())));
+        let mut terms = Vec::new();
+        let mut name = None;
+        for term in text.split(',').map(str::trim) {
+            if term.is_empty() {
+                continue;
+            }
+            let (key, value) = match term.split_once('=') {
+                Some((key, value)) => (key.trim(), Some(value.trim())),
+                None => (term, None),
+            };
             if !is_word(key) {
                 return Err(format!("{term:?} is not a term such as event=0x11"));
             }
+            let key = key.to_ascii_lowercase();
             match value {
-                Some(value) if key.eq_ignore_ascii_case("name") => {
-                    name = Some(value.trim_matches('\'').to_owned())
-                }
-                // An alias marks so the fields that its user must fill.
+                None => terms.push(Self::bare(&key)),
+                Some(value) if key == "name" => name = Some(value.trim_matches('\'').to_owned()),
+                // In an alias, `?` marks a field that the user must fill.
                 Some("?") => {}
                 Some(value) => {
                     let value = number(value)
                         .ok_or_else(|| format!("{key} needs a number, not {value:?}"))?;
-                    terms.push(Self {
-                        key: key.to_ascii_lowercase(),
-                        value: Some(value),
-                    });
+                    terms.push(Self::new(&key, value));
                 }
-                None => terms.push(Self {
-                    key: key.to_ascii_lowercase(),
-                    value: None,
-                }),
             }
         }
         if name.as_deref() == Some("") {
@@ -104,7 +114,7 @@ impl Modifiers {
                 'h' => modifiers.hypervisor = true,
                 'G' => modifiers.guest = true,
                 'H' => modifiers.host = true,
-                'p' if modifiers.precise < 3 => modifiers.precise += 1,
+                'p' if modifiers.precise < MAX_PRECISE => modifiers.precise += 1,
                 _ => return None,
             }
         }
@@ -112,19 +122,25 @@ impl Modifiers {
     }
 
     pub fn apply(self, attr: Attr) -> Attr {
-        let levels = self.user || self.kernel || self.hypervisor;
-        let excluded = [
-            (levels && !self.user, Flag::ExcludeUser),
-            (levels && !self.kernel, Flag::ExcludeKernel),
-            (levels && !self.hypervisor, Flag::ExcludeHv),
-            (self.guest && !self.host, Flag::ExcludeHost),
-            (self.host && !self.guest, Flag::ExcludeGuest),
-        ];
-        let flags: Vec<_> = excluded
-            .iter()
-            .filter(|pair| pair.0)
-            .map(|pair| pair.1)
-            .collect();
+        let mut flags = Vec::new();
+        // Naming any privilege level excludes the others.
+        if self.user || self.kernel || self.hypervisor {
+            if !self.user {
+                flags.push(Flag::ExcludeUser);
+            }
+            if !self.kernel {
+                flags.push(Flag::ExcludeKernel);
+            }
+            if !self.hypervisor {
+                flags.push(Flag::ExcludeHv);
+            }
+        }
+        if self.guest && !self.host {
+            flags.push(Flag::ExcludeHost);
+        }
+        if self.host && !self.guest {
+            flags.push(Flag::ExcludeGuest);
+        }
         attr.with(&flags).with_precise(self.precise)
     }
 }
@@ -166,37 +182,45 @@ fn plain_event(text: &str) -> Result<EventSpec, String> {
         return Err("expected a name, rNNN, system:tracepoint or pmu/terms/".into());
     }
     let lower = name.to_ascii_lowercase();
-    if let Some((_, pmu, config)) = generic_events().find(|event| event.0 == lower) {
-        let label = format!("{lower}{}", &text[name.len()..]);
+    if let Some(event) = GenericEvent::all().iter().find(|event| event.name == lower) {
         return Ok(EventSpec {
-            label,
-            body: Body::Generic { pmu, config },
+            label: format!("{lower}{}", &text[name.len()..]),
+            body: Body::Generic {
+                pmu: event.attr_type,
+                config: event.config,
+            },
             modifiers: modifiers(suffix)?,
         });
     }
-    let raw = lower
-        .strip_prefix('r')
-        .and_then(|hex| u64::from_str_radix(hex.trim_start_matches("0x"), 16).ok());
-    let (body, suffix) = match raw {
-        Some(config) => (Body::Raw(config), suffix),
-        None if Modifiers::parse(suffix).is_some() => (Body::Named(name.to_owned()), suffix),
-        None => {
-            let (event, suffix) = suffix.split_once(':').unwrap_or((suffix, ""));
-            if !is_word(event) {
-                return Err(format!("{event:?} is not the name of a tracepoint"));
-            }
-            (
-                Body::Tracepoint {
-                    system: name.to_owned(),
-                    name: event.to_owned(),
-                },
-                suffix,
-            )
-        }
+    let body = match raw_config(&lower) {
+        Some(config) => Body::Raw(config),
+        None if Modifiers::parse(suffix).is_some() => Body::Named(name.to_owned()),
+        None => return tracepoint_event(text, name, suffix),
     };
     Ok(EventSpec {
         label: text.to_owned(),
         body,
+        modifiers: modifiers(suffix)?,
+    })
+}
+
+/// Reads `r1a8`.
+fn raw_config(name: &str) -> Option<u64> {
+    let digits = name.strip_prefix('r')?.trim_start_matches("0x");
+    u64::from_str_radix(digits, 16).ok()
+}
+
+fn tracepoint_event(text: &str, system: &str, rest: &str) -> Result<EventSpec, String> {
+    let (name, suffix) = rest.split_once(':').unwrap_or((rest, ""));
+    if !is_word(name) {
+        return Err(format!("{name:?} is not the name of a tracepoint"));
+    }
+    Ok(EventSpec {
+        label: text.to_owned(),
+        body: Body::Tracepoint {
+            system: system.to_owned(),
+            name: name.to_owned(),
+        },
         modifiers: modifiers(suffix)?,
     })
 }

@@ -9,12 +9,30 @@ const MAX_DEPTH: usize = 32;
 enum Step {
     Number(f64),
     Input(String),
+    Operator(Operator),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Operator {
     Add,
     Subtract,
     Multiply,
     Divide,
     Min,
     Max,
+}
+
+impl Operator {
+    fn apply(self, left: f64, right: f64) -> f64 {
+        match self {
+            Self::Add => left + right,
+            Self::Subtract => left - right,
+            Self::Multiply => left * right,
+            Self::Divide => left / right,
+            Self::Min => left.min(right),
+            Self::Max => left.max(right),
+        }
+    }
 }
 
 /// A formula in postfix order.
@@ -26,12 +44,9 @@ impl Formula {
     pub const DURATION: &str = "duration_time";
 
     pub fn inputs(&self) -> impl Iterator<Item = &str> {
-        self.0.iter().filter_map(|step| {
-            if let Step::Input(name) = step {
-                Some(name.as_str())
-            } else {
-                None
-            }
+        self.0.iter().filter_map(|step| match step {
+            Step::Input(name) => Some(name.as_str()),
+            _ => None,
         })
     }
 
@@ -42,36 +57,36 @@ impl Formula {
             let value: f64 = match step {
                 Step::Number(number) => *number,
                 Step::Input(name) => input(name)?,
-                operator => {
-                    let (right, left): (f64, f64) = (stack.pop()?, stack.pop()?);
-                    match operator {
-                        Step::Add => left + right,
-                        Step::Subtract => left - right,
-                        Step::Multiply => left * right,
-                        Step::Divide => left / right,
-                        Step::Min => left.min(right),
-                        _ => left.max(right),
-                    }
+                Step::Operator(operator) => {
+                    let right = stack.pop()?;
+                    let left = stack.pop()?;
+                    operator.apply(left, right)
                 }
             };
-            stack.push(value.is_finite().then_some(value)?);
+            if !value.is_finite() {
+                return None;
+            }
+            stack.push(value);
         }
         stack.pop()
     }
 }
 
+/// A recursive descent, with a method for each level of precedence.
 struct Parser<'a> {
     rest: &'a str,
     steps: Vec<Step>,
 }
 
-impl Parser<'_> {
+impl<'a> Parser<'a> {
+    /// Skips spaces, and takes the symbol if it is next.
     fn eat(&mut self, symbol: char) -> bool {
         self.rest = self.rest.trim_start();
-        self.rest
-            .strip_prefix(symbol)
-            .map(|rest| self.rest = rest)
-            .is_some()
+        let Some(rest) = self.rest.strip_prefix(symbol) else {
+            return false;
+        };
+        self.rest = rest;
+        true
     }
 
     fn expect(&mut self, symbol: char) -> Result<(), String> {
@@ -82,37 +97,54 @@ impl Parser<'_> {
         }
     }
 
-    fn chain(
-        &mut self,
-        depth: usize,
-        operators: [(char, Step); 2],
-        operand: fn(&mut Self, usize) -> Result<(), String>,
-    ) -> Result<(), String> {
-        operand(self, depth)?;
-        while let Some((_, step)) = operators.iter().find(|(symbol, _)| self.eat(*symbol)) {
-            operand(self, depth)?;
-            self.steps.push(step.clone());
+    /// Takes a number or a name. A minus inside it belongs to it, as in `page-faults`.
+    fn word(&mut self) -> &'a str {
+        let is_separator = |c: char| !c.is_alphanumeric() && !"_.-:".contains(c);
+        let end = self.rest.find(is_separator).unwrap_or(self.rest.len());
+        let (word, rest) = self.rest.split_at(end);
+        self.rest = rest;
+        word
+    }
+
+    fn formula(&mut self) -> Result<(), String> {
+        self.sum(0)?;
+        if !self.rest.is_empty() {
+            return Err("expected an operator".into());
         }
         Ok(())
     }
 
     fn sum(&mut self, depth: usize) -> Result<(), String> {
-        self.chain(
-            depth,
-            [('+', Step::Add), ('-', Step::Subtract)],
-            Self::product,
-        )
+        self.product(depth)?;
+        loop {
+            let operator = if self.eat('+') {
+                Operator::Add
+            } else if self.eat('-') {
+                Operator::Subtract
+            } else {
+                return Ok(());
+            };
+            self.product(depth)?;
+            self.steps.push(Step::Operator(operator));
+        }
     }
 
     fn product(&mut self, depth: usize) -> Result<(), String> {
-        self.chain(
-            depth,
-            [('*', Step::Multiply), ('/', Step::Divide)],
-            Self::atom,
-        )
+        self.operand(depth)?;
+        loop {
+            let operator = if self.eat('*') {
+                Operator::Multiply
+            } else if self.eat('/') {
+                Operator::Divide
+            } else {
+                return Ok(());
+            };
+            self.operand(depth)?;
+            self.steps.push(Step::Operator(operator));
+        }
     }
 
-    fn atom(&mut self, depth: usize) -> Result<(), String> {
+    fn operand(&mut self, depth: usize) -> Result<(), String> {
         if depth > MAX_DEPTH {
             return Err(format!("nested more than {MAX_DEPTH} deep"));
         }
@@ -122,33 +154,34 @@ impl Parser<'_> {
         }
         if self.eat('-') {
             self.steps.push(Step::Number(0.0));
-            self.atom(depth + 1)?;
-            self.steps.push(Step::Subtract);
+            self.operand(depth + 1)?;
+            self.steps.push(Step::Operator(Operator::Subtract));
             return Ok(());
         }
-        let end = self
-            .rest
-            .find(|c: char| !c.is_alphanumeric() && !"_.-:".contains(c))
-            .unwrap_or(self.rest.len());
-        let (word, rest) = self.rest.split_at(end);
-        self.rest = rest;
-        let step = match (word.to_ascii_lowercase().as_str(), word.parse::<f64>()) {
-            ("", _) => return Err("expected a number, an event or (".into()),
-            (_, Ok(number)) if number.is_finite() => Step::Number(number),
-            (function @ ("min" | "max"), _) if self.eat('(') => {
-                for closer in [',', ')'] {
-                    self.sum(depth + 1)?;
-                    self.expect(closer)?;
-                }
-                if function == "min" {
-                    Step::Min
-                } else {
-                    Step::Max
-                }
-            }
+        let word = self.word();
+        if word.is_empty() {
+            return Err("expected a number, an event or (".into());
+        }
+        if word.eq_ignore_ascii_case("min") && self.eat('(') {
+            return self.arguments(Operator::Min, depth + 1);
+        }
+        if word.eq_ignore_ascii_case("max") && self.eat('(') {
+            return self.arguments(Operator::Max, depth + 1);
+        }
+        self.steps.push(match word.parse::<f64>() {
+            Ok(number) if number.is_finite() => Step::Number(number),
             _ => Step::Input(word.to_owned()),
-        };
-        self.steps.push(step);
+        });
+        Ok(())
+    }
+
+    /// The two arguments of a function, after its opening parenthesis.
+    fn arguments(&mut self, function: Operator, depth: usize) -> Result<(), String> {
+        self.sum(depth)?;
+        self.expect(',')?;
+        self.sum(depth)?;
+        self.expect(')')?;
+        self.steps.push(Step::Operator(function));
         Ok(())
     }
 }
@@ -164,17 +197,14 @@ impl FromStr for Formula {
             rest: text,
             steps: Vec::new(),
         };
-        let ended = parser.sum(0).and_then(|()| {
-            if parser.rest.is_empty() {
-                Ok(())
-            } else {
-                Err("expected an operator".into())
-            }
-        });
-        let at = text[..text.len() - parser.rest.len()].chars().count() + 1;
-        ended
-            .map(|()| Self(parser.steps))
-            .map_err(|reason| format!("formula {text:?}: {reason} at character {at}"))
+        if let Err(reason) = parser.formula() {
+            let parsed = &text[..text.len() - parser.rest.len()];
+            let position = parsed.chars().count() + 1;
+            return Err(format!(
+                "formula {text:?}: {reason} at character {position}"
+            ));
+        }
+        Ok(Self(parser.steps))
     }
 }
 
@@ -183,11 +213,11 @@ mod tests {
     use super::*;
 
     fn value(text: &str) -> Option<f64> {
-        let input = |name: &str| {
-            [("page-faults", 6.0), ("a.b", 2.0), ("zero", 0.0)]
-                .iter()
-                .find(|e| e.0 == name)
-                .map(|e| e.1)
+        let input = |name: &str| match name {
+            "page-faults" => Some(6.0),
+            "a.b" => Some(2.0),
+            "zero" => Some(0.0),
+            _ => None,
         };
         text.parse::<Formula>().unwrap().evaluate(input)
     }

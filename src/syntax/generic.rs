@@ -25,10 +25,11 @@ const SOFTWARE: &[&[&str]] = &[
     &["major-faults"],
     &["alignment-faults"],
     &["emulation-faults"],
-    &[],
-    &[],
+    &[], // dummy, which counts nothing
+    &[], // bpf-output
     &["cgroup-switches"],
 ];
+/// In the order of their ids, as are the operations.
 const CACHES: [&str; 7] = [
     "l1-dcache",
     "l1-icache",
@@ -38,34 +39,54 @@ const CACHES: [&str; 7] = [
     "branch",
     "node",
 ];
+/// The names of an operation's accesses and of its misses.
 const OPERATIONS: [[&str; 2]; 3] = [
     ["loads", "load-misses"],
     ["stores", "store-misses"],
     ["prefetches", "prefetch-misses"],
 ];
 
-/// Every generic name in lower case, with its attr type and config.
+pub struct GenericEvent {
+    /// In lower case.
+    pub name: String,
+    pub attr_type: u32,
+    pub config: u64,
+}
+
+/// Every generic name, with its attr type and config.
 pub fn generic_events() -> impl Iterator<Item = (String, u32, u64)> {
-    let table = |pmu, rows: &'static [&[&str]]| {
-        (0..).zip(rows).flat_map(move |(config, names)| {
-            names
-                .iter()
-                .map(move |name| ((*name).to_owned(), pmu, config))
-        })
-    };
-    let caches = (0u64..).zip(CACHES).flat_map(|(id, cache)| {
-        (0..).zip(OPERATIONS).flat_map(move |(op, names)| {
-            let event = move |(miss, name)| {
-                (
-                    format!("{cache}-{name}"),
-                    PERF_TYPE_HW_CACHE,
-                    id | op << 8 | miss << 16,
-                )
-            };
-            (0u64..).zip(names).map(event)
-        })
-    });
-    table(PERF_TYPE_HARDWARE, HARDWARE)
-        .chain(table(PERF_TYPE_SOFTWARE, SOFTWARE))
-        .chain(caches)
+    let events = GenericEvent::all().into_iter();
+    events.map(|event| (event.name, event.attr_type, event.config))
+}
+
+impl GenericEvent {
+    pub fn all() -> Vec<Self> {
+        let mut events = Vec::new();
+        for (attr_type, table) in [
+            (PERF_TYPE_HARDWARE, HARDWARE),
+            (PERF_TYPE_SOFTWARE, SOFTWARE),
+        ] {
+            for (config, names) in (0..).zip(table) {
+                for name in *names {
+                    events.push(Self {
+                        name: (*name).to_owned(),
+                        attr_type,
+                        config,
+                    });
+                }
+            }
+        }
+        for (cache_id, cache) in (0_u64..).zip(CACHES) {
+            for (operation_id, names) in (0_u64..).zip(OPERATIONS) {
+                for (result_id, name) in (0_u64..).zip(names) {
+                    events.push(Self {
+                        name: format!("{cache}-{name}"),
+                        attr_type: PERF_TYPE_HW_CACHE,
+                        config: cache_id | operation_id << 8 | result_id << 16,
+                    });
+                }
+            }
+        }
+        events
+    }
 }

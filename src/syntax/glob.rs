@@ -5,6 +5,7 @@ use std::str::FromStr;
 use globset::{GlobBuilder, GlobMatcher};
 
 const MAX_LEN: usize = 1024;
+const MAX_BRACE_GROUPS: usize = 16;
 
 /// `*` is any text and `?` one character. All else is literal, since function names are full of brackets.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -37,19 +38,48 @@ impl FromStr for NameGlob {
 
 /// `*` is one path component, `**` any depth, and a backslash is literal, as in systemd's `\x2d`.
 #[derive(Clone, Debug)]
-pub struct PathGlob(GlobMatcher);
+pub struct PathGlob {
+    matcher: GlobMatcher,
+    /// Whether it was written with a closing slash, as `/a/`.
+    is_tree: bool,
+}
 
 impl PathGlob {
     pub fn matches(&self, path: &str) -> bool {
         // The root has no component for a `*` to stand for.
-        self.0.is_match(path) && (path != "/" || self.0.glob().glob() == "/")
+        self.matcher.is_match(path) && (path != "/" || self.as_str() == "/")
+    }
+
+    /// The pattern, without a closing slash.
+    pub fn as_str(&self) -> &str {
+        self.matcher.glob().glob()
+    }
+
+    /// If it was written with a closing slash, the glob for all that lies below its matches.
+    pub fn descendants(&self) -> Option<Self> {
+        if !self.is_tree {
+            return None;
+        }
+        Some(Self {
+            matcher: compile(&format!("{}/**", self.as_str())).ok()?,
+            is_tree: false,
+        })
     }
 }
 
 impl PartialEq for PathGlob {
     fn eq(&self, other: &Self) -> bool {
-        self.0.glob() == other.0.glob()
+        self.as_str() == other.as_str()
     }
+}
+
+fn compile(pattern: &str) -> Result<GlobMatcher, String> {
+    let glob = GlobBuilder::new(pattern)
+        .literal_separator(true)
+        .backslash_escape(false)
+        .build()
+        .map_err(|error| error.to_string())?;
+    Ok(glob.compile_matcher())
 }
 
 impl FromStr for PathGlob {
@@ -67,20 +97,24 @@ impl FromStr for PathGlob {
                 "{text:?} must be a path from the hierarchy's root, without /sys/fs/cgroup"
             ));
         }
-        if text.matches('{').count() > 16 {
-            return Err("a pattern has at most 16 {a,b} groups".into());
+        if text.matches('{').count() > MAX_BRACE_GROUPS {
+            return Err(format!(
+                "a pattern has at most {MAX_BRACE_GROUPS} {{a,b}} groups"
+            ));
         }
-        let text = text
-            .strip_suffix('/')
-            .filter(|rest| !rest.is_empty())
-            .unwrap_or(text);
-        let glob = GlobBuilder::new(text)
-            .literal_separator(true)
-            .backslash_escape(false)
-            .build();
-        Ok(Self(
-            glob.map_err(|error| error.to_string())?.compile_matcher(),
-        ))
+        // Joining paths in a template easily doubles a slash, and no cgroup's path has two in a row.
+        let mut pattern = text.to_owned();
+        while pattern.contains("//") {
+            pattern = pattern.replace("//", "/");
+        }
+        let is_tree = pattern != "/" && pattern.ends_with('/');
+        if is_tree {
+            pattern.pop();
+        }
+        Ok(Self {
+            matcher: compile(&pattern)?,
+            is_tree,
+        })
     }
 }
 
@@ -94,6 +128,7 @@ mod tests {
             ("/a/*", "/a/b", true),
             ("/a/*", "/a/b/c", false),
             ("/a/*/", "/a/b", true),
+            ("/a//b//", "/a/b", true),
             ("/*", "/", false),
             ("/", "/", true),
             ("/a/**", "/a/b/c", true),

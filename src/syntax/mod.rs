@@ -10,7 +10,7 @@ mod syscall;
 pub use cpus::CpuList;
 pub use event::{Body, EventSpec, Modifiers, Term};
 pub use formula::Formula;
-pub use generic::generic_events;
+pub use generic::{GenericEvent, generic_events};
 pub use glob::{NameGlob, PathGlob};
 pub use syscall::{Syscall, syscall_name};
 
@@ -26,16 +26,18 @@ pub fn number(text: &str) -> Option<u64> {
 /// The candidate that `word` is most likely a misspelling of.
 pub fn nearest<S: AsRef<str>>(word: &str, candidates: impl IntoIterator<Item = S>) -> Option<S> {
     let word = word.to_lowercase();
-    let scored = candidates.into_iter().map(|name| {
-        (
-            strsim::osa_distance(&word, &name.as_ref().to_lowercase()),
-            name,
-        )
-    });
-    scored
-        .filter(|(distance, _)| *distance <= word.len().div_ceil(3))
-        .min_by_key(|pair| pair.0)
-        .map(|pair| pair.1)
+    let max_distance = word.len().div_ceil(3);
+    let (_, name) = candidates
+        .into_iter()
+        .map(|name| {
+            (
+                strsim::osa_distance(&word, &name.as_ref().to_lowercase()),
+                name,
+            )
+        })
+        .filter(|(distance, _)| *distance <= max_distance)
+        .min_by_key(|(distance, _)| *distance)?;
+    Some(name)
 }
 
 /// Seeded strings made of `pieces`, for property tests of the parsers.

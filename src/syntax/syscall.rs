@@ -6,6 +6,9 @@ use syscalls::{aarch64, x86_64};
 
 use super::nearest;
 
+/// Both architectures number their calls below this.
+const NUMBERS: u32 = 1024;
+
 /// The name of a call that at least one of the architectures has.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Syscall(pub String);
@@ -13,21 +16,18 @@ pub struct Syscall(pub String);
 pub fn syscall_name(arch: &str, number: u32) -> Option<&'static str> {
     match arch {
         "x86_64" => x86_64::Sysno::new(number as usize).map(|call| call.name()),
-        // The table has the name of the kernel's constant, and everyone else that of its function.
-        "aarch64" | "arm64" => aarch64::Sysno::new(number as usize).map(|call| {
-            if call.name() == "fstatat" {
-                "newfstatat"
-            } else {
-                call.name()
-            }
-        }),
+        "aarch64" | "arm64" => match aarch64::Sysno::new(number as usize)?.name() {
+            // The table has the name of the kernel's constant. Tools use that of its function.
+            "fstatat" => Some("newfstatat"),
+            name => Some(name),
+        },
         _ => None,
     }
 }
 
 impl Syscall {
     pub fn number(&self, arch: &str) -> Option<u32> {
-        (0..1024).find(|number| syscall_name(arch, *number) == Some(&self.0))
+        (0..NUMBERS).find(|number| syscall_name(arch, *number) == Some(&self.0))
     }
 }
 
@@ -36,14 +36,13 @@ impl FromStr for Syscall {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let call = Self(text.trim().to_ascii_lowercase());
-        call.number("x86_64")
-            .or(call.number("aarch64"))
-            .map(|_| call)
-            .ok_or_else(|| {
-                let hint = nearest(text, x86_64::Sysno::iter().map(|call| call.name()))
-                    .map(|name| format!("; did you mean {name}?"));
-                format!("{text:?} is not a system call{}", hint.unwrap_or_default())
-            })
+        if call.number("x86_64").is_some() || call.number("aarch64").is_some() {
+            return Ok(call);
+        }
+        let hint = nearest(text, x86_64::Sysno::iter().map(|call| call.name()))
+            .map(|name| format!("; did you mean {name}?"))
+            .unwrap_or_default();
+        Err(format!("{text:?} is not a system call{hint}"))
     }
 }
 
