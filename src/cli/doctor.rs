@@ -1,6 +1,7 @@
 //! `doctor`: tries each source, and says what stands in the way of those that do not work.
 
-use std::io::Write;
+use std::collections::BTreeMap;
+use std::io::{self, Write};
 use std::path::PathBuf;
 
 use rustix::process::{Resource, getrlimit};
@@ -9,7 +10,7 @@ use super::{Failure, Outcome};
 use crate::config::{Config, Session, SessionKind, SymbolDepth};
 use crate::count::Counting;
 use crate::kernel::Node;
-use crate::model::{Source, printable};
+use crate::model::{Problem, Source, printable};
 use crate::sample::Sessions;
 use crate::symbols::{ModuleKey, ModuleStore, Settings};
 
@@ -22,95 +23,89 @@ pub struct Doctor {
     json: bool,
 }
 
+fn list_or_none<S: std::borrow::Borrow<str>>(names: &[S]) -> String {
+    if names.is_empty() {
+        "none".into()
+    } else {
+        names.join(", ")
+    }
+}
+
+/// Lists the names whose condition holds.
+fn those_that_hold(conditions: &[(&str, bool)]) -> String {
+    let held = conditions.iter().filter(|(_, holds)| *holds);
+    let names: Vec<_> = held.map(|(name, _)| *name).collect();
+    list_or_none(&names)
+}
+
+fn resource_limit(resource: Resource) -> String {
+    match getrlimit(resource).current {
+        Some(limit) => limit.to_string(),
+        None => "unlimited".into(),
+    }
+}
+
+/// What decides which sources can work here, by name.
 fn facts(node: &Node) -> Vec<(&'static str, String)> {
-    let (host, privilege) = (&node.host, node.host.privilege());
-    let or_none = |names: Vec<String>| {
-        if names.is_empty() {
-            "none".into()
-        } else {
-            names.join(", ")
-        }
+    let host = &node.host;
+    let machine = &host.machine;
+    let sysctl = |name| match host.sysctl(name) {
+        Some(value) => value.to_string(),
+        None => "absent".into(),
     };
-    let held = |flags: &[(bool, &str)]| {
-        or_none(
-            flags
-                .iter()
-                .filter(|flag| flag.0)
-                .map(|flag| flag.1.to_owned())
-                .collect(),
-        )
+    let uname = rustix::system::uname();
+    let cpus = host.online().0.len();
+    let cpu = format!("{cpus} x {} ({})", machine.cpu_model, machine.arch);
+    let core_pmus: Vec<_> = host.core_pmus().into_iter().map(|pmu| pmu.name).collect();
+    let privilege = host.privilege();
+    let capabilities = those_that_hold(&[
+        ("CAP_PERFMON", privilege.perfmon),
+        ("CAP_SYS_ADMIN", privilege.sys_admin),
+        ("CAP_SYS_PTRACE", privilege.sys_ptrace),
+        ("CAP_SYSLOG", privilege.syslog),
+        ("CAP_IPC_LOCK", privilege.ipc_lock),
+    ]);
+    let confinement = those_that_hold(&[
+        ("seccomp", privilege.seccomp),
+        ("user namespace", privilege.user_namespace),
+        ("pid namespace", privilege.pid_namespace),
+    ]);
+    let cgroups = match &node.directory.tree.hierarchy {
+        Ok(hierarchy) => format!("{} at {}", hierarchy.version(), hierarchy.mount.display()),
+        Err(problem) => problem.to_string(),
     };
-    let limit = |resource| {
-        getrlimit(resource)
-            .current
-            .map_or("unlimited".into(), |limit| limit.to_string())
+    let tracefs = match host.tracepoints() {
+        Some(folder) => folder.display().to_string(),
+        None => "not mounted".into(),
     };
-    let sysctl = |name| {
-        host.sysctl(name)
-            .map_or("absent".into(), |value| value.to_string())
-    };
-    let hierarchy = node.directory.tree.hierarchy.as_ref();
-    let (perfmon, admin, ptrace) = (
-        (privilege.perfmon, "CAP_PERFMON"),
-        (privilege.sys_admin, "CAP_SYS_ADMIN"),
-        (privilege.sys_ptrace, "CAP_SYS_PTRACE"),
-    );
     vec![
-        (
-            "kernel",
-            rustix::system::uname()
-                .release()
-                .to_string_lossy()
-                .into_owned(),
-        ),
-        (
-            "cpu",
-            format!(
-                "{} x {} ({})",
-                host.online().0.len(),
-                host.machine.cpu_model,
-                host.machine.arch
-            ),
-        ),
-        ("virtualized", host.machine.virtualized.to_string()),
-        (
-            "hardware_pmu",
-            or_none(host.core_pmus().into_iter().map(|pmu| pmu.name).collect()),
-        ),
+        ("kernel", uname.release().to_string_lossy().into_owned()),
+        ("cpu", cpu),
+        ("virtualized", machine.virtualized.to_string()),
+        ("hardware_pmu", list_or_none(&core_pmus)),
         ("perf_event_paranoid", sysctl("perf_event_paranoid")),
-        (
-            "capabilities",
-            held(&[
-                perfmon,
-                admin,
-                ptrace,
-                (privilege.syslog, "CAP_SYSLOG"),
-                (privilege.ipc_lock, "CAP_IPC_LOCK"),
-            ]),
-        ),
-        (
-            "confinement",
-            held(&[
-                (privilege.seccomp, "seccomp"),
-                (privilege.user_namespace, "user namespace"),
-                (privilege.pid_namespace, "pid namespace"),
-            ]),
-        ),
+        ("capabilities", capabilities),
+        ("confinement", confinement),
         ("nmi_watchdog", sysctl("nmi_watchdog")),
-        ("open_files_limit", limit(Resource::Nofile)),
-        ("locked_memory_limit", limit(Resource::Memlock)),
-        (
-            "cgroups",
-            hierarchy.map_or_else(ToString::to_string, |found| {
-                format!("{} at {}", found.version(), found.mount.display())
-            }),
-        ),
-        (
-            "tracefs",
-            host.tracepoints()
-                .map_or("not mounted".into(), |events| events.display().to_string()),
-        ),
+        ("open_files_limit", resource_limit(Resource::Nofile)),
+        ("locked_memory_limit", resource_limit(Resource::Memlock)),
+        ("cgroups", cgroups),
+        ("tracefs", tracefs),
     ]
+}
+
+fn write_source(out: &mut impl Write, source: &Source) -> io::Result<()> {
+    let state = <&str>::from(source.state);
+    let heading = format!(
+        "{state:<12} {} {:<12} {}",
+        source.role, source.name, source.detail
+    );
+    writeln!(out, "{}", printable(heading.trim_end()))?;
+    for problem in &source.problems {
+        writeln!(out, "{:12} cause: {}", "", printable(&problem.cause))?;
+        writeln!(out, "{:12} remedy: {}", "", printable(&problem.remedy))?;
+    }
+    Ok(())
 }
 
 fn kernel_symbols(node: &Node, config: &Config) -> Source {
@@ -119,7 +114,7 @@ fn kernel_symbols(node: &Node, config: &Config) -> Source {
             let kernel = store.open(ModuleKey::Kernel, None, SymbolDepth::Elf);
             store.inspect(&kernel, &[0], &[]).problems
         }
-        Err(error) => vec![crate::model::Problem::degraded(
+        Err(error) => vec![Problem::degraded(
             format!("no thread can be started: {error}"),
             "raise the limit on processes",
         )],
@@ -134,72 +129,52 @@ fn kernel_symbols(node: &Node, config: &Config) -> Source {
 }
 
 impl Doctor {
+    /// The config's sessions. Without a file, every other kind that needs no settings is tried too.
+    fn sessions_to_try(&self, config: &Config) -> Vec<Session> {
+        let mut sessions: Vec<_> = config.sessions().cloned().collect();
+        if self.config.is_some() {
+            return sessions;
+        }
+        for kind in SessionKind::ALL {
+            let is_listed = sessions.iter().any(|session| session.kind == *kind);
+            if !is_listed && !kind.has_required_keys() {
+                sessions.push(Session::of(*kind));
+            }
+        }
+        sessions
+    }
+
     fn sources(&self, node: &Node, config: &Config) -> Vec<Source> {
-        let mut sources: Vec<_> = Counting::new(node.clone(), config)
-            .read()
-            .into_iter()
-            .map(|report| report.source)
-            .collect();
-        let unused = |kind: &&SessionKind| {
-            self.config.is_none()
-                && **kind != SessionKind::Tscpu
-                && config.sessions().all(|session| session.kind != **kind)
-        };
-        let sessions = config.sessions().cloned().chain(
-            SessionKind::ALL
-                .iter()
-                .filter(unused)
-                .map(|kind| Session::of(*kind)),
-        );
-        sources.extend(sessions.filter_map(|session| Sessions::try_out(node, config, &session)));
+        let mut sources = Vec::new();
+        for report in Counting::new(node.clone(), config).read() {
+            sources.push(report.source);
+        }
+        for session in self.sessions_to_try(config) {
+            sources.extend(Sessions::try_out(node, config, &session));
+        }
         sources.push(kernel_symbols(node, config));
         sources
     }
 
     pub fn run(self, out: &mut impl Write) -> Outcome {
         super::run::raise_limits();
-        let (mut config, (node, _)) = (
-            Config::load(self.config.as_deref()).map_err(Failure::Input)?,
-            Node::real(),
-        );
+        let mut config = Config::load(self.config.as_deref()).map_err(Failure::Input)?;
         config.paused = false;
-        let (facts, sources) = (facts(&node), self.sources(&node, &config));
+        let (node, _cgroup_watch) = Node::real();
+        let facts = facts(&node);
+        let sources = self.sources(&node, &config);
         if self.json {
-            let host: std::collections::BTreeMap<_, _> = facts.into_iter().collect();
-            return Ok(writeln!(
-                out,
-                "{:#}",
-                serde_json::json!({"host": host, "sources": sources})
-            )?);
+            let host = BTreeMap::from_iter(facts);
+            let report = serde_json::json!({"host": host, "sources": sources});
+            writeln!(out, "{report:#}")?;
+            return Ok(());
         }
-        facts
-            .iter()
-            .try_for_each(|(name, value)| writeln!(out, "{name:<21} {}", printable(value)))?;
+        for (name, value) in &facts {
+            writeln!(out, "{name:<21} {}", printable(value))?;
+        }
         writeln!(out)?;
-        for source in sources {
-            writeln!(
-                out,
-                "{}",
-                printable(
-                    format!(
-                        "{:<12} {} {:<12} {}",
-                        <&str>::from(source.state),
-                        source.role,
-                        source.name,
-                        source.detail
-                    )
-                    .trim_end()
-                )
-            )?;
-            for problem in source.problems {
-                writeln!(
-                    out,
-                    "{:12} cause: {}\n{0:12} remedy: {}",
-                    "",
-                    printable(&problem.cause),
-                    printable(&problem.remedy)
-                )?;
-            }
+        for source in &sources {
+            write_source(out, source)?;
         }
         Ok(())
     }

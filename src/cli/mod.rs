@@ -1,5 +1,6 @@
 //! The commands. Results go to stdout and logs to stderr.
 
+mod check;
 mod doctor;
 mod list;
 mod replay;
@@ -7,13 +8,15 @@ mod run;
 mod symbolize;
 
 use std::io::{self, Write};
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
 
-use crate::config::{Config, Web};
+use crate::config::Config;
 use crate::model::printable;
+
+const EXIT_FAILED: u8 = 1;
+const EXIT_BAD_INPUT: u8 = 2;
 
 #[derive(Parser)]
 #[command(version, about, args_conflicts_with_subcommands = true)]
@@ -46,14 +49,8 @@ enum LogFormat {
 enum Command {
     /// Run the agent (the default)
     Run(run::Serving),
-    /// Validate a config file, with no privilege and on any machine
-    Check {
-        #[arg(long, value_name = "FILE")]
-        config: PathBuf,
-        /// Validate this web config file too
-        #[arg(long = "web.config.file", value_name = "FILE")]
-        web_config: Option<PathBuf>,
-    },
+    /// Validate a config file and the files that it names, as the agent would
+    Check(check::Check),
     /// Show what works on this host, what does not, why, and the remedy
     Doctor(doctor::Doctor),
     /// List the events and presets that are available here
@@ -83,32 +80,11 @@ impl<E: Into<anyhow::Error>> From<E> for Failure {
 
 type Outcome = Result<(), Failure>;
 
-fn check(out: &mut impl Write, path: &std::path::Path, web_config: Option<PathBuf>) -> Outcome {
-    let config = Config::load(Some(path)).map_err(Failure::Input)?;
-    config
-        .otlp
-        .with_environment(&|name| std::env::var(name).ok())
-        .map_err(Failure::Input)?;
-    web_config
-        .map(|path| {
-            Web::load(&path)
-                .map_err(|reason| Failure::Input(format!("{}: {reason}", path.display())))
-        })
-        .transpose()?;
-    Ok(writeln!(
-        out,
-        "{}: ok (groups: {}, sessions: {})",
-        path.display(),
-        config.groups().count(),
-        config.sessions().count()
-    )?)
-}
-
 fn execute(command: Command) -> Outcome {
     let out = &mut io::BufWriter::new(io::stdout());
     match command {
         Command::Run(serving) => serving.run_agent()?,
-        Command::Check { config, web_config } => check(out, &config, web_config)?,
+        Command::Check(check) => check.run(out)?,
         Command::Doctor(doctor) => doctor.run(out)?,
         Command::List(list) => list.run(out)?,
         Command::Replay(replay) => replay.run(out)?,
@@ -123,37 +99,49 @@ fn execute(command: Command) -> Outcome {
     Ok(out.flush()?)
 }
 
-pub fn main() -> ExitCode {
-    crate::kernel::keep_heap_small();
-    let cli = Cli::parse();
+fn start_logging(format: LogFormat, level: tracing::Level) {
+    // Below `info` there is only the chatter of libraries, which may hold secrets.
+    let level = level.min(tracing::Level::INFO);
     let logs = tracing_subscriber::fmt()
         .with_writer(io::stderr)
-        .with_max_level(
-            cli.log_level
-                .max(tracing::Level::ERROR)
-                .min(tracing::Level::INFO),
-        );
-    let logs = logs.with_target(false).log_internal_errors(false);
-    match cli.log_format {
+        .with_max_level(level)
+        .with_target(false)
+        .log_internal_errors(false);
+    match format {
         LogFormat::Text => logs.init(),
         LogFormat::Json => logs.json().flatten_event(true).init(),
     }
-    let (status, message) = match execute(cli.command.unwrap_or(Command::Run(cli.run))) {
-        Ok(()) => return ExitCode::SUCCESS,
-        // Whoever read the output, `head` for one, has had enough.
-        Err(Failure::Other(error))
-            if error
-                .downcast_ref::<io::Error>()
-                .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) =>
-        {
-            return ExitCode::SUCCESS;
+}
+
+fn is_broken_pipe(error: &anyhow::Error) -> bool {
+    let error = error.downcast_ref::<io::Error>();
+    error.is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}
+
+fn report(format: LogFormat, message: &str) {
+    match format {
+        LogFormat::Text => {
+            let _ = writeln!(io::stderr(), "error: {}", printable(message));
         }
-        Err(Failure::Other(error)) => (1, format!("{error:#}")),
-        Err(Failure::Input(message)) => (2, message),
-    };
-    match cli.log_format {
-        LogFormat::Text => _ = writeln!(io::stderr(), "error: {}", printable(&message)),
         LogFormat::Json => tracing::error!("{message}"),
     }
-    ExitCode::from(status)
+}
+
+pub fn main() -> ExitCode {
+    crate::kernel::keep_heap_small();
+    let cli = Cli::parse();
+    start_logging(cli.log_format, cli.log_level);
+    match execute(cli.command.unwrap_or(Command::Run(cli.run))) {
+        Ok(()) => ExitCode::SUCCESS,
+        // The reader of the output, such as `head`, has had enough.
+        Err(Failure::Other(error)) if is_broken_pipe(&error) => ExitCode::SUCCESS,
+        Err(Failure::Other(error)) => {
+            report(cli.log_format, &format!("{error:#}"));
+            ExitCode::from(EXIT_FAILED)
+        }
+        Err(Failure::Input(message)) => {
+            report(cli.log_format, &message);
+            ExitCode::from(EXIT_BAD_INPUT)
+        }
+    }
 }

@@ -52,6 +52,23 @@ struct Input {
     cachelines: bool,
 }
 
+/// Logs each problem once, however many sessions of the recording have it.
+fn log_problems(replayed: &Replayed) {
+    let mut logged = Set::default();
+    for report in &replayed.reports {
+        for problem in &report.source.problems {
+            if logged.insert(&problem.cause) {
+                tracing::warn!("{problem}");
+            }
+        }
+    }
+    if replayed.unverified {
+        tracing::warn!(
+            "the recording is of another machine and has no build ids, so names come from this machine's files and may be wrong (use --symfs)"
+        );
+    }
+}
+
 impl Input {
     /// What is wrong with a recording is logged, and what could be read is returned with its machine's name.
     fn read(self, config: &Config) -> Result<(Replayed, String), Failure> {
@@ -78,19 +95,8 @@ impl Input {
             firmware,
             cachelines,
         };
-        let (replayed, mut seen) = (replay.run().map_err(Failure::Input)?, Set::default());
-        let problems = replayed
-            .reports
-            .iter()
-            .flat_map(|report| &report.source.problems);
-        problems
-            .filter(|problem| seen.insert(&problem.cause))
-            .for_each(|problem| tracing::warn!("{problem}"));
-        if replayed.unverified {
-            tracing::warn!(
-                "the recording is of another machine and has no build ids, so names come from this machine's files and may be wrong (use --symfs)"
-            );
-        }
+        let replayed = replay.run().map_err(Failure::Input)?;
+        log_problems(&replayed);
         let node = replayed
             .hostname
             .as_deref()
@@ -105,9 +111,8 @@ impl Replay {
     pub fn run(self, out: &mut impl Write) -> Outcome {
         if self.serving.listen.is_some() {
             return self.serving.serve(|config| {
-                self.input
-                    .read(config)
-                    .map(|(replayed, node)| (Sources::Recorded(replayed.reports), node))
+                let (replayed, node) = self.input.read(config)?;
+                Ok((Sources::Recorded(replayed.reports), node))
             });
         }
         if self.format == Format::Pprof && std::io::stdout().is_terminal() {
@@ -115,26 +120,22 @@ impl Replay {
                 "a pprof profile is binary; send it to a file with > profile.pb.gz".into(),
             ));
         }
-        let (config, cachelines) = (
-            Config::load(self.serving.config.as_deref()).map_err(Failure::Input)?,
-            self.input.cachelines,
-        );
-        let (replayed, node) = self.input.read(&config)?;
-        let snapshot = Arc::new(Snapshot::new(
-            Labels::new(&[("node", config.node.as_ref().unwrap_or(&node))]),
-            &replayed.reports,
-        ));
+        let config = Config::load(self.serving.config.as_deref()).map_err(Failure::Input)?;
+        let cachelines = self.input.cachelines;
+        let (replayed, recorded_node) = self.input.read(&config)?;
+        let node = config.node.unwrap_or(recorded_node);
+        let labels = Labels::new(&[("node", &node)]);
+        let snapshot = Arc::new(Snapshot::new(labels, &replayed.reports));
         match self.format {
-            Format::Table if cachelines => table::write_cachelines(out, &replayed.lines),
-            Format::Table => table::write(out, &snapshot),
-            Format::Prometheus => out.write_all(&prometheus::encode(
-                &snapshot,
-                prometheus::Format::Classic,
-                false,
-            )?),
-            Format::Folded => out.write_all(folded::encode(&snapshot.profiles, "/").as_bytes()),
-            Format::Pprof => out.write_all(&pprof::encode(&snapshot.profiles, "/")?),
-        }?;
+            Format::Table if cachelines => table::write_cachelines(out, &replayed.lines)?,
+            Format::Table => table::write(out, &snapshot)?,
+            Format::Prometheus => {
+                let text = prometheus::encode(&snapshot, prometheus::Format::Classic, false)?;
+                out.write_all(&text)?;
+            }
+            Format::Folded => out.write_all(folded::encode(&snapshot.profiles, "/").as_bytes())?,
+            Format::Pprof => out.write_all(&pprof::encode(&snapshot.profiles, "/")?)?,
+        }
         Ok(())
     }
 }

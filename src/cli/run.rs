@@ -9,7 +9,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::{Failure, Outcome};
-use crate::agent::{Agent, Collectors, Command, Files, Sources, bind};
+use crate::agent::{Agent, Collectors, Command, Files, Settings, Sources, bind};
 use crate::config::{Config, Listen};
 use crate::kernel::Node;
 
@@ -79,6 +79,21 @@ pub fn raise_limits() {
     }
 }
 
+/// Whatever is refused here is refused by `check` too, which calls it. It needs a Tokio runtime.
+pub fn load_settings(files: &Files) -> Result<Settings, Failure> {
+    files
+        .load()
+        .map_err(|error| Failure::Input(format!("{error:#}")))
+}
+
+/// The `node` label, unless the config sets one.
+fn default_node_name(node: &Node) -> String {
+    match std::env::var("NODE_NAME") {
+        Ok(name) if !name.is_empty() => name,
+        _ => node.host.machine.hostname.clone(),
+    }
+}
+
 impl Serving {
     /// `start` gives what is served, and the node's name unless the config has one.
     pub fn serve(
@@ -96,9 +111,7 @@ impl Serving {
                 config: self.config,
                 web_config: self.web_config,
             };
-            let settings = files
-                .load()
-                .map_err(|error| Failure::Input(format!("{error:#}")))?;
+            let settings = load_settings(&files)?;
             let listen = self
                 .listen
                 .unwrap_or_else(|| settings.config.listen.clone());
@@ -124,10 +137,7 @@ impl Serving {
         raise_limits();
         self.serve(|config| {
             let (node, cgroups) = Node::real();
-            let name = std::env::var("NODE_NAME")
-                .ok()
-                .filter(|name| !name.is_empty())
-                .unwrap_or_else(|| node.host.machine.hostname.clone());
+            let name = default_node_name(&node);
             let collectors = Collectors::start(node, cgroups, config)?;
             Ok((Sources::Live(Box::new(collectors)), name))
         })

@@ -5,11 +5,13 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::value::{choice, section};
+use super::read::{choice, entries, or_default};
+use super::sources::Source;
 use super::{At, Invalid, Name, OneOrMany, Process, Scope, When};
 use crate::syntax::{CpuList, EventSpec, Formula, PathGlob, nearest};
 
 const MAX_EVENTS: usize = 64;
+const MAX_FORMULAS: usize = 64;
 
 choice!(Engine { Auto = "auto", Shared = "shared", Kernel = "kernel" });
 choice!(Per { Cpu = "cpu", Cgroup = "cgroup", Process = "process" });
@@ -35,7 +37,7 @@ pub struct Group {
     pub events: OneOrMany<At<EventSpec>>,
     per: Option<At<OneOrMany<Per>>>,
     /// Formulas over the events, by the name of their `metric` label.
-    #[serde(deserialize_with = "section")]
+    #[serde(deserialize_with = "entries")]
     pub derived: BTreeMap<Name, At<Formula>>,
     pub engine: Option<Engine>,
     /// Globs that stand in for `cgroups.include`.
@@ -43,23 +45,45 @@ pub struct Group {
     cpus: Option<OneOrMany<CpuList>>,
     /// Process ids or names.
     processes: OneOrMany<Process>,
-    #[serde(deserialize_with = "section")]
+    #[serde(deserialize_with = "or_default")]
     pub when: When,
+}
+
+impl Source for Group {
+    type Word = Preset;
+
+    fn from_word(preset: Preset) -> Self {
+        Self {
+            preset: Some(preset),
+            ..Self::default()
+        }
+    }
+}
+
+/// The likely mistake in a formula's input that is none of the events.
+fn input_hint(input: &str, labels: &[&str]) -> String {
+    let is_subtraction =
+        |label| input.contains(&format!("-{label}")) || input.contains(&format!("{label}-"));
+    match nearest(input, labels) {
+        Some(label) if !is_subtraction(label) => format!("did you mean {label}?"),
+        _ => "a minus needs spaces around it".into(),
+    }
 }
 
 impl Group {
     pub fn name(&self) -> &str {
-        self.name
-            .as_ref()
-            .map(|name| name.0.as_str())
-            .or(self.preset.map(Preset::word))
-            .unwrap_or_default()
+        match (&self.name, self.preset) {
+            (Some(name), _) => &name.0,
+            (None, Some(preset)) => preset.word(),
+            (None, None) => "",
+        }
     }
 
     pub fn per(&self, per: Per) -> bool {
         match &self.per {
             Some(list) => list.contains(&per),
-            None => (per == Per::Process) != self.processes.is_empty(),
+            None if self.processes.is_empty() => per != Per::Process,
+            None => per == Per::Process,
         }
     }
 
@@ -68,84 +92,68 @@ impl Group {
     }
 
     pub(super) fn validate(&self) -> Result<(), Invalid> {
-        let per_line = self.per.as_ref().map(|per| per.line);
-        let checks = [
-            (
-                self.name().is_empty(),
-                "name",
-                None,
-                "a group needs a name or a preset",
-            ),
-            (
-                self.preset.is_some() != self.events.is_empty(),
-                "events",
-                None,
-                "a group needs either events or a preset",
-            ),
-            (
-                self.events.len() > MAX_EVENTS,
-                "events",
-                None,
-                "a group has at most 64 events",
-            ),
-            (
-                self.derived.len() > MAX_EVENTS,
-                "derived",
-                None,
-                "a group has at most 64 formulas",
-            ),
-            (
-                self.per.as_ref().is_some_and(|per| per.is_empty()),
-                "per",
-                per_line,
-                "needs cpu, cgroup or process",
-            ),
-            (
-                self.per(Per::Process) == self.processes.is_empty(),
-                "per",
-                per_line,
-                "`per: [process]` and `processes` need each other",
-            ),
-        ];
-        if let Some((_, key, line, reason)) = checks.into_iter().find(|check| check.0) {
-            return Err(Invalid::new(key, line, reason));
+        if self.name().is_empty() {
+            return Err(Invalid::new("name", "a group needs a name or a preset"));
         }
-        let labels: Vec<_> = self
-            .events
-            .iter()
-            .map(|event| event.label.as_str())
-            .collect();
-        if let Some((_, event)) = self
-            .events
-            .iter()
-            .enumerate()
-            .find(|(i, event)| labels[..*i].contains(&&*event.label))
-        {
-            let reason = format!(
-                "{:?} is repeated; each event of a group needs its own name",
-                event.label
-            );
-            return Err(Invalid::new("events", Some(event.line), reason));
+        self.validate_events()?;
+        self.validate_per()?;
+        self.validate_formulas()
+    }
+
+    fn validate_events(&self) -> Result<(), Invalid> {
+        let has_events = !self.events.is_empty();
+        if has_events == self.preset.is_some() {
+            let reason = "a group needs either events or a preset";
+            return Err(Invalid::new("events", reason));
+        }
+        if self.events.len() > MAX_EVENTS {
+            let reason = format!("a group has at most {MAX_EVENTS} events");
+            return Err(Invalid::new("events", reason));
+        }
+        for (index, event) in self.events.iter().enumerate() {
+            let label = &event.label;
+            if self.events[..index].iter().any(|old| old.label == *label) {
+                let reason =
+                    format!("{label:?} is repeated; each event of a group needs its own name");
+                return Err(Invalid::new("events", reason).at(Some(event)));
+            }
+        }
+        Ok(())
+    }
+
+    fn validate_per(&self) -> Result<(), Invalid> {
+        let invalid = |reason| Err(Invalid::new("per", reason).at(self.per.as_ref()));
+        if self.per.as_ref().is_some_and(|list| list.is_empty()) {
+            return invalid("needs cpu, cgroup or process");
+        }
+        let has_processes = !self.processes.is_empty();
+        if self.per(Per::Process) != has_processes {
+            return invalid("`per: [process]` and `processes` need each other");
+        }
+        Ok(())
+    }
+
+    fn validate_formulas(&self) -> Result<(), Invalid> {
+        if self.derived.len() > MAX_FORMULAS {
+            let reason = format!("a group has at most {MAX_FORMULAS} formulas");
+            return Err(Invalid::new("derived", reason));
         }
         // A preset's events differ by chip, so its formulas are checked on the host.
-        for formula in self.derived.values().filter(|_| self.preset.is_none()) {
-            let known = |input: &&str| {
-                *input == Formula::DURATION
-                    || labels.iter().any(|label| label.eq_ignore_ascii_case(input))
-            };
-            if let Some(input) = formula.inputs().find(|input| !known(input)) {
-                let hint = nearest(input, &labels)
-                    .filter(|name| {
-                        !input.contains(&format!("-{name}")) && !input.contains(&format!("{name}-"))
-                    })
-                    .map_or("a minus needs spaces around it".into(), |name| {
-                        format!("did you mean {name}?")
-                    });
-                let reason = format!(
-                    "{input:?} is not one of the group's events, {} ({hint})",
-                    labels.join(", ")
-                );
-                return Err(Invalid::new("derived", Some(formula.line), reason));
+        if self.preset.is_some() {
+            return Ok(());
+        }
+        let labels: Vec<_> = self.events.iter().map(|event| &*event.label).collect();
+        for formula in self.derived.values() {
+            for input in formula.inputs() {
+                let is_event = labels.iter().any(|label| label.eq_ignore_ascii_case(input));
+                if !is_event && input != Formula::DURATION {
+                    let reason = format!(
+                        "{input:?} is not one of the group's events, {} ({})",
+                        labels.join(", "),
+                        input_hint(input, &labels)
+                    );
+                    return Err(Invalid::new("derived", reason).at(Some(formula)));
+                }
             }
         }
         Ok(())

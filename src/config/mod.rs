@@ -1,10 +1,21 @@
 //! YAML to validated settings. The comments on the settings become the JSON Schema's descriptions.
 
+mod cgroups;
 mod group;
+mod hints;
+mod invalid;
 mod kubernetes;
+mod limits;
+mod lint;
+mod list;
+mod otel_variables;
 mod otlp;
+mod quotes;
+mod read;
+mod scalars;
 mod scope;
 mod session;
+mod sources;
 mod value;
 mod variables;
 mod web;
@@ -16,87 +27,70 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+pub use cgroups::Cgroups;
 pub use group::{Engine, Group, Per, Preset};
+use invalid::Invalid;
 pub use kubernetes::Kubernetes;
+pub use limits::Limits;
+pub use list::OneOrMany;
 pub use otlp::{
     AttributeNames, ClientTls, Compression, Endpoint, HistogramStyle, Otlp, Protocol, Secret,
     Temporality,
 };
+use read::{or_default, section_defaults};
 pub use scope::{Process, Scope, When};
 pub use session::{
     BranchFilter, Mode, Operation, RankBy, Session, SessionKind, SpeEvent, SymbolDepth,
 };
-use value::section;
-pub use value::{At, Bytes, Listen, Name, OneOrMany, Share, Span};
+use sources::Sources;
+pub use value::{At, Bytes, Listen, Name, Share, Span};
 pub use web::{ClientAuth, ServerTls, TlsVersion, Web};
 pub use yaml::{parse_yaml, read_text};
 
-use crate::model::Set;
-use crate::syntax::{NameGlob, PathGlob};
+use crate::model::{Set, printable};
 
-const DEFAULT: &str = include_str!("default.yaml");
+const DEFAULT_SOURCES: &str = include_str!("default.yaml");
 const MAX_SOURCES: usize = 256;
+/// Warnings past this many are counted, and not logged.
+const MAX_WARNINGS: usize = 50;
 
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     /// Where to serve. `:9999` is every interface.
+    #[serde(deserialize_with = "or_default")]
     pub listen: Listen,
     /// Counters are read at least this often.
+    #[serde(deserialize_with = "default_of::interval")]
     pub interval: Span,
     /// The `node` label. The default is `$NODE_NAME`, else the host's name.
     pub node: Option<String>,
     /// Close every event, to lend the PMU to another tool. Totals are kept.
+    #[serde(deserialize_with = "or_default")]
     pub paused: bool,
-    #[serde(deserialize_with = "section")]
+    #[serde(deserialize_with = "or_default")]
     pub cgroups: Cgroups,
-    #[serde(deserialize_with = "section")]
+    #[serde(deserialize_with = "or_default")]
     pub kubernetes: Kubernetes,
     /// Counting groups. Absent means the default set, and `[]` none.
-    counters: Option<Vec<At<Group>>>,
+    counters: Option<Sources<Group>>,
     /// Sampling sessions. Absent means the default set, and `[]` none.
-    sessions: Option<Vec<At<Session>>>,
+    sessions: Option<Sources<Session>>,
     /// Intel perfmon or Arm telemetry JSON files that give events their vendor names.
-    #[serde(deserialize_with = "section")]
+    #[serde(deserialize_with = "list::paths")]
+    #[schemars(with = "OneOrMany<PathBuf>")]
     pub event_files: Vec<PathBuf>,
     /// How far to name code, for sessions that do not say.
+    #[serde(deserialize_with = "default_of::symbols")]
     pub symbols: SymbolDepth,
     /// Folders with debug files, searched before `/usr/lib/debug`.
-    #[serde(deserialize_with = "section")]
+    #[serde(deserialize_with = "list::paths")]
+    #[schemars(with = "OneOrMany<PathBuf>")]
     pub debug_dirs: Vec<PathBuf>,
-    #[serde(deserialize_with = "section")]
+    #[serde(deserialize_with = "or_default")]
     pub otlp: Otlp,
-    #[serde(deserialize_with = "section")]
+    #[serde(deserialize_with = "or_default")]
     pub limits: Limits,
-}
-
-#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct Cgroups {
-    /// Globs. The default is every container and system service.
-    pub include: Option<OneOrMany<PathGlob>>,
-    pub exclude: OneOrMany<PathGlob>,
-    /// Patterns of Kubernetes namespaces. If any is given, only pods in those are selected.
-    pub namespaces: OneOrMany<NameGlob>,
-    pub exclude_namespaces: OneOrMany<NameGlob>,
-    pub engine: Engine,
-    /// How long the final values of a removed cgroup stay.
-    pub linger: Span,
-    /// Cgroup switches a second on one CPU, past which the shared engine goes to a duty cycle.
-    pub max_switch_rate: std::num::NonZeroU64,
-}
-
-#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct Limits {
-    /// Cgroups that one group counts.
-    pub cgroups: usize,
-    /// Lines on `/metrics`.
-    pub series: usize,
-    /// Memory for symbol tables.
-    pub symbol_memory: Bytes,
-    /// Series that each session may add in an hour by changing its top functions.
-    pub new_series_per_hour: usize,
 }
 
 impl Default for Config {
@@ -119,158 +113,137 @@ impl Default for Config {
     }
 }
 
-impl Default for Cgroups {
-    fn default() -> Self {
-        Self {
-            include: None,
-            exclude: OneOrMany::default(),
-            namespaces: OneOrMany::default(),
-            exclude_namespaces: OneOrMany::default(),
-            engine: Engine::Auto,
-            linger: Span(Duration::from_secs(120)),
-            max_switch_rate: const { std::num::NonZeroU64::new(500_000).unwrap() },
+section_defaults!(mod default_of for Config {
+    interval: Span,
+    symbols: SymbolDepth,
+});
+
+/// The names of groups and sessions, which share one namespace.
+#[derive(Default)]
+struct SourceNames(Set<String>);
+
+impl SourceNames {
+    fn claim(&mut self, name: &str, setting: Option<&At<Name>>) -> Result<(), Invalid> {
+        if self.0.len() >= MAX_SOURCES {
+            let reason = format!("at most {MAX_SOURCES} groups and sessions are allowed");
+            return Err(Invalid::new("name", reason).at(setting));
         }
+        if !self.0.insert(name.to_owned()) {
+            let reason = format!(
+                "the name {name:?} is repeated; names must be unique across counters and sessions"
+            );
+            return Err(Invalid::new("name", reason).at(setting));
+        }
+        Ok(())
     }
 }
 
-impl Default for Limits {
-    fn default() -> Self {
-        Self {
-            cgroups: 2048,
-            series: 50_000,
-            symbol_memory: Bytes(24 << 20),
-            new_series_per_hour: 10_000,
-        }
-    }
+fn entries<T>(sources: &Option<Sources<T>>) -> &[At<T>] {
+    sources.as_ref().map_or(&[], |sources| &sources.0)
 }
 
-/// A setting that parses but cannot hold.
-struct Invalid {
-    key: &'static str,
-    line: Option<u64>,
-    reason: String,
-}
-
-impl Invalid {
-    fn new(key: &'static str, line: Option<u64>, reason: impl Into<String>) -> Self {
-        Self {
-            key,
-            line,
-            reason: reason.into(),
-        }
+fn log_warnings(path: &Path, warnings: &[String]) {
+    for warning in warnings.iter().take(MAX_WARNINGS) {
+        tracing::warn!("{}", printable(&format!("{}: {warning}", path.display())));
     }
-
-    fn within<T>(self, list: &str, index: usize, item: &At<T>) -> String {
-        format!(
-            "{list}[{index}].{}: {} at line {}",
-            self.key,
-            self.reason,
-            self.line.filter(|line| *line > 0).unwrap_or(item.line)
-        )
+    if warnings.len() > MAX_WARNINGS {
+        tracing::warn!("and {} more warnings", warnings.len() - MAX_WARNINGS);
     }
 }
 
 impl Config {
-    /// Reads a file, or without one gives the embedded default. Paths in a file are relative to its folder.
+    /// Reads a file and logs its warnings. Without a file, it gives the embedded default.
     pub fn load(path: Option<&Path>) -> Result<Self, String> {
         let Some(path) = path else {
             return Self::parse("");
         };
-        let parsed = read_text(path)
-            .and_then(|text| variables::substitute(&text, &|name| std::env::var(name).ok()))
-            .and_then(|text| Self::parse(&text));
-        let mut config = parsed.map_err(|reason| format!("{}: {reason}", path.display()))?;
-        let folder = path.parent().unwrap_or(Path::new(""));
-        let sessions = config
-            .sessions
-            .iter_mut()
-            .flatten()
-            .map(|session| &mut session.value);
-        let of_sessions = sessions
-            .flat_map(|session| session.path.iter_mut().chain(&mut session.firmware))
-            .map(|path| &mut path.value);
-        let ClientTls {
-            ca_file,
-            cert_file,
-            key_file,
-        } = &mut config.otlp.tls;
-        let of_otlp = [ca_file, cert_file, key_file]
-            .into_iter()
-            .flatten()
-            .chain(config.otlp.header_files.values_mut());
-        let of_kubernetes = [
-            &mut config.kubernetes.log_links,
-            &mut config.kubernetes.credentials,
-        ];
-        for path in config
-            .event_files
-            .iter_mut()
-            .chain(&mut config.debug_dirs)
-            .chain(of_sessions)
-            .chain(of_otlp)
-            .chain(of_kubernetes)
-        {
-            *path = folder.join(&path);
-        }
+        let environment = |name: &str| std::env::var(name).ok();
+        let mut warnings = Vec::new();
+        let mut config = read_text(path)
+            .and_then(|text| variables::substitute(&text, &environment, &mut warnings))
+            .and_then(|text| Self::parse_and_warn(&text, &mut warnings))
+            .map_err(|reason| format!("{}: {reason}", path.display()))?;
+        log_warnings(path, &warnings);
+        config.resolve_paths(path.parent().unwrap_or(Path::new("")));
         Ok(config)
     }
 
+    /// Reads a text as it is: variables and relative paths stay, and warnings are dropped.
     pub fn parse(text: &str) -> Result<Self, String> {
-        let mut config: Self = parse_yaml(text)?;
-        let default: Self = parse_yaml(DEFAULT)?;
-        let mut names = Set::default();
-        let mut claim = |name: &str, line| {
-            if names.len() >= MAX_SOURCES {
-                return Err(Invalid::new(
-                    "name",
-                    line,
-                    format!("at most {MAX_SOURCES} groups and sessions are allowed"),
-                ));
-            }
-            let repeated = format!(
-                "the name {name:?} is repeated; names must be unique across counters and sessions"
-            );
-            if names.insert(name.to_owned()) {
-                Ok(())
-            } else {
-                Err(Invalid::new("name", line, repeated))
-            }
-        };
-        for (index, group) in config.counters.iter().flatten().enumerate() {
-            let checked = group
-                .validate()
-                .and_then(|()| claim(group.name(), group.name.as_ref().map(|name| name.line)));
-            checked.map_err(|invalid| invalid.within("counters", index, group))?;
-        }
-        for (index, session) in config.sessions.iter().flatten().enumerate() {
-            let line = session.name.as_ref().map(|name| name.line);
-            let checked = session
-                .validate()
-                .and_then(|()| claim(session.name(), line));
-            checked.map_err(|invalid| invalid.within("sessions", index, session))?;
-        }
-        // A default gives way to the user's own source of that name, so a release that adds one breaks no file.
-        let groups = default
-            .counters
-            .into_iter()
-            .flatten()
-            .filter(|group| !names.contains(group.name()));
-        config.counters.get_or_insert_with(|| groups.collect());
-        let sessions = default
-            .sessions
-            .into_iter()
-            .flatten()
-            .filter(|session| !names.contains(session.name()));
-        config.sessions.get_or_insert_with(|| sessions.collect());
+        Self::parse_and_warn(text, &mut Vec::new())
+    }
+
+    fn parse_and_warn(text: &str, warnings: &mut Vec<String>) -> Result<Self, String> {
+        let mut config: Self = parse_yaml(&quotes::unquote(text, warnings)?)?;
+        let names = config.validate_sources()?;
+        config.limits.replace_zero_series(warnings);
+        warnings.extend(lint::warnings(&config));
+        config.add_default_sources(&names)?;
         Ok(config)
+    }
+
+    fn validate_sources(&self) -> Result<SourceNames, String> {
+        let mut names = SourceNames::default();
+        for (index, group) in entries(&self.counters).iter().enumerate() {
+            group
+                .validate()
+                .and_then(|()| names.claim(group.name(), group.name.as_ref()))
+                .map_err(|invalid| invalid.within("counters", index, group))?;
+        }
+        for (index, session) in entries(&self.sessions).iter().enumerate() {
+            session
+                .validate()
+                .and_then(|()| names.claim(session.name(), session.name.as_ref()))
+                .map_err(|invalid| invalid.within("sessions", index, session))?;
+        }
+        Ok(names)
+    }
+
+    /// A default gives way to the user's own source of that name, so a release that adds one breaks no file.
+    fn add_default_sources(&mut self, taken: &SourceNames) -> Result<(), String> {
+        let default: Self = parse_yaml(DEFAULT_SOURCES)?;
+        if self.counters.is_none() {
+            let mut groups = entries(&default.counters).to_vec();
+            groups.retain(|group| !taken.0.contains(group.name()));
+            self.counters = Some(Sources(groups));
+        }
+        if self.sessions.is_none() {
+            let mut sessions = entries(&default.sessions).to_vec();
+            sessions.retain(|session| !taken.0.contains(session.name()));
+            self.sessions = Some(Sources(sessions));
+        }
+        Ok(())
+    }
+
+    /// Makes relative paths start from a folder.
+    fn resolve_paths(&mut self, folder: &Path) {
+        let mut paths = vec![
+            &mut self.kubernetes.log_links,
+            &mut self.kubernetes.credentials,
+        ];
+        paths.extend(&mut self.event_files);
+        paths.extend(&mut self.debug_dirs);
+        paths.extend(&mut self.otlp.tls.ca_file);
+        paths.extend(&mut self.otlp.tls.cert_file);
+        paths.extend(&mut self.otlp.tls.key_file);
+        paths.extend(self.otlp.header_files.values_mut());
+        if let Some(Sources(sessions)) = &mut self.sessions {
+            for At { value: session, .. } in sessions {
+                paths.extend(session.path.as_mut().map(|path| &mut path.value));
+                paths.extend(session.firmware.as_mut().map(|path| &mut path.value));
+            }
+        }
+        for path in paths {
+            *path = folder.join(&path);
+        }
     }
 
     pub fn groups(&self) -> impl Iterator<Item = &Group> {
-        self.counters.iter().flatten().map(|group| &group.value)
+        entries(&self.counters).iter().map(|group| &group.value)
     }
 
     pub fn sessions(&self) -> impl Iterator<Item = &Session> {
-        self.sessions.iter().flatten().map(|session| &session.value)
+        entries(&self.sessions).iter().map(|session| &session.value)
     }
 }
 

@@ -7,20 +7,88 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::value::{choice, section};
+use super::read::{choice, or_default};
+use super::sources::Source;
 use super::{At, Invalid, Name, OneOrMany, Per, Process, Scope, Share, Span, When};
 use crate::syntax::{self, CpuList, EventSpec, NameGlob, PathGlob};
 
-choice!(#[derive(Default)] SessionKind {
+const DEFAULT_DURATION: Duration = Duration::from_secs(10);
+const DEFAULT_EVERY: Duration = Duration::from_secs(60);
+const DEFAULT_TOP: usize = 10;
+const DEFAULT_CPU_BUDGET: f64 = 0.25;
+const MAX_TOP: usize = 1000;
+const MAX_SYSCALLS: usize = 128;
+/// SPE's latency filter has 12 bits.
+const MAX_MIN_LATENCY: u16 = 4095;
+
+#[derive(Clone, Copy)]
+enum Schedule {
+    /// Samples for `duration` in every `every`.
+    Periodic,
+    /// Never stops. `every`, or else `duration`, says how often it publishes.
+    Continuous,
+}
+
+/// How the settings of one kind of session differ from the others'.
+struct KindRules {
+    /// The keys that apply, besides those that every kind has.
+    keys: &'static [&'static str],
+    /// The keys that must be given, each with what it holds.
+    required: &'static [(&'static str, &'static str)],
+    stacks_by_default: bool,
+    schedule: Schedule,
+}
+
+/// What a row of the table below has, unless it says otherwise.
+const USUAL: KindRules = KindRules {
+    keys: &[],
+    required: &[],
+    stacks_by_default: false,
+    schedule: Schedule::Periodic,
+};
+
+/// Declares [`SessionKind`] from rows of a variant, its word in the file, and its rules.
+macro_rules! session_kinds {
+    ($($(#[$meta:meta])* $variant:ident = $word:literal => $rules:expr),* $(,)?) => {
+        choice!(#[derive(Default)] SessionKind { $($(#[$meta])* $variant = $word),* });
+
+        impl SessionKind {
+            fn rules(self) -> KindRules {
+                match self { $(Self::$variant => $rules),* }
+            }
+        }
+    };
+}
+
+session_kinds! {
     #[default]
-    Cpu = "cpu",
-    Memory = "memory",
-    Branch = "branch",
-    Runqueue = "runqueue",
-    Syscall = "syscall",
-    Offcpu = "offcpu",
-    Tscpu = "tscpu",
-});
+    Cpu = "cpu" => KindRules { keys: &["event", "frequency", "period"], ..USUAL },
+    Memory = "memory" => KindRules {
+        keys: &["period", "operations", "event_filter", "min_latency", "jitter", "mode", "rank_by"],
+        ..USUAL
+    },
+    Branch = "branch" => KindRules {
+        keys: &["event", "frequency", "period", "branch_filter"],
+        ..USUAL
+    },
+    Runqueue = "runqueue" => USUAL,
+    Syscall = "syscall" => KindRules { keys: &["syscalls"], ..USUAL },
+    Offcpu = "offcpu" => KindRules { stacks_by_default: true, ..USUAL },
+    Tscpu = "tscpu" => KindRules {
+        keys: &["path", "firmware"],
+        required: &[("path", "the folder of its slices")],
+        stacks_by_default: true,
+        schedule: Schedule::Continuous,
+    },
+}
+
+impl SessionKind {
+    /// Whether a session of this kind has a key that must be given, so that [`Session::of`] alone cannot run.
+    pub fn has_required_keys(self) -> bool {
+        !self.rules().required.is_empty()
+    }
+}
+
 choice!(#[derive(PartialOrd)] SymbolDepth { None = "none", Elf = "elf", Dwarf = "dwarf" });
 choice!(Operation { Load = "load", Store = "store", Branch = "branch" });
 choice!(Mode { All = "all", User = "user", Kernel = "kernel" });
@@ -64,6 +132,7 @@ choice!(BranchFilter {
 pub struct Session {
     /// The `session` label. The default is the kind.
     pub name: Option<At<Name>>,
+    #[serde(deserialize_with = "or_default")]
     pub kind: SessionKind,
     /// The sampled event. The default is cycles, else cpu-clock.
     pub event: Option<At<EventSpec>>,
@@ -92,7 +161,7 @@ pub struct Session {
     cpus: Option<OneOrMany<CpuList>>,
     /// Process ids or names. Samples of other processes than these and their children are left out.
     processes: OneOrMany<Process>,
-    #[serde(deserialize_with = "section")]
+    #[serde(deserialize_with = "or_default")]
     pub when: When,
     /// Memory: the operations to sample.
     pub operations: Option<At<OneOrMany<Operation>>>,
@@ -116,8 +185,27 @@ pub struct Session {
     pub firmware: Option<At<PathBuf>>,
 }
 
-fn line<T>(setting: &Option<At<T>>) -> Option<u64> {
-    setting.as_ref().map(|setting| setting.line)
+impl Source for Session {
+    type Word = SessionKind;
+
+    fn from_word(kind: SessionKind) -> Self {
+        Self::of(kind)
+    }
+}
+
+/// A key that is set in the file.
+struct GivenKey {
+    name: &'static str,
+    line: Option<u64>,
+}
+
+fn given<T>(name: &'static str, setting: &Option<At<T>>) -> Option<GivenKey> {
+    let line = setting.as_ref()?.known_line();
+    Some(GivenKey { name, line })
+}
+
+fn span(setting: &Option<At<Span>>) -> Option<Duration> {
+    setting.as_ref().map(|span| span.0)
 }
 
 impl Session {
@@ -132,62 +220,52 @@ impl Session {
         self.name.as_ref().map_or(self.kind.word(), |name| &name.0)
     }
 
-    /// A folder is followed without a break.
     pub fn duration(&self) -> Duration {
-        if self.kind == SessionKind::Tscpu {
-            return self.every();
+        match self.kind.rules().schedule {
+            Schedule::Periodic => {
+                span(&self.duration).unwrap_or(DEFAULT_DURATION.min(self.every()))
+            }
+            Schedule::Continuous => self.every(),
         }
-        let default =
-            Duration::from_secs(10).min(self.every.as_ref().map_or(Duration::MAX, |every| every.0));
-        self.duration
-            .as_ref()
-            .map_or(default, |duration| duration.0)
     }
 
     pub fn every(&self) -> Duration {
-        let default = if self.kind == SessionKind::Tscpu {
-            self.duration
-                .as_ref()
-                .map_or(Duration::from_secs(10), |span| span.0)
-        } else {
-            Duration::from_secs(60)
+        let default = match self.kind.rules().schedule {
+            Schedule::Periodic => DEFAULT_EVERY,
+            Schedule::Continuous => span(&self.duration).unwrap_or(DEFAULT_DURATION),
         };
-        self.every.as_ref().map_or(default, |every| every.0)
+        span(&self.every).unwrap_or(default)
     }
 
     pub fn top(&self) -> usize {
-        self.top.as_ref().map_or(10, |top| top.value)
+        self.top.as_ref().map_or(DEFAULT_TOP, |top| top.value)
     }
 
     pub fn stacks(&self) -> bool {
-        self.stacks.as_ref().map_or(
-            matches!(self.kind, SessionKind::Offcpu | SessionKind::Tscpu),
-            |stacks| stacks.value,
-        )
+        match &self.stacks {
+            Some(stacks) => stacks.value,
+            None => self.kind.rules().stacks_by_default,
+        }
     }
 
     pub fn cpu_budget(&self) -> f64 {
-        self.cpu_budget.map_or(0.25, |share| share.0)
+        self.cpu_budget.map_or(DEFAULT_CPU_BUDGET, |share| share.0)
     }
 
     /// These settings, for what a recording holds: its stacks are read unless that is turned off.
     #[must_use]
     pub fn for_recording(mut self, top: Option<usize>, firmware: Option<PathBuf>) -> Self {
-        self.firmware = firmware
-            .map(|value| At { value, line: 0 })
-            .or(self.firmware);
-        self.stacks.get_or_insert(At {
-            value: true,
-            line: 0,
-        });
-        self.top = top.map(|value| At { value, line: 0 }).or(self.top);
+        self.stacks.get_or_insert(At::without_line(true));
+        self.top = top.map(At::without_line).or(self.top);
+        self.firmware = firmware.map(At::without_line).or(self.firmware);
         self
     }
 
     pub fn per(&self, per: Per) -> bool {
-        self.per
-            .as_ref()
-            .map_or(per == Per::Cgroup, |list| list.contains(&per))
+        match &self.per {
+            Some(list) => list.contains(&per),
+            None => per == Per::Cgroup,
+        }
     }
 
     pub fn scope(&self) -> Scope {
@@ -195,103 +273,100 @@ impl Session {
     }
 
     pub(super) fn validate(&self) -> Result<(), Invalid> {
-        use SessionKind::*;
-        let keys: &[(_, _, &[SessionKind])] = &[
-            ("event", line(&self.event), &[Cpu, Branch]),
-            ("frequency", line(&self.frequency), &[Cpu, Branch]),
-            ("period", line(&self.period), &[Cpu, Memory, Branch]),
-            ("branch_filter", line(&self.branch_filter), &[Branch]),
-            ("syscalls", line(&self.syscalls), &[Syscall]),
-            ("path", line(&self.path), &[Tscpu]),
-            ("firmware", line(&self.firmware), &[Tscpu]),
-            ("operations", line(&self.operations), &[Memory]),
-            ("event_filter", line(&self.event_filter), &[Memory]),
-            ("min_latency", line(&self.min_latency), &[Memory]),
-            ("jitter", line(&self.jitter), &[Memory]),
-            ("mode", line(&self.mode), &[Memory]),
-            ("rank_by", line(&self.rank_by), &[Memory]),
+        self.validate_keys_of_kind()?;
+        self.validate_timing()?;
+        self.validate_values()
+    }
+
+    /// The keys that are set, of those that only some kinds have.
+    fn given_keys(&self) -> Vec<GivenKey> {
+        let keys = [
+            given("event", &self.event),
+            given("frequency", &self.frequency),
+            given("period", &self.period),
+            given("branch_filter", &self.branch_filter),
+            given("syscalls", &self.syscalls),
+            given("path", &self.path),
+            given("firmware", &self.firmware),
+            given("operations", &self.operations),
+            given("event_filter", &self.event_filter),
+            given("min_latency", &self.min_latency),
+            given("jitter", &self.jitter),
+            given("mode", &self.mode),
+            given("rank_by", &self.rank_by),
         ];
-        if let Some((key, line, kinds)) = keys
-            .iter()
-            .find(|(_, line, kinds)| line.is_some() && !kinds.contains(&self.kind))
-        {
-            let kinds: Vec<_> = kinds.iter().map(|kind| kind.word()).collect();
-            return Err(Invalid::new(
-                key,
-                *line,
-                format!("applies only to sessions of kind {}", kinds.join(", ")),
-            ));
+        keys.into_iter().flatten().collect()
+    }
+
+    fn validate_keys_of_kind(&self) -> Result<(), Invalid> {
+        let rules = self.kind.rules();
+        let given = self.given_keys();
+        if let Some(key) = given.iter().find(|key| !rules.keys.contains(&key.name)) {
+            let kinds: Vec<_> = SessionKind::ALL
+                .iter()
+                .filter(|kind| kind.rules().keys.contains(&key.name))
+                .map(|kind| kind.word())
+                .collect();
+            let reason = format!("applies only to sessions of kind {}", kinds.join(", "));
+            return Err(Invalid::new(key.name, reason).at_line(key.line));
         }
+        for (name, content) in rules.required {
+            if !given.iter().any(|key| key.name == *name) {
+                let reason = format!("a {} session needs {content}", self.kind.word());
+                return Err(Invalid::new(name, reason));
+            }
+        }
+        Ok(())
+    }
+
+    fn validate_timing(&self) -> Result<(), Invalid> {
         if self.duration() > self.every() {
-            let (duration, every) = (
+            let reason = format!(
+                "{} must be at most `every`, which is {}",
                 humantime::format_duration(self.duration()),
-                humantime::format_duration(self.every()),
+                humantime::format_duration(self.every())
             );
-            return Err(Invalid::new(
-                "duration",
-                line(&self.duration),
-                format!("{duration} must be at most `every`, which is {every}"),
-            ));
+            return Err(Invalid::new("duration", reason).at(self.duration.as_ref()));
         }
-        let checks = [
-            (
-                self.frequency.is_some() && self.period.is_some(),
-                "period",
-                line(&self.period),
-                "set frequency or period, not both",
-            ),
-            (
-                self.kind == Tscpu && self.path.is_none(),
-                "path",
-                None,
-                "a tscpu session needs the folder of its slices",
-            ),
-            (
-                self.syscalls
-                    .as_ref()
-                    .is_some_and(|list| !(1..=128).contains(&list.len())),
-                "syscalls",
-                line(&self.syscalls),
-                "needs 1 to 128 names; leave it out for all calls",
-            ),
-            (
-                self.rank_by.as_ref().is_some_and(|list| list.is_empty()),
-                "rank_by",
-                line(&self.rank_by),
-                "needs at least one weight",
-            ),
-            (
-                self.top() > 1000,
-                "top",
-                line(&self.top),
-                "must be at most 1000",
-            ),
-            (
-                self.per(Per::Process),
-                "per",
-                line(&self.per),
-                "a session allows cpu and cgroup",
-            ),
-            (
-                self.min_latency
-                    .as_ref()
-                    .is_some_and(|min| min.value > 4095),
-                "min_latency",
-                line(&self.min_latency),
-                "must be at most 4095",
-            ),
-            (
-                self.operations.as_ref().is_some_and(|list| list.is_empty()),
-                "operations",
-                line(&self.operations),
-                "needs load, store or branch",
-            ),
-        ];
-        checks
-            .into_iter()
-            .find(|check| check.0)
-            .map_or(Ok(()), |(_, key, line, reason)| {
-                Err(Invalid::new(key, line, reason))
-            })
+        if self.frequency.is_some() && self.period.is_some() {
+            let reason = "set frequency or period, not both";
+            return Err(Invalid::new("period", reason).at(self.period.as_ref()));
+        }
+        Ok(())
+    }
+
+    fn validate_values(&self) -> Result<(), Invalid> {
+        if let Some(syscalls) = &self.syscalls
+            && !(1..=MAX_SYSCALLS).contains(&syscalls.len())
+        {
+            let reason = format!("needs 1 to {MAX_SYSCALLS} names; leave it out for all calls");
+            return Err(Invalid::new("syscalls", reason).at(Some(syscalls)));
+        }
+        if let Some(weights) = &self.rank_by
+            && weights.is_empty()
+        {
+            return Err(Invalid::new("rank_by", "needs at least one weight").at(Some(weights)));
+        }
+        if self.top() > MAX_TOP {
+            let reason = format!("must be at most {MAX_TOP}");
+            return Err(Invalid::new("top", reason).at(self.top.as_ref()));
+        }
+        if self.per(Per::Process) {
+            let reason = "a session allows cpu and cgroup";
+            return Err(Invalid::new("per", reason).at(self.per.as_ref()));
+        }
+        if let Some(latency) = &self.min_latency
+            && latency.value > MAX_MIN_LATENCY
+        {
+            let reason = format!("must be at most {MAX_MIN_LATENCY}");
+            return Err(Invalid::new("min_latency", reason).at(Some(latency)));
+        }
+        if let Some(operations) = &self.operations
+            && operations.is_empty()
+        {
+            let reason = "needs load, store or branch";
+            return Err(Invalid::new("operations", reason).at(Some(operations)));
+        }
+        Ok(())
     }
 }

@@ -1,3 +1,5 @@
+mod as_typed;
+
 use super::*;
 
 fn names(config: &Config) -> Vec<&str> {
@@ -108,8 +110,8 @@ fn an_error_has_the_key_its_line_and_what_is_allowed() {
             ["sessions[0].frequency", "line 3", "nonzero"],
         ),
         (
-            "sessions:\n- name: a\n  frequency: '99'",
-            ["sessions[0].frequency", "line 3", "without quotes"],
+            "sessions:\n- name: a\n  frequency: 9.5",
+            ["sessions[0].frequency", "line 3", "whole number"],
         ),
         ("\ninterval:\u{a0}5s", ["YAML", "line 2", "no-break space"]),
         (
@@ -144,7 +146,9 @@ fn an_error_has_the_key_its_line_and_what_is_allowed() {
 #[test]
 fn exponential_aliases_and_deep_nesting_are_refused() {
     let mut bomb = "event_files: &a0 [x, x]\n".to_owned();
-    (1..40).for_each(|n| bomb += &format!("k{n}: &a{n} [*a{0}, *a{0}]\n", n - 1));
+    for n in 1..40 {
+        bomb += &format!("k{n}: &a{n} [*a{0}, *a{0}]\n", n - 1);
+    }
     assert!(Config::parse(&bomb).is_err());
     assert!(Config::parse(&format!("counters: {}", "[".repeat(100_000))).is_err());
 }
@@ -162,7 +166,9 @@ fn a_garbled_example_is_read_or_refused_with_a_reason() {
     let mut rng = fastrand::Rng::with_seed(3);
     for _ in 0..200 {
         let mut text = example.clone();
-        (0..4).for_each(|_| text[rng.usize(..example.len())] = example[rng.usize(..example.len())]);
+        for _ in 0..4 {
+            text[rng.usize(..example.len())] = example[rng.usize(..example.len())];
+        }
         assert!(
             Config::parse(&String::from_iter(text))
                 .err()

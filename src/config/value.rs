@@ -2,98 +2,25 @@
 
 use std::borrow::Cow;
 use std::fmt;
-use std::marker::PhantomData;
-use std::ops::Deref;
+use std::net::Ipv6Addr;
+use std::ops::{Deref, RangeInclusive};
 use std::str::FromStr;
 use std::time::Duration;
 
-use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
-use serde::de::{self, Deserialize, Deserializer, Visitor};
+use schemars::{JsonSchema, Schema, SchemaGenerator};
+use serde::{Deserialize, Deserializer};
 
+use super::read::text_settings;
 use crate::syntax::{CpuList, EventSpec, Formula, NameGlob, PathGlob, Syscall};
 
-struct TextVisitor<T>(PhantomData<T>);
-
-impl<T: FromStr<Err: fmt::Display>> Visitor<'_> for TextVisitor<T> {
-    type Value = T;
-
-    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("a single value")
-    }
-
-    fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
-        text.parse().map_err(E::custom)
-    }
-}
-
-pub(super) fn from_text<'de, T: FromStr<Err: fmt::Display>, D: Deserializer<'de>>(
-    yaml: D,
-) -> Result<T, D::Error> {
-    yaml.deserialize_string(TextVisitor(PhantomData))
-}
-
-/// A key whose lines are all commented out has no value, which is the same as leaving it out.
-pub(super) fn section<'de, T: Deserialize<'de> + Default, D: Deserializer<'de>>(
-    yaml: D,
-) -> Result<T, D::Error> {
-    Option::deserialize(yaml).map(Option::unwrap_or_default)
-}
-
-/// Makes settings of types that parse from text.
-macro_rules! text_settings {
-    ($($type:ty: $schema:tt),* $(,)?) => {$(
-        impl<'de> serde::Deserialize<'de> for $type {
-            fn deserialize<D: serde::Deserializer<'de>>(yaml: D) -> Result<Self, D::Error> {
-                $crate::config::value::from_text(yaml)
-            }
-        }
-
-        impl schemars::JsonSchema for $type {
-            fn schema_name() -> std::borrow::Cow<'static, str> {
-                stringify!($type).into()
-            }
-
-            fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
-                schemars::json_schema!($schema)
-            }
-        }
-    )*};
-}
-pub(super) use text_settings;
-
-/// Declares a setting that is one of some words, in any letter case.
-macro_rules! choice {
-    ($(#[$meta:meta])* $type:ident { $($(#[$own:meta])* $variant:ident = $word:literal),* $(,)? }) => {
-        $(#[$meta])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub enum $type { $($(#[$own])* $variant),* }
-
-        impl $type {
-            pub const ALL: &[Self] = &[$(Self::$variant),*];
-
-            pub fn word(self) -> &'static str {
-                match self { $(Self::$variant => $word),* }
-            }
-        }
-
-        impl std::str::FromStr for $type {
-            type Err = String;
-
-            fn from_str(text: &str) -> Result<Self, String> {
-                let found = Self::ALL.iter().find(|choice| choice.word().eq_ignore_ascii_case(text.trim()));
-                found.copied().ok_or_else(|| format!("{text:?} is not one of {}", [$($word),*].join(", ")))
-            }
-        }
-
-        $crate::config::value::text_settings!($type: {"enum": [$($word),*]});
-    };
-}
-pub(super) use choice;
+const SPANS: RangeInclusive<Duration> = Duration::from_millis(1)..=Duration::from_hours(366 * 24);
+const MAX_NAME_LEN: usize = 64;
+const DEFAULT_PORT: u16 = 10164;
 
 text_settings! {
     Span: {"type": "string", "examples": ["500ms", "10s", "2m"]},
     Bytes: {"type": ["string", "integer"], "examples": ["24MiB"]},
-    Name: {"type": "string", "maxLength": 64},
+    Name: {"type": "string", "maxLength": MAX_NAME_LEN},
     Listen: {"type": ["string", "integer"], "examples": ["127.0.0.1:10164", ":9999"]},
     CpuList: {"type": ["string", "integer"], "examples": ["0-3,8"]},
     EventSpec: {"type": "string"},
@@ -112,19 +39,16 @@ impl FromStr for Share {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let (number, whole) = text
-            .trim()
-            .strip_suffix('%')
-            .map_or((text, 1.0), |number| (number, 100.0));
-        let share = number
-            .trim()
-            .parse()
-            .ok()
-            .map(|number: f64| number / whole)
-            .filter(|share| *share > 0.0 && *share <= 1.0);
-        share.map(Self).ok_or_else(|| {
-            format!("{text:?} must be a share above zero and up to 100%, such as 25% or 0.25")
-        })
+        let share = match text.trim().strip_suffix('%') {
+            Some(percent) => percent.trim().parse().map(|percent: f64| percent / 100.0),
+            None => text.trim().parse(),
+        };
+        match share {
+            Ok(share) if share > 0.0 && share <= 1.0 => Ok(Self(share)),
+            _ => Err(format!(
+                "{text:?} must be a share above zero and up to 100%, such as 25% or 0.25"
+            )),
+        }
     }
 }
 
@@ -136,16 +60,13 @@ impl FromStr for Span {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let allowed = Duration::from_millis(1)..=Duration::from_secs(366 * 86_400);
         // A capital M is a month to the parser, and likely a minute to whoever typed it.
-        let span = humantime::parse_duration(&text.trim().to_ascii_lowercase())
-            .ok()
-            .filter(|span| allowed.contains(span));
-        span.map(Self).ok_or_else(|| {
-            format!(
+        match humantime::parse_duration(&text.trim().to_ascii_lowercase()) {
+            Ok(duration) if SPANS.contains(&duration) => Ok(Self(duration)),
+            _ => Err(format!(
                 "{text:?} must be a duration above zero (1ms to a year) with a unit, such as 5s"
-            )
-        })
+            )),
+        }
     }
 }
 
@@ -156,9 +77,10 @@ impl FromStr for Bytes {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let size = text.parse::<bytesize::ByteSize>();
-        size.map(|size| Self(size.0))
-            .map_err(|_| format!("{text:?} must be a size, such as 24MiB"))
+        match text.trim().parse::<bytesize::ByteSize>() {
+            Ok(size) => Ok(Self(size.0)),
+            Err(_) => Err(format!("{text:?} must be a size, such as 24MiB")),
+        }
     }
 }
 
@@ -166,18 +88,22 @@ impl FromStr for Bytes {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Name(pub String);
 
+impl AsRef<str> for Name {
+    fn as_ref(&self) -> &str {
+        &self.0
+    }
+}
+
 impl FromStr for Name {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let plain = text
-            .chars()
-            .all(|c| c.is_alphanumeric() || "_-. ".contains(c));
-        if plain && (1..=64).contains(&text.len()) {
+        let is_allowed = |c: char| c.is_alphanumeric() || "_-. ".contains(c);
+        if text.chars().all(is_allowed) && (1..=MAX_NAME_LEN).contains(&text.len()) {
             return Ok(Self(text.to_owned()));
         }
         Err(format!(
-            "{text:?} must be 1 to 64 letters, digits, spaces, _, - or ."
+            "{text:?} must be 1 to {MAX_NAME_LEN} letters, digits, spaces, _, - or ."
         ))
     }
 }
@@ -193,7 +119,7 @@ impl Default for Listen {
     fn default() -> Self {
         Self {
             host: "127.0.0.1".into(),
-            port: 10164,
+            port: DEFAULT_PORT,
         }
     }
 }
@@ -202,21 +128,22 @@ impl FromStr for Listen {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let parsed = text.trim().rsplit_once(':').and_then(|(host, port)| {
-            let host = host
-                .strip_prefix('[')
-                .and_then(|host| host.strip_suffix(']'))
-                .unwrap_or(host);
-            let named = host
-                .chars()
-                .all(|c| c.is_ascii_alphanumeric() || ".-".contains(c));
-            (named || host.parse::<std::net::Ipv6Addr>().is_ok()).then_some(Self {
-                host: host.into(),
-                port: port.parse().ok()?,
-            })
-        });
-        parsed
-            .ok_or_else(|| format!("{text:?} must be host:port or :port, such as 127.0.0.1:10164"))
+        let invalid = || format!("{text:?} must be host:port or :port, such as 127.0.0.1:10164");
+        let (host, port) = text.trim().rsplit_once(':').ok_or_else(invalid)?;
+        let in_brackets = host
+            .strip_prefix('[')
+            .and_then(|host| host.strip_suffix(']'));
+        let host = in_brackets.unwrap_or(host);
+        let is_name_or_ipv4 = host
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || ".-".contains(c));
+        if !is_name_or_ipv4 && host.parse::<Ipv6Addr>().is_err() {
+            return Err(invalid());
+        }
+        Ok(Self {
+            host: host.into(),
+            port: port.parse().map_err(|_| invalid())?,
+        })
     }
 }
 
@@ -231,11 +158,22 @@ impl fmt::Display for Listen {
     }
 }
 
-/// A setting with the line that it stands on. Moving it does not change it.
+/// A setting with its line in the file, for errors. Settings that differ only in their lines are equal.
 #[derive(Clone, Debug)]
 pub struct At<T> {
     pub value: T,
+    /// 0 if it is not known.
     pub line: u64,
+}
+
+impl<T> At<T> {
+    pub fn without_line(value: T) -> Self {
+        Self { value, line: 0 }
+    }
+
+    pub(super) fn known_line(&self) -> Option<u64> {
+        (self.line > 0).then_some(self.line)
+    }
 }
 
 impl<T> Deref for At<T> {
@@ -252,9 +190,18 @@ impl<T: PartialEq> PartialEq for At<T> {
     }
 }
 
+impl<T: FromStr> FromStr for At<T> {
+    type Err = T::Err;
+
+    fn from_str(text: &str) -> Result<Self, T::Err> {
+        text.parse().map(Self::without_line)
+    }
+}
+
 impl<'de, T: Deserialize<'de>> Deserialize<'de> for At<T> {
     fn deserialize<D: Deserializer<'de>>(yaml: D) -> Result<Self, D::Error> {
-        serde_saphyr::Spanned::deserialize(yaml).map(|spanned| Self {
+        let spanned = serde_saphyr::Spanned::deserialize(yaml)?;
+        Ok(Self {
             line: spanned.referenced.line(),
             value: spanned.value,
         })
@@ -268,66 +215,5 @@ impl<T: JsonSchema> JsonSchema for At<T> {
 
     fn json_schema(generator: &mut SchemaGenerator) -> Schema {
         T::json_schema(generator)
-    }
-}
-
-/// A list, whose brackets may be left out around a single item.
-#[derive(Clone, Debug, PartialEq)]
-pub struct OneOrMany<T>(pub Vec<T>);
-
-impl<T> Default for OneOrMany<T> {
-    fn default() -> Self {
-        Self(Vec::new())
-    }
-}
-
-impl<T> Deref for OneOrMany<T> {
-    type Target = [T];
-
-    fn deref(&self) -> &[T] {
-        &self.0
-    }
-}
-
-impl<'de, T: Deserialize<'de>> Visitor<'de> for OneOrMany<T> {
-    type Value = Self;
-
-    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("a value or a list of values")
-    }
-
-    fn visit_unit<E: de::Error>(self) -> Result<Self, E> {
-        Ok(self)
-    }
-
-    fn visit_u64<E: de::Error>(self, number: u64) -> Result<Self, E> {
-        self.visit_str(&number.to_string())
-    }
-
-    fn visit_str<E: de::Error>(self, text: &str) -> Result<Self, E> {
-        T::deserialize(serde_json::Value::from(text))
-            .map(|item| Self(vec![item]))
-            .map_err(E::custom)
-    }
-
-    fn visit_seq<A: de::SeqAccess<'de>>(self, items: A) -> Result<Self, A::Error> {
-        Vec::deserialize(de::value::SeqAccessDeserializer::new(items)).map(Self)
-    }
-}
-
-impl<'de, T: Deserialize<'de>> Deserialize<'de> for OneOrMany<T> {
-    fn deserialize<D: Deserializer<'de>>(yaml: D) -> Result<Self, D::Error> {
-        yaml.deserialize_any(Self::default())
-    }
-}
-
-impl<T: JsonSchema> JsonSchema for OneOrMany<T> {
-    fn schema_name() -> Cow<'static, str> {
-        format!("OneOrMany{}", T::schema_name()).into()
-    }
-
-    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
-        let item = generator.subschema_for::<T>();
-        json_schema!({"anyOf": [item, {"type": "array", "items": item}]})
     }
 }

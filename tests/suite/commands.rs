@@ -1,5 +1,7 @@
 //! `check`, `doctor`, `list`, and starting without what the agent wants.
 
+mod check;
+
 use std::net::TcpListener;
 
 use crate::support::*;
