@@ -1,5 +1,5 @@
-//! The thread that gathers all reports into snapshots. Asking for one changes no series: what the series limit
-//! sheds is counted by the clock.
+//! The thread that gathers all reports into snapshots. What the series limit sheds is counted once in each
+//! `interval`, however many snapshots are asked for.
 
 use std::io;
 use std::sync::Arc;
@@ -113,7 +113,7 @@ struct Latest {
     taken: Instant,
 }
 
-/// All that a snapshot is made of but the process's usage, cut to the series limit.
+/// All that a snapshot is made of but the process's usage and the count of shed lines, cut to the series limit.
 struct Gathered {
     reports: Vec<Report>,
     own_series: Vec<Series>,
@@ -201,7 +201,6 @@ impl Worker {
         if self.sources.live().is_some() {
             own_lines += PROCESS_USAGE_LINES;
         }
-        own_series.extend(self.shed_total.series());
 
         let mut reports = self.sources.groups().to_vec();
         let group_lines: usize = reports.iter().map(Report::lines).sum();
@@ -233,7 +232,10 @@ impl Worker {
             own_series = own_series::process_usage(&live.node.host, self.started);
         }
         let gathered = self.gather();
+        // Shedding that began since the last tick shows in the same snapshot that lacks the lines.
+        self.count_shed_lines(gathered.shed_lines);
         own_series.extend(gathered.own_series);
+        own_series.extend(self.shed_total.series());
 
         let labels = Labels::new(&[("node", &self.settings.borrow().node)]);
         let mut snapshot = Snapshot::new(labels, &gathered.reports);
