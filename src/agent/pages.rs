@@ -148,8 +148,8 @@ fn write_profile(
 ) -> io::Result<()> {
     let profiles = std::slice::from_ref(profile);
     match format {
-        ProfileFormat::Pprof => out.write_all(&pprof::encode(profiles, cgroup)?),
-        ProfileFormat::Folded => out.write_all(folded::encode(profiles, cgroup).as_bytes()),
+        ProfileFormat::Pprof => pprof::write(out, profiles, cgroup),
+        ProfileFormat::Folded => folded::write(out, profiles, cgroup),
         ProfileFormat::Json => Ok(serde_json::to_writer(out, &page::profile(profile, cgroup))?),
     }
 }

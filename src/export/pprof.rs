@@ -1,217 +1,316 @@
 //! Profiles in pprof's format, already symbolized.
 
+use std::io::{self, Write};
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use prost::Message;
 
-use crate::model::{self, Frame, Map};
+use crate::model::{Frame, Function, Line, Map, Profile, Row};
 
-/// Declares the messages of pprof's `profile.proto`, with the fields that are written.
-macro_rules! messages {
-    ($($name:ident { $($field:ident: $type:ty = ($($how:tt)*)),* })*) => {$(
-        #[derive(Clone, PartialEq, Message)]
-        struct $name { $(#[prost($($how)*)] $field: $type),* }
-    )*};
+/// Protobuf messages that follow each other are read as one, so a profile is written in parts of this many samples.
+const SAMPLES_IN_A_PART: usize = 256;
+
+/// The messages of pprof's `profile.proto`, with the fields that are written. Strings are indexes into its table.
+mod wire {
+    use prost::Message;
+
+    #[derive(Message)]
+    pub struct Profile {
+        #[prost(message, repeated, tag = "1")]
+        pub sample_type: Vec<ValueType>,
+        #[prost(message, repeated, tag = "2")]
+        pub sample: Vec<Sample>,
+        #[prost(message, repeated, tag = "3")]
+        pub mapping: Vec<Mapping>,
+        #[prost(message, repeated, tag = "4")]
+        pub location: Vec<Location>,
+        #[prost(message, repeated, tag = "5")]
+        pub function: Vec<Function>,
+        #[prost(string, repeated, tag = "6")]
+        pub string_table: Vec<String>,
+        #[prost(uint64, tag = "9")]
+        pub time_nanos: u64,
+        #[prost(uint64, tag = "10")]
+        pub duration_nanos: u64,
+    }
+
+    #[derive(Message)]
+    pub struct ValueType {
+        #[prost(uint64, tag = "1")]
+        pub name: u64,
+        #[prost(uint64, tag = "2")]
+        pub unit: u64,
+    }
+
+    #[derive(Message)]
+    pub struct Sample {
+        #[prost(uint64, repeated, tag = "1")]
+        pub location_id: Vec<u64>,
+        #[prost(uint64, repeated, tag = "2")]
+        pub value: Vec<u64>,
+        #[prost(message, repeated, tag = "3")]
+        pub label: Vec<Label>,
+    }
+
+    #[derive(Message)]
+    pub struct Label {
+        #[prost(uint64, tag = "1")]
+        pub key: u64,
+        #[prost(uint64, tag = "2")]
+        pub value: u64,
+    }
+
+    #[derive(Message)]
+    pub struct Mapping {
+        #[prost(uint64, tag = "1")]
+        pub id: u64,
+        #[prost(uint64, tag = "3")]
+        pub memory_limit: u64,
+        #[prost(uint64, tag = "5")]
+        pub filename: u64,
+        #[prost(uint64, tag = "6")]
+        pub build_id: u64,
+        #[prost(bool, tag = "7")]
+        pub has_functions: bool,
+    }
+
+    #[derive(Message)]
+    pub struct Location {
+        #[prost(uint64, tag = "1")]
+        pub id: u64,
+        #[prost(uint64, tag = "2")]
+        pub mapping_id: u64,
+        #[prost(uint64, tag = "3")]
+        pub address: u64,
+        #[prost(message, repeated, tag = "4")]
+        pub line: Vec<Line>,
+    }
+
+    #[derive(Message)]
+    pub struct Line {
+        #[prost(uint64, tag = "1")]
+        pub function_id: u64,
+        #[prost(uint64, tag = "2")]
+        pub line: u64,
+    }
+
+    #[derive(Message)]
+    pub struct Function {
+        #[prost(uint64, tag = "1")]
+        pub id: u64,
+        #[prost(uint64, tag = "2")]
+        pub name: u64,
+        #[prost(uint64, tag = "3")]
+        pub system_name: u64,
+        #[prost(uint64, tag = "4")]
+        pub filename: u64,
+        #[prost(uint64, tag = "5")]
+        pub start_line: u64,
+    }
 }
 
-messages! {
-    Profile {
-        sample_type: Vec<ValueType> = (message, repeated, tag = "1"),
-        sample: Vec<Sample> = (message, repeated, tag = "2"),
-        mapping: Vec<Mapping> = (message, repeated, tag = "3"),
-        location: Vec<Location> = (message, repeated, tag = "4"),
-        function: Vec<Function> = (message, repeated, tag = "5"),
-        string_table: Vec<String> = (string, repeated, tag = "6"),
-        time_nanos: u64 = (uint64, tag = "9"),
-        duration_nanos: u64 = (uint64, tag = "10")
-    }
-    ValueType { name: u64 = (uint64, tag = "1"), unit: u64 = (uint64, tag = "2") }
-    Sample {
-        location_id: Vec<u64> = (uint64, repeated, tag = "1"),
-        value: Vec<u64> = (uint64, repeated, tag = "2"),
-        label: Vec<Label> = (message, repeated, tag = "3")
-    }
-    Label { key: u64 = (uint64, tag = "1"), value: u64 = (uint64, tag = "2") }
-    Mapping {
-        id: u64 = (uint64, tag = "1"),
-        memory_limit: u64 = (uint64, tag = "3"),
-        filename: u64 = (uint64, tag = "5"),
-        build_id: u64 = (uint64, tag = "6"),
-        has_functions: bool = (bool, tag = "7")
-    }
-    Location {
-        id: u64 = (uint64, tag = "1"),
-        mapping_id: u64 = (uint64, tag = "2"),
-        address: u64 = (uint64, tag = "3"),
-        line: Vec<Line> = (message, repeated, tag = "4")
-    }
-    Line { function_id: u64 = (uint64, tag = "1"), line: u64 = (uint64, tag = "2") }
-    Function {
-        id: u64 = (uint64, tag = "1"),
-        name: u64 = (uint64, tag = "2"),
-        system_name: u64 = (uint64, tag = "3"),
-        filename: u64 = (uint64, tag = "4"),
-        start_line: u64 = (uint64, tag = "5")
-    }
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct FunctionKey {
+    name: u64,
+    system_name: u64,
+    filename: u64,
+    start_line: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct MappingKey {
+    filename: u64,
+    build_id: u64,
+}
+
+/// A function as pprof describes it.
+#[derive(Default)]
+struct FunctionNames<'a> {
+    name: &'a str,
+    mangled: &'a str,
+    first_line: u32,
 }
 
 #[derive(Default)]
 struct Builder<'a> {
-    out: Profile,
+    /// What has not been written yet.
+    part: wire::Profile,
     strings: Map<&'a str, u64>,
-    functions: Map<[u64; 4], u64>,
-    mappings: Map<[u64; 2], u64>,
+    functions: Map<FunctionKey, u64>,
+    mappings: Map<MappingKey, u64>,
+    /// The locations of the current profile's frames.
+    locations: Map<u32, u64>,
+    last_location_id: u64,
 }
 
 impl<'a> Builder<'a> {
-    fn string(&mut self, text: Option<&'a str>) -> u64 {
-        *self
-            .strings
-            .entry(text.unwrap_or_default())
-            .or_insert_with_key(|text| {
-                self.out.string_table.push((*text).to_owned());
-                self.out.string_table.len() as u64 - 1
-            })
+    fn string(&mut self, text: &'a str) -> u64 {
+        let next_index = self.strings.len() as u64;
+        *self.strings.entry(text).or_insert_with(|| {
+            self.part.string_table.push(text.to_owned());
+            next_index
+        })
     }
 
-    fn line(
-        &mut self,
-        names: [Option<&'a str>; 2],
-        first_line: Option<u32>,
-        at: Option<&'a model::Line>,
-    ) -> Line {
-        let key = [
-            self.string(names[0]),
-            self.string(names[1]),
-            self.string(at.and_then(|at| at.file.as_deref())),
-            first_line.unwrap_or(0).into(),
-        ];
+    fn add_sample_type(&mut self, name: &'a str, unit: &'a str) {
+        let sample_type = wire::ValueType {
+            name: self.string(name),
+            unit: self.string(unit),
+        };
+        self.part.sample_type.push(sample_type);
+    }
+
+    fn line(&mut self, function: FunctionNames<'a>, source: Option<&'a Line>) -> wire::Line {
+        let file = source.and_then(|source| source.file.as_deref());
+        let key = FunctionKey {
+            name: self.string(function.name),
+            system_name: self.string(function.mangled),
+            filename: self.string(file.unwrap_or_default()),
+            start_line: function.first_line.into(),
+        };
+        let next_id = self.functions.len() as u64 + 1;
         let function_id = *self.functions.entry(key).or_insert_with(|| {
-            let ([name, system_name, filename, start_line], id) =
-                (key, self.out.function.len() as u64 + 1);
-            self.out.function.push(Function {
-                id,
-                name,
-                system_name,
-                filename,
-                start_line,
+            self.part.function.push(wire::Function {
+                id: next_id,
+                name: key.name,
+                system_name: key.system_name,
+                filename: key.filename,
+                start_line: key.start_line,
             });
-            id
+            next_id
         });
-        Line {
+        let line = source.and_then(|source| source.line).unwrap_or(0);
+        wire::Line {
             function_id,
-            line: at.and_then(|at| at.line).unwrap_or(0).into(),
+            line: line.into(),
         }
     }
 
-    fn location(&mut self, frame: &'a Frame, function: &'a model::Function) -> u64 {
-        let key = [
-            self.string(frame.path.as_deref()),
-            self.string(frame.build_id.as_deref()),
-        ];
-        let mapping_id = *self.mappings.entry(key).or_insert_with(|| {
-            let id = self.out.mapping.len() as u64 + 1;
-            self.out.mapping.push(Mapping {
-                id,
+    /// The functions inlined at a frame, the innermost first, and then its own.
+    fn lines(&mut self, frame: &'a Frame, function: &'a Function) -> Vec<wire::Line> {
+        let mut lines = Vec::new();
+        let inlined = &frame.lines[..frame.lines.len().saturating_sub(1)];
+        for source in inlined {
+            let names = FunctionNames {
+                name: source.function.as_deref().unwrap_or_default(),
+                ..FunctionNames::default()
+            };
+            lines.push(self.line(names, Some(source)));
+        }
+        // pprof demangles again a name that equals its system name, and would drop a part of it.
+        let mangled = frame
+            .mangled
+            .as_deref()
+            .filter(|mangled| **mangled != *function.name);
+        let names = FunctionNames {
+            name: &function.name,
+            mangled: mangled.unwrap_or_default(),
+            first_line: frame.first_line.unwrap_or(0),
+        };
+        lines.push(self.line(names, frame.lines.last()));
+        lines
+    }
+
+    fn mapping_id(&mut self, frame: &'a Frame) -> u64 {
+        let key = MappingKey {
+            filename: self.string(frame.path.as_deref().unwrap_or_default()),
+            build_id: self.string(frame.build_id.as_deref().unwrap_or_default()),
+        };
+        let next_id = self.mappings.len() as u64 + 1;
+        *self.mappings.entry(key).or_insert_with(|| {
+            self.part.mapping.push(wire::Mapping {
+                id: next_id,
                 memory_limit: u64::MAX,
-                filename: key[0],
-                build_id: key[1],
+                filename: key.filename,
+                build_id: key.build_id,
                 has_functions: true,
             });
-            id
-        });
-        let (own, inlined) = frame
-            .lines
-            .split_last()
-            .map_or((None, &[][..]), |(own, inlined)| (Some(own), inlined));
-        let mut line: Vec<_> = inlined
-            .iter()
-            .map(|at| self.line([at.function.as_deref(), None], None, Some(at)))
-            .collect();
-        // pprof demangles again a name that equals its system name, and would drop a part of it.
-        line.push(
-            self.line(
-                [
-                    Some(&function.name),
-                    frame
-                        .mangled
-                        .as_deref()
-                        .filter(|mangled| **mangled != *function.name),
-                ],
-                frame.first_line,
-                own,
-            ),
-        );
-        let id = self.out.location.len() as u64 + 1;
-        self.out.location.push(Location {
-            id,
-            mapping_id,
+            next_id
+        })
+    }
+
+    fn location_id(&mut self, profile: &'a Profile, frame_index: u32) -> u64 {
+        if let Some(id) = self.locations.get(&frame_index) {
+            return *id;
+        }
+        let frame = &profile.frames[frame_index as usize];
+        self.last_location_id += 1;
+        let location = wire::Location {
+            id: self.last_location_id,
+            mapping_id: self.mapping_id(frame),
             address: frame.address,
-            line,
+            line: self.lines(frame, profile.function(frame_index)),
+        };
+        self.part.location.push(location);
+        self.locations.insert(frame_index, self.last_location_id);
+        self.last_location_id
+    }
+
+    fn add_sample(&mut self, profile: &'a Profile, row: &'a Row, value: Vec<u64>) {
+        let location_id = row
+            .stack
+            .iter()
+            .map(|frame| self.location_id(profile, *frame))
+            .collect();
+        let mut label = Vec::new();
+        if let Some(path) = &row.cgroup {
+            label.push(wire::Label {
+                key: self.string("cgroup"),
+                value: self.string(path),
+            });
+        }
+        self.part.sample.push(wire::Sample {
+            location_id,
+            value,
+            label,
         });
-        id
+    }
+
+    fn write_part(&mut self, out: &mut impl Write) -> io::Result<()> {
+        out.write_all(&std::mem::take(&mut self.part).encode_to_vec())
     }
 }
 
 /// The samples of a cgroup, gzipped. The values are the samples, and then each profile's weight.
-pub fn encode(profiles: &[Arc<model::Profile>], cgroup: &str) -> std::io::Result<Vec<u8>> {
-    let names: Vec<_> = profiles
-        .iter()
-        .map(|profile| {
-            if profiles.len() == 1 {
-                profile.weight.0
-            } else {
-                &profile.session
-            }
-        })
-        .collect();
+pub fn write(out: &mut impl Write, profiles: &[Arc<Profile>], cgroup: &str) -> io::Result<()> {
+    let mut out = super::gzip_writer(out);
     let mut builder = Builder::default();
-    builder.string(None);
-    for (name, unit) in [("samples", "count")].into_iter().chain(
-        names
-            .into_iter()
-            .zip(profiles.iter().map(|profile| profile.weight.1)),
-    ) {
-        let kind = ValueType {
-            name: builder.string(Some(name)),
-            unit: builder.string(Some(unit)),
+    // The format demands that the table begins with the empty string.
+    builder.string("");
+    builder.add_sample_type("samples", "count");
+    for profile in profiles {
+        let (weight_name, unit) = profile.weight;
+        let name = if profiles.len() == 1 {
+            weight_name
+        } else {
+            &profile.session
         };
-        builder.out.sample_type.push(kind);
+        builder.add_sample_type(name, unit);
     }
     for (index, profile) in profiles.iter().enumerate() {
-        let mut locations = Map::default();
+        builder.locations.clear();
         for row in profile.rows_of(cgroup) {
-            let location = |frame: &u32| {
-                *locations.entry(*frame).or_insert_with(|| {
-                    builder.location(&profile.frames[*frame as usize], profile.function(*frame))
-                })
-            };
-            let (location_id, mut value) = (
-                row.stack.iter().map(location).collect(),
-                vec![0; 1 + profiles.len()],
-            );
-            (value[0], value[1 + index]) = (row.samples, row.weight);
-            let label = row
-                .cgroup
-                .iter()
-                .map(|path| Label {
-                    key: builder.string(Some("cgroup")),
-                    value: builder.string(Some(path)),
-                })
-                .collect();
-            builder.out.sample.push(Sample {
-                location_id,
-                value,
-                label,
-            });
+            let mut values = vec![0; 1 + profiles.len()];
+            values[0] = row.samples;
+            values[1 + index] = row.weight;
+            builder.add_sample(profile, row, values);
+            if builder.part.sample.len() >= SAMPLES_IN_A_PART {
+                builder.write_part(&mut out)?;
+            }
         }
-        builder.out.time_nanos = profile
-            .start
-            .duration_since(SystemTime::UNIX_EPOCH)
-            .unwrap_or_default()
-            .as_nanos() as u64;
-        builder.out.duration_nanos = profile.duration.as_nanos() as u64;
     }
-    super::gzip(&builder.out.encode_to_vec())
+    if let Some(last) = profiles.last() {
+        let since_1970 = last.start.duration_since(SystemTime::UNIX_EPOCH);
+        builder.part.time_nanos = since_1970.unwrap_or_default().as_nanos() as u64;
+        builder.part.duration_nanos = last.duration.as_nanos() as u64;
+    }
+    builder.write_part(&mut out)?;
+    out.try_finish()
+}
+
+pub fn encode(profiles: &[Arc<Profile>], cgroup: &str) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    write(&mut bytes, profiles, cgroup)?;
+    Ok(bytes)
 }
