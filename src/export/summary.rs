@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use crate::model::{Family, Function, Kind, Labels, Scale, Series, Snapshot, Value};
+use crate::model::{Family, Function, Histogram, Kind, Labels, Scale, Series, Snapshot, Value};
+
+/// The labels that have a column or a heading of their own.
+const LABELS_SHOWN_APART: [&str; 4] = ["session", "source", "function", "module"];
 
 #[derive(Default, Serialize)]
 pub struct HotFunction<'a> {
@@ -30,6 +33,7 @@ pub struct Distribution<'a> {
     pub session: &'a str,
     pub name: String,
     pub labels: String,
+    /// Whether the values are seconds, and not cycles.
     pub seconds: bool,
     pub count: u64,
     pub sum: f64,
@@ -54,123 +58,167 @@ pub struct Summary<'a> {
     pub numbers: Vec<Number<'a>>,
 }
 
-fn spelt(labels: &Labels) -> String {
-    let shown = labels
-        .iter()
-        .filter(|(key, _)| !["session", "source", "function", "module"].contains(key));
-    shown
-        .map(|(key, value)| format!("{key}={value}"))
-        .collect::<Vec<_>>()
-        .join(" ")
+fn session_of(series: &Series) -> &str {
+    let labels = &series.labels;
+    labels
+        .get("session")
+        .or(labels.get("source"))
+        .unwrap_or_default()
 }
 
-impl<'a> Summary<'a> {
-    /// The node's summary also has what was dropped, and the series of devices.
-    pub fn of(snapshot: &'a Snapshot, cgroup: &str) -> Self {
-        let (mut summary, mut hot) = (
-            Self::default(),
-            BTreeMap::<_, BTreeMap<_, HotFunction>>::new(),
-        );
-        let unowned = |series: &Series| {
-            cgroup == "/" && matches!(series.family, Family::Dropped | Family::TscpuEvents)
-        };
-        for (_, series) in snapshot
-            .series()
-            .filter(|(owner, series)| owner.map_or(unowned(series), |owner| *owner.path == *cgroup))
-        {
-            let label = |key| series.labels.get(key).unwrap_or_default();
-            let (session, labels) = (
-                series.labels.get("session").unwrap_or(label("source")),
-                spelt(&series.labels),
-            );
-            let name = series
-                .family
-                .stem()
-                .trim_start_matches("pmuscope_")
-                .replace('_', " ");
-            match (&series.value, series.family) {
-                (_, Family::FunctionCpuSeconds) => {}
-                (
-                    Value::Number(value),
-                    Family::HotSamples
-                    | Family::HotShare
-                    | Family::HotInclusiveShare
-                    | Family::HotLatency,
-                ) => {
-                    let (function, module) = (label("function"), label("module"));
-                    let row = hot
-                        .entry((session, labels))
-                        .or_default()
-                        .entry((function, module))
-                        .or_insert(HotFunction {
-                            function,
-                            module,
-                            ..HotFunction::default()
-                        });
-                    match series.family {
-                        Family::HotSamples => row.samples = *value,
-                        Family::HotShare => row.share = *value,
-                        Family::HotInclusiveShare => row.inclusive = Some(*value),
-                        _ => row.latency = Some(*value),
-                    }
-                }
-                (Value::Number(value), _) => summary.numbers.push(Number {
-                    session,
-                    name,
-                    labels,
-                    value: *value,
-                }),
-                (Value::Histogram(histogram), family) => summary.distributions.push(Distribution {
-                    session,
-                    name,
-                    labels,
-                    seconds: family.kind() == Kind::Histogram(Scale::Nanoseconds),
-                    count: histogram.count(),
-                    sum: histogram.sum(),
-                    p50: histogram.quantile(0.5),
-                    p99: histogram.quantile(0.99),
-                    buckets: histogram.classic().collect(),
-                }),
-            }
+fn other_labels(series: &Series) -> String {
+    let pairs: Vec<String> = series
+        .labels
+        .iter()
+        .filter(|(key, _)| !LABELS_SHOWN_APART.contains(key))
+        .map(|(key, value)| format!("{key}={value}"))
+        .collect();
+    pairs.join(" ")
+}
+
+/// Of the series that have no cgroup, the node's summary has what was dropped and the counts of devices.
+fn is_shown_with_the_node(series: &Series) -> bool {
+    series.family == Family::Dropped || series.labels.get("device").is_some()
+}
+
+fn name_in_words(family: Family) -> String {
+    family
+        .stem()
+        .trim_start_matches("pmuscope_")
+        .replace('_', " ")
+}
+
+impl<'a> Distribution<'a> {
+    fn new(series: &'a Series, histogram: &Histogram) -> Self {
+        Self {
+            session: session_of(series),
+            name: name_in_words(series.family),
+            labels: other_labels(series),
+            seconds: series.family.kind() == Kind::Histogram(Scale::Nanoseconds),
+            count: histogram.count(),
+            sum: histogram.sum(),
+            p50: histogram.quantile(0.5),
+            p99: histogram.quantile(0.99),
+            buckets: histogram.classic().collect(),
         }
-        for ((session, labels), functions) in hot {
-            let mut functions: Vec<_> = functions
-                .into_values()
-                .filter(|row| row.function != Function::OTHER || row.samples > 0.0)
-                .collect();
-            functions.sort_by(|a, b| {
-                (a.function == Function::OTHER)
-                    .cmp(&(b.function == Function::OTHER))
-                    .then(b.share.total_cmp(&a.share))
-            });
-            summary.rankings.push(Ranking {
+    }
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct RankingKey<'a> {
+    session: &'a str,
+    labels: String,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct FunctionKey<'a> {
+    function: &'a str,
+    module: &'a str,
+}
+
+/// Gathers the gauges of each hot function into one row.
+#[derive(Default)]
+struct HotFunctions<'a>(BTreeMap<RankingKey<'a>, BTreeMap<FunctionKey<'a>, HotFunction<'a>>>);
+
+impl<'a> HotFunctions<'a> {
+    fn row(&mut self, series: &'a Series) -> &mut HotFunction<'a> {
+        let ranking = RankingKey {
+            session: session_of(series),
+            labels: other_labels(series),
+        };
+        let function = series.labels.get("function").unwrap_or_default();
+        let module = series.labels.get("module").unwrap_or_default();
+        let rows = self.0.entry(ranking).or_default();
+        rows.entry(FunctionKey { function, module })
+            .or_insert(HotFunction {
+                function,
+                module,
+                ..HotFunction::default()
+            })
+    }
+
+    fn into_rankings(self) -> Vec<Ranking<'a>> {
+        let is_other = |row: &HotFunction| row.function == Function::OTHER;
+        let mut rankings = Vec::new();
+        for (RankingKey { session, labels }, rows) in self.0 {
+            let mut functions: Vec<_> = rows.into_values().collect();
+            functions.retain(|row| !is_other(row) || row.samples > 0.0);
+            functions.sort_by(|a, b| b.share.total_cmp(&a.share));
+            functions.sort_by_key(is_other);
+            rankings.push(Ranking {
                 session,
                 labels,
                 functions,
             });
         }
+        rankings
+    }
+}
+
+impl<'a> Summary<'a> {
+    pub fn of(snapshot: &'a Snapshot, cgroup: &str) -> Self {
+        let mut summary = Self::default();
+        let mut hot = HotFunctions::default();
+        for (owner, series) in snapshot.series() {
+            let belongs = match owner {
+                Some(owner) => *owner.path == *cgroup,
+                None => cgroup == "/" && is_shown_with_the_node(series),
+            };
+            if !belongs {
+                continue;
+            }
+            let value = match &series.value {
+                Value::Number(value) => *value,
+                Value::Histogram(histogram) => {
+                    summary
+                        .distributions
+                        .push(Distribution::new(series, histogram));
+                    continue;
+                }
+            };
+            match series.family {
+                // These are totals for a store to take rates of. A ranking describes the last run.
+                Family::FunctionCpuSeconds => {}
+                Family::HotSamples => hot.row(series).samples = value,
+                Family::HotShare => hot.row(series).share = value,
+                Family::HotInclusiveShare => hot.row(series).inclusive = Some(value),
+                Family::HotLatency => hot.row(series).latency = Some(value),
+                family => summary.numbers.push(Number {
+                    session: session_of(series),
+                    name: name_in_words(family),
+                    labels: other_labels(series),
+                    value,
+                }),
+            }
+        }
+        summary.rankings = hot.into_rankings();
         summary
     }
 }
 
-/// The cgroups that have series, with their labels and how busy they are: the node, and then the busiest.
-pub fn busiest(snapshot: &Snapshot) -> Vec<(&str, &Labels, f64)> {
-    let mut cgroups = BTreeMap::<&str, (&Labels, f64)>::new();
-    for (owner, activity) in snapshot
-        .blocks
-        .iter()
-        .filter(|block| !block.series.is_empty())
-        .filter_map(|block| Some((block.owner.as_ref()?, block.activity)))
-    {
+pub struct CgroupActivity<'a> {
+    pub path: &'a str,
+    pub labels: &'a Labels,
+    pub activity: f64,
+}
+
+/// The cgroups that have series: the node, and then the busiest first.
+pub fn busiest(snapshot: &Snapshot) -> Vec<CgroupActivity<'_>> {
+    let mut by_path = BTreeMap::new();
+    for block in &snapshot.blocks {
         // The first source that knows a cgroup is a counting group, if there is one, whose activity is CPU time.
-        cgroups
-            .entry(&owner.path)
-            .or_insert((&owner.labels, activity));
+        if let Some(owner) = &block.owner
+            && !block.series.is_empty()
+        {
+            by_path.entry(&owner.path).or_insert(CgroupActivity {
+                path: &owner.path,
+                labels: &owner.labels,
+                activity: block.activity,
+            });
+        }
     }
-    let mut cgroups: Vec<_> = cgroups
-        .into_iter()
-        .map(|(path, (labels, activity))| (path, labels, activity))
-        .collect();
-    cgroups.sort_by(|a, b| (b.0 == "/").cmp(&(a.0 == "/")).then(b.2.total_cmp(&a.2)));
+    let mut cgroups: Vec<_> = by_path.into_values().collect();
+    cgroups.sort_by(|a, b| b.activity.total_cmp(&a.activity));
+    cgroups.sort_by_key(|cgroup| cgroup.path != "/");
     cgroups
 }

@@ -3,67 +3,64 @@
 use std::io::{self, Write};
 use std::time::Duration;
 
-use super::summary::{Summary, busiest};
+use super::summary::{Distribution, Number, Ranking, Summary, busiest};
 use crate::model::{ContendedLine, Family, Snapshot, printable};
 
-fn write_summary(out: &mut impl Write, summary: &Summary, session: &str) -> io::Result<()> {
-    for ranking in summary
-        .rankings
-        .iter()
-        .filter(|ranking| ranking.session == session)
-    {
-        let (stacks, timed) = (
-            ranking.functions.iter().any(|row| row.inclusive.is_some()),
-            ranking.functions.iter().any(|row| row.latency.is_some()),
-        );
-        let column = |shown: bool, text: Option<String>| {
-            if shown {
-                format!("{:>13}", text.unwrap_or_default())
-            } else {
-                String::new()
-            }
-        };
-        let more =
-            column(stacks, Some("inclusive".into())) + &column(timed, Some("mean cycles".into()));
+/// Numbers are rounded to six decimals.
+const ROUNDING: f64 = 1e6;
+
+fn percent(share: f64) -> String {
+    format!("{:.2}%", 100.0 * share)
+}
+
+fn write_ranking(out: &mut impl Write, ranking: &Ranking) -> io::Result<()> {
+    let has_inclusive = ranking.functions.iter().any(|row| row.inclusive.is_some());
+    let has_latency = ranking.functions.iter().any(|row| row.latency.is_some());
+    write!(out, "\n{:>9} {:>9}", "share", "samples")?;
+    if has_inclusive {
+        write!(out, "{:>13}", "inclusive")?;
+    }
+    if has_latency {
+        write!(out, "{:>13}", "mean cycles")?;
+    }
+    writeln!(out, "  {:<24} function ({})", "module", ranking.labels)?;
+    for row in &ranking.functions {
+        write!(out, "{:>9} {:>9}", percent(row.share), row.samples)?;
+        if has_inclusive {
+            write!(
+                out,
+                "{:>13}",
+                row.inclusive.map(percent).unwrap_or_default()
+            )?;
+        }
+        if has_latency {
+            let latency = row.latency.map(|cycles| format!("{cycles:.1}"));
+            write!(out, "{:>13}", latency.unwrap_or_default())?;
+        }
         writeln!(
             out,
-            "\n{:>9} {:>9}{more}  {:<24} function ({})",
-            "share", "samples", "module", ranking.labels
+            "  {:<24} {}",
+            printable(row.module),
+            printable(row.function)
         )?;
-        for row in &ranking.functions {
-            let more = column(
-                stacks,
-                row.inclusive.map(|share| format!("{:.2}%", 100.0 * share)),
-            ) + &column(timed, row.latency.map(|cycles| format!("{cycles:.1}")));
-            writeln!(
-                out,
-                "{:>8.2}% {:>9}{more}  {:<24} {}",
-                100.0 * row.share,
-                row.samples,
-                printable(row.module),
-                printable(row.function)
-            )?;
-        }
     }
-    let mut heading = None;
-    for row in summary
-        .distributions
-        .iter()
-        .filter(|row| row.session == session)
-    {
-        if heading.replace(&row.name).is_none() {
-            writeln!(
-                out,
-                "\n{:>9} {:>12} {:>10} {:>10} {:>10}  {}",
-                "samples", "sum", "mean", "p50 <=", "p99 <=", row.name
-            )?;
-        }
-        let show = |value: f64, digits| {
-            if row.seconds {
-                format!("{:.1?}", Duration::from_secs_f64(value))
-            } else {
-                format!("{value:.digits$}")
-            }
+    Ok(())
+}
+
+fn write_distributions(out: &mut impl Write, rows: &[&Distribution]) -> io::Result<()> {
+    let Some(first) = rows.first() else {
+        return Ok(());
+    };
+    writeln!(
+        out,
+        "\n{:>9} {:>12} {:>10} {:>10} {:>10}  {}",
+        "samples", "sum", "mean", "p50 <=", "p99 <=", first.name
+    )?;
+    for row in rows {
+        // The mean of no samples is not a number, and so no duration.
+        let show = |value: f64, decimals| match Duration::try_from_secs_f64(value) {
+            Ok(duration) if row.seconds => format!("{duration:.1?}"),
+            _ => format!("{value:.decimals$}"),
         };
         writeln!(
             out,
@@ -76,42 +73,58 @@ fn write_summary(out: &mut impl Write, summary: &Summary, session: &str) -> io::
             row.labels
         )?;
     }
-    for (index, row) in summary
-        .numbers
-        .iter()
-        .filter(|row| row.session == session && row.value > 0.0)
-        .enumerate()
-    {
-        writeln!(
-            out,
-            "{}{:>14}  {} {}",
-            if index == 0 { "\n" } else { "" },
-            (row.value * 1e6).round() / 1e6,
-            row.name,
-            row.labels
-        )?;
+    Ok(())
+}
+
+fn write_numbers(out: &mut impl Write, rows: &[&Number]) -> io::Result<()> {
+    if !rows.is_empty() {
+        writeln!(out)?;
+    }
+    for row in rows {
+        let value = (row.value * ROUNDING).round() / ROUNDING;
+        writeln!(out, "{value:>14}  {} {}", row.name, row.labels)?;
     }
     Ok(())
+}
+
+fn write_summary(out: &mut impl Write, summary: &Summary, session: &str) -> io::Result<()> {
+    for ranking in &summary.rankings {
+        if ranking.session == session {
+            write_ranking(out, ranking)?;
+        }
+    }
+    let mut distributions: Vec<_> = summary.distributions.iter().collect();
+    distributions.retain(|row| row.session == session);
+    write_distributions(out, &distributions)?;
+    let mut numbers: Vec<_> = summary.numbers.iter().collect();
+    numbers.retain(|row| row.session == session && row.value > 0.0);
+    write_numbers(out, &numbers)
+}
+
+fn samples_of(snapshot: &Snapshot, session: &str) -> f64 {
+    for (_, series) in snapshot.series() {
+        if series.family == Family::SessionSamples && series.labels.get("session") == Some(session)
+        {
+            return series.number().unwrap_or(0.0);
+        }
+    }
+    0.0
 }
 
 pub fn write(out: &mut impl Write, snapshot: &Snapshot) -> io::Result<()> {
     let summaries: Vec<_> = busiest(snapshot)
         .into_iter()
-        .map(|(path, ..)| (path, Summary::of(snapshot, path)))
+        .map(|cgroup| (cgroup.path, Summary::of(snapshot, cgroup.path)))
         .collect();
     for (index, source) in snapshot.sources.iter().enumerate() {
-        let samples = snapshot.series().find(|(_, series)| {
-            series.family == Family::SessionSamples
-                && series.labels.get("session") == Some(&source.name)
-        });
-        let samples = samples
-            .and_then(|(_, series)| series.number())
-            .unwrap_or(0.0);
+        if index > 0 {
+            writeln!(out)?;
+        }
+        let name = printable(&source.name);
+        let samples = samples_of(snapshot, &source.name);
         writeln!(
             out,
-            "{}{}: {samples} samples ({})",
-            if index == 0 { "" } else { "\n" },
-            printable(&source.name),
+            "{name}: {samples} samples ({})",
             printable(&source.detail)
         )?;
         for (path, summary) in &summaries {
@@ -134,16 +147,14 @@ pub fn write_cachelines(out: &mut impl Write, lines: &[ContendedLine]) -> io::Re
         );
     }
     for line in lines {
-        let space = line.pid.map_or("physical".into(), |pid| {
-            if pid == 0 {
-                "kernel".into()
-            } else {
-                format!("pid {pid}")
-            }
-        });
+        let address_space = match line.pid {
+            None => "physical".into(),
+            Some(0) => "kernel".into(),
+            Some(pid) => format!("pid {pid}"),
+        };
         writeln!(
             out,
-            "cache line {:#x} ({space}): {} contended hits",
+            "cache line {:#x} ({address_space}): {} contended hits",
             line.address, line.contended
         )?;
         writeln!(
@@ -152,17 +163,15 @@ pub fn write_cachelines(out: &mut impl Write, lines: &[ContendedLine]) -> io::Re
             "offset", "op", "samples", "contended"
         )?;
         for used in &line.uses {
-            let (offset, op) = (
-                format!("{:#x}", used.offset),
-                if used.store { "store" } else { "load" },
-            );
+            let operation = if used.store { "store" } else { "load" };
             let code = format!(
                 "{}+{:#x} ({})",
                 used.function.name, used.code, used.function.module
             );
             writeln!(
                 out,
-                "  {offset:>6} {op:>6} {:>9} {:>9}  {}",
+                "  {:>#6x} {operation:>6} {:>9} {:>9}  {}",
+                used.offset,
                 used.samples,
                 used.contended,
                 printable(&code)

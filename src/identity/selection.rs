@@ -29,7 +29,7 @@ fn is_container(path: &str) -> bool {
 }
 
 /// Every container and system service, and never both a cgroup and its descendant.
-fn by_default(directory: &Directory, path: &str) -> bool {
+fn is_selected_by_default(directory: &Directory, path: &str) -> bool {
     if is_container(path) {
         return !ancestors(path).any(is_container);
     }
@@ -64,7 +64,7 @@ impl Selection {
         let matches_any = |globs: &[PathGlob]| globs.iter().any(|glob| glob.matches(path));
         let is_included = match &self.include {
             Some(globs) => matches_any(globs),
-            None => by_default(directory, path),
+            None => is_selected_by_default(directory, path),
         };
         is_included && !matches_any(&self.exclude) && self.allows_namespace(directory, path)
     }

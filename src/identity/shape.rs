@@ -46,7 +46,10 @@ fn container_id(component: &str) -> Option<&str> {
 fn pod_uid(component: &str) -> Option<String> {
     let name = component.split(':').next()?;
     let uid = match name.strip_suffix(".slice") {
-        Some(slice) => slice.rsplit_once("-pod")?.1.replace('_', "-"),
+        Some(slice) => {
+            let (_parent, uid) = slice.rsplit_once("-pod")?;
+            uid.replace('_', "-")
+        }
         None => name.strip_prefix("pod")?.to_owned(),
     };
     // A static pod's uid has no dashes.

@@ -7,59 +7,70 @@ use rustix::io::Errno;
 use crate::host::Host;
 use crate::model::{Attr, Problem, State};
 
-fn denial(host: &Host, errno: Errno) -> Problem {
-    let privilege = host.privilege();
-    let level = privilege.paranoid;
-    let (cause, remedy) = if errno == Errno::PERM && privilege.seccomp {
-        (
-            "a seccomp filter blocks perf_event_open".to_owned(),
-            "add CAP_PERFMON to the container, which its default profile then allows, or allow the call in the profile",
-        )
-    } else if privilege.user_namespace {
-        (
-            format!(
-                "perf_event_paranoid is {level}, and capabilities in a user namespace do not count"
-            ),
-            "run in the host's user namespace",
-        )
-    } else if level >= 3 && !privilege.sys_admin {
-        (
-            format!("perf_event_paranoid is {level}, which needs CAP_SYS_ADMIN"),
-            "run as root with CAP_SYS_ADMIN, or `sysctl kernel.perf_event_paranoid=2` and grant CAP_PERFMON",
-        )
-    } else if !privilege.sys_admin && !privilege.perfmon {
-        (
-            format!("perf_event_paranoid is {level}, which needs CAP_PERFMON"),
-            "run as root, or `setcap cap_perfmon,cap_sys_ptrace,cap_syslog,cap_dac_read_search,cap_ipc_lock+ep` on the binary",
-        )
-    } else {
-        (
-            "the agent has the capability, so a security module or lockdown refuses".to_owned(),
-            "see the audit log",
-        )
-    };
+fn denied(cause: &str, remedy: &str) -> Problem {
     Problem::new(State::Denied, format!("permission denied: {cause}"), remedy)
+}
+
+fn explain_denial(host: &Host, errno: Errno) -> Problem {
+    let privilege = host.privilege();
+    let paranoid = format!("perf_event_paranoid is {}", privilege.paranoid);
+    if errno == Errno::PERM && privilege.seccomp {
+        return denied(
+            "a seccomp filter blocks perf_event_open",
+            "add CAP_PERFMON to the container, which its default profile then allows, or allow the call in the profile",
+        );
+    }
+    if privilege.user_namespace {
+        return denied(
+            &format!("{paranoid}, and capabilities in a user namespace do not count"),
+            "run in the host's user namespace",
+        );
+    }
+    if privilege.paranoid >= 3 && !privilege.sys_admin {
+        return denied(
+            &format!("{paranoid}, which needs CAP_SYS_ADMIN"),
+            "run as root with CAP_SYS_ADMIN, or `sysctl kernel.perf_event_paranoid=2` and grant CAP_PERFMON",
+        );
+    }
+    if !privilege.sys_admin && !privilege.perfmon {
+        return denied(
+            &format!("{paranoid}, which needs CAP_PERFMON"),
+            "run as root, or `setcap cap_perfmon,cap_sys_ptrace,cap_syslog,cap_dac_read_search,cap_ipc_lock+ep` on the binary",
+        );
+    }
+    denied(
+        "the agent has the capability, so a security module or lockdown refuses",
+        "see the audit log",
+    )
+}
+
+fn lacks_pmu_for(host: &Host, attr: &Attr) -> bool {
+    attr.is_hardware()
+        && host.core_pmus().is_empty()
+        && !host.pmus().iter().any(|pmu| pmu.kind == attr.pmu)
+}
+
+fn explain_missing_pmu(host: &Host) -> Problem {
+    let machine = if host.machine.virtualized {
+        "this virtual machine"
+    } else {
+        "this machine"
+    };
+    Problem::unsupported(
+        format!("{machine} has no hardware PMU"),
+        "use an instance type or hypervisor setting that exposes the PMU; software events work without one",
+    )
 }
 
 pub(super) fn explain(host: &Host, attr: &Attr, error: &io::Error) -> Problem {
     let failed = |remedy: &str| Problem::new(State::Failed, error.to_string(), remedy);
-    let no_pmu = attr.is_hardware()
-        && host.core_pmus().is_empty()
-        && !host.pmus().iter().any(|pmu| pmu.kind == attr.pmu);
     match Errno::from_io_error(error) {
+        // This comes first, since without a free descriptor the list of PMUs reads as empty.
         Some(Errno::MFILE | Errno::NFILE) => {
             failed("raise the limit on open files, or select fewer cgroups")
         }
-        _ if no_pmu => {
-            let place = if host.machine.virtualized {
-                "this virtual machine"
-            } else {
-                "this machine"
-            };
-            let remedy = "use an instance type or hypervisor setting that exposes the PMU; software events work without one";
-            Problem::unsupported(format!("{place} has no hardware PMU"), remedy)
-        }
-        Some(errno @ (Errno::ACCESS | Errno::PERM)) => denial(host, errno),
+        _ if lacks_pmu_for(host, attr) => explain_missing_pmu(host),
+        Some(errno @ (Errno::ACCESS | Errno::PERM)) => explain_denial(host, errno),
         Some(Errno::NOSYS) => Problem::unsupported(
             "the kernel has no perf events",
             "use a kernel with CONFIG_PERF_EVENTS",

@@ -1,133 +1,325 @@
 // Draws the status page. Names come from containers, so they are only ever added as text nodes.
 "use strict";
 
-const chosen = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
-const fill = (id, ...children) => document.getElementById(id).replaceChildren(...children.flat().filter(Boolean));
-const percent = (share) => `${(100 * share).toFixed(1)}%`;
-const amount = (number) => number.toLocaleString("en", { maximumSignificantDigits: 4, notation: number >= 1e6 ? "compact" : "standard" });
+const FLAME_ROW_PIXELS = 20;
+// A box that is narrower than this share of the flame graph is not drawn.
+const NARROWEST_BOX = 0.001;
+const KERNEL_HUE = 195;
+const USER_HUE = 18;
+const HUE_RANGE = 30;
+const TIME_UNITS = [
+  { symbol: "s", seconds: 1 },
+  { symbol: "ms", seconds: 1e-3 },
+  { symbol: "µs", seconds: 1e-6 },
+  { symbol: "ns", seconds: 1e-9 },
+];
+// These stand for many functions or for none, so they have no lines to link to.
+const NOT_FUNCTIONS = ["[other]", "[unsampled]"];
 
-function make(tag, { style, ...properties }, ...children) {
-  const element = Object.assign(document.createElement(tag), properties);
-  Object.assign(element.style, style);
-  element.append(...children.flat().filter((child) => child != null));
-  return element;
+// The cgroup, session, function and module that the address names after its "#".
+function selection() {
+  return Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
 }
 
-function table(headings, rows) {
-  const row = (tag) => (cells) => make("tr", {}, cells.map((cell) => make(tag, {}, cell)));
-  return make("table", {}, row("th")(headings), rows.map(row("td")));
+// Formatting
+
+function formatPercent(share) {
+  return `${(100 * share).toFixed(1)}%`;
 }
 
-const link = (text, target, current) => make("a", { href: `#${new URLSearchParams(target)}`, ariaCurrent: current ? "true" : null }, text);
-const share = (value) => make("span", { className: "share" }, make("meter", { value }), percent(value));
-const faint = (text) => make("span", { className: "faint" }, text);
+function formatNumber(number) {
+  const notation = number >= 1e6 ? "compact" : "standard";
+  return number.toLocaleString("en", { maximumSignificantDigits: 4, notation });
+}
 
-function seconds(value) {
-  const [unit, size] = [["s", 1], ["ms", 1e-3], ["µs", 1e-6]].find(([, size]) => value >= size) ?? ["ns", 1e-9];
-  return `${Number((value / size).toPrecision(2))}${unit}`;
+function formatSeconds(seconds) {
+  const unit = TIME_UNITS.find((unit) => seconds >= unit.seconds) ?? TIME_UNITS.at(-1);
+  const rounded = Number((seconds / unit.seconds).toPrecision(2));
+  return `${rounded}${unit.symbol}`;
+}
+
+function formatCycles(cycles) {
+  return String(Math.round(cycles));
 }
 
 function cgroupName({ path, labels }) {
-  if (path === "/") return "Whole node";
-  return labels.pod ? [labels.namespace, labels.pod, labels.container].filter(Boolean).join(" / ") : labels.unit ?? labels.container ?? path;
+  if (path === "/") {
+    return "Whole node";
+  }
+  if (labels.pod) {
+    return [labels.namespace, labels.pod, labels.container].filter(Boolean).join(" / ");
+  }
+  return labels.unit ?? labels.container ?? path;
+}
+
+// Elements
+
+// A child is an element, a string, or an array of them.
+function element(tag, { style, ...properties }, ...children) {
+  const made = document.createElement(tag);
+  Object.assign(made, properties);
+  Object.assign(made.style, style);
+  made.append(...children.flat().filter((child) => child != null));
+  return made;
+}
+
+function fill(id, ...children) {
+  document.getElementById(id).replaceChildren(...children.flat());
+}
+
+function tableRow(cellTag, cells) {
+  return element("tr", {}, cells.map((cell) => element(cellTag, {}, cell)));
+}
+
+function table(headings, rows) {
+  return element("table", {}, tableRow("th", headings), rows.map((cells) => tableRow("td", cells)));
+}
+
+function selectionLink(text, newSelection, isCurrent = false) {
+  const href = `#${new URLSearchParams(newSelection)}`;
+  return element("a", { href, ariaCurrent: isCurrent ? "true" : null }, text);
+}
+
+function shareMeter(share) {
+  return element("span", { className: "share" }, element("meter", { value: share }), formatPercent(share));
+}
+
+function faint(text) {
+  return element("span", { className: "faint" }, text);
+}
+
+function code(text) {
+  return element("code", {}, text);
+}
+
+function heading(title, note, ...links) {
+  return element("h3", {}, `${title} `, faint(note), ...links);
+}
+
+// The parts that come from status.json
+
+function drawHost(status) {
+  document.title = `pmuscope: ${status.node}`;
+  const facts = [status.node, status.host?.cpu_model, status.host?.arch, `version ${status.version}`];
+  fill("host", facts.filter(Boolean).join(" · "));
 }
 
 function drawSources(sources) {
-  const notes = (source) => [make("div", {}, faint(source.detail)), ...source.problems.map((problem) => make("div", {}, `${problem.cause}. `, faint(`Remedy: ${problem.remedy}.`)))];
-  const state = (source) => make("span", { className: `state ${source.state}` }, source.state);
-  fill("sources", table(["Name", "Role", "State", "Notes"], sources.map((source) => [source.name, source.role, state(source), notes(source)])));
+  const rows = sources.map((source) => {
+    const state = element("span", { className: `state ${source.state}` }, source.state);
+    const notes = [element("div", {}, faint(source.detail))];
+    for (const problem of source.problems) {
+      notes.push(element("div", {}, `${problem.cause}. `, faint(`Remedy: ${problem.remedy}.`)));
+    }
+    return [source.name, source.role, state, notes];
+  });
+  fill("sources", table(["Name", "Role", "State", "Notes"], rows));
 }
 
-function drawRanking({ session, labels, functions }, cgroup) {
-  const extras = [["inclusive", "Inclusive", percent], ["latency", "Mean cycles", amount]].filter(([key]) => functions.some((row) => row[key] != null));
-  const name = (row) => (row.function === "[other]" ? faint(row.function) : link(row.function, { cgroup, session, function: row.function, module: row.module }));
-  const cells = (row) => [share(row.share), amount(row.samples), ...extras.map(([key, , show]) => (row[key] == null ? "" : show(row[key]))), row.module, name(row)];
-  return [make("h3", {}, `Hot functions: ${session} `, faint(labels)), table(["Share", "Samples", ...extras.map((extra) => extra[1]), "Module", "Function"], functions.map(cells))];
+function drawCgroups(cgroups, selectedPath) {
+  const rows = cgroups.map((cgroup) => {
+    const link = selectionLink(cgroupName(cgroup), { cgroup: cgroup.path }, cgroup.path === selectedPath);
+    link.title = cgroup.path;
+    return [cgroup.path === "/" ? "" : shareMeter(cgroup.activity), link];
+  });
+  fill("cgroups", table(["Activity", "Cgroup"], rows));
+  fill("chosen", selectedPath === "/" ? "Whole node" : selectedPath);
 }
 
-function drawHistogram(histogram) {
-  const show = histogram.seconds ? seconds : (value) => String(Math.round(value));
-  const most = Math.max(...histogram.buckets.map(([, count]) => count));
-  const bound = (value) => (value == null ? "more" : show(value));
-  const bar = ([limit, count]) => make("div", { title: `up to ${bound(limit)}: ${count}`, style: { height: count ? `max(1px, ${(100 * count) / most}%)` : 0 } });
-  return make("figure", {},
-    make("h3", {}, `${histogram.name} `, faint(`${histogram.session} ${histogram.labels}`)),
-    make("div", { className: "plot" }, histogram.buckets.map(bar)),
-    make("div", { className: "ticks" }, histogram.buckets.map(([limit]) => make("span", {}, bound(limit)))),
-    make("figcaption", {}, faint(`${amount(histogram.count)} samples, p50 ≤ ${show(histogram.p50)}, p99 ≤ ${show(histogram.p99)}`)));
+function rankingTable({ session, functions }, cgroup) {
+  const optionalColumns = [
+    { key: "inclusive", title: "Inclusive", format: formatPercent },
+    { key: "latency", title: "Mean cycles", format: formatNumber },
+  ];
+  const columns = optionalColumns.filter(({ key }) => functions.some((row) => row[key] != null));
+  const rows = functions.map((row) => {
+    const optionalCells = columns.map(({ key, format }) => (row[key] == null ? "" : format(row[key])));
+    const name = NOT_FUNCTIONS.includes(row.function)
+      ? faint(row.function)
+      : selectionLink(row.function, { cgroup, session, function: row.function, module: row.module });
+    return [shareMeter(row.share), formatNumber(row.samples), ...optionalCells, row.module, name];
+  });
+  const optionalTitles = columns.map((column) => column.title);
+  return table(["Share", "Samples", ...optionalTitles, "Module", "Function"], rows);
 }
 
-function drawFlames(area, profile, [zoomDepth, from, span]) {
-  const visible = [[-1, 0, profile.total, "all", ""], ...profile.flames].filter(([, start, width]) => start < from + span && start + width > from && width > span / 1000);
-  const box = ([depth, start, width, name, module]) => {
-    const tone = [...name].reduce((sum, letter) => (sum * 31 + letter.codePointAt(0)) % 30, 0);
+function drawRankings(rankings, cgroup) {
+  if (rankings.length === 0) {
+    fill("rankings", faint("No hot functions here yet. They appear when a session's run ends."));
+    return;
+  }
+  const parts = [];
+  for (const ranking of rankings) {
+    parts.push(heading(`Hot functions: ${ranking.session}`, ranking.labels), rankingTable(ranking, cgroup));
+  }
+  fill("rankings", parts);
+}
+
+function histogramFigure(histogram) {
+  const format = histogram.seconds ? formatSeconds : formatCycles;
+  const highestCount = Math.max(...histogram.buckets.map(([, count]) => count));
+  const bars = [];
+  const ticks = [];
+  for (const [upperBound, count] of histogram.buckets) {
+    // JSON has no infinity, so the last bound is null.
+    const bound = upperBound == null ? "more" : format(upperBound);
+    const height = count > 0 ? `max(1px, ${(100 * count) / highestCount}%)` : 0;
+    bars.push(element("div", { title: `up to ${bound}: ${count}`, style: { height } }));
+    ticks.push(element("span", {}, bound));
+  }
+  const quantiles = `p50 ≤ ${format(histogram.p50)}, p99 ≤ ${format(histogram.p99)}`;
+  return element(
+    "figure",
+    {},
+    heading(histogram.name, `${histogram.session} ${histogram.labels}`),
+    element("div", { className: "plot" }, bars),
+    element("div", { className: "ticks" }, ticks),
+    element("figcaption", {}, faint(`${formatNumber(histogram.count)} samples, ${quantiles}`)),
+  );
+}
+
+function drawNumbers(numbers) {
+  if (numbers.length === 0) {
+    fill("numbers");
+    return;
+  }
+  const rows = numbers.map((row) => [formatNumber(row.value), row.name, `${row.session} ${row.labels}`]);
+  fill("numbers", element("h3", {}, "Counts and ratios"), table(["Value", "Metric", "Labels"], rows));
+}
+
+// The parts that come from a profile
+
+// A function has the same colour wherever it appears.
+function boxColour({ name, module }) {
+  let hash = 0;
+  for (const letter of name) {
+    hash = (hash * 31 + letter.codePointAt(0)) % HUE_RANGE;
+  }
+  const firstHue = module === "[kernel]" ? KERNEL_HUE : USER_HUE;
+  return `hsl(${firstHue + hash} 80% 72%)`;
+}
+
+// The first box is the root. The zoomed one fills the width.
+function drawFlames(area, boxes, zoomed) {
+  const [root] = boxes;
+  const percentOfView = (width) => `${(100 * width) / zoomed.width}%`;
+  const buttons = [];
+  let rows = 1;
+  for (const box of boxes) {
+    const isInView = box.start < zoomed.start + zoomed.width && box.start + box.width > zoomed.start;
+    if (!isInView || box.width <= zoomed.width * NARROWEST_BOX) {
+      continue;
+    }
     const style = {
-      top: `${20 * (depth + 1)}px`,
-      left: percentOf(Math.max(start - from, 0)),
-      width: percentOf(Math.min(width, span)),
-      background: `hsl(${(module === "[kernel]" ? 195 : 18) + tone} 80% 72%)`,
-      opacity: depth < zoomDepth ? 0.6 : 1,
+      top: `${FLAME_ROW_PIXELS * box.row}px`,
+      left: percentOfView(Math.max(box.start - zoomed.start, 0)),
+      width: percentOfView(Math.min(box.width, zoomed.width)),
+      background: boxColour(box),
+      opacity: box.row < zoomed.row ? 0.6 : 1,
     };
-    const onclick = () => drawFlames(area, profile, [depth, start, width]);
-    return make("button", { title: `${name} ${module}: ${percent(width / profile.total)}`, style, onclick }, name);
-  };
-  const percentOf = (part) => `${(100 * part) / span}%`;
-  area.style.height = `${20 * (2 + visible.reduce((deepest, [depth]) => Math.max(deepest, depth), 0))}px`;
-  area.replaceChildren(...visible.map(box));
+    const title = `${box.name} ${box.module}: ${formatPercent(box.width / root.width)}`;
+    const onclick = () => drawFlames(area, boxes, box);
+    buttons.push(element("button", { title, style, onclick }, box.name));
+    rows = Math.max(rows, box.row + 1);
+  }
+  area.style.height = `${FLAME_ROW_PIXELS * rows}px`;
+  area.replaceChildren(...buttons);
+}
+
+function flameGraph(profile) {
+  if (profile.total === 0) {
+    return faint("No samples in the last run.");
+  }
+  const root = { row: 0, start: 0, width: profile.total, name: "all", module: "" };
+  const boxes = [root];
+  for (const [depth, start, width, name, module] of profile.flames) {
+    boxes.push({ row: depth + 1, start, width, name, module });
+  }
+  const area = element("div", { className: "flames" });
+  drawFlames(area, boxes, root);
+  return area;
+}
+
+function linesTable({ lines, weight: total }) {
+  if (lines.length === 0) {
+    return element("p", {}, faint("Source lines need `symbols: dwarf` and debug information."));
+  }
+  return table(["Share", "Line"], lines.map(([line, weight]) => [shareMeter(weight / total), line]));
+}
+
+function instructionsTable({ addresses, weight: total }) {
+  const rows = addresses.map(({ address, offset, instruction, line, weight }) => {
+    const position = offset == null ? address : `+0x${offset.toString(16)}`;
+    return [shareMeter(weight / total), code(position), code(instruction), line];
+  });
+  return table(["Share", "Address", "Instruction", "Line"], rows);
 }
 
 function drawFunction(profile, { function: name, module }) {
-  const found = profile.functions.find((candidate) => candidate.name === name && (!module || candidate.module === module));
-  if (!found) return fill("function", name && make("h3", {}, `${name} `, faint("has no samples of its own in the last run")));
-  const code = (text) => make("code", {}, text ?? "");
-  const instruction = (at) => [share(at.weight / found.weight), code(at.offset == null ? at.address : `+0x${at.offset.toString(16)}`), code(at.instruction), at.line ?? ""];
-  fill("function",
-    make("h3", {}, `${found.name} `, faint(found.path)),
-    found.lines.length
-      ? table(["Share", "Line"], found.lines.map(([line, weight]) => [share(weight / found.weight), line]))
-      : make("p", {}, faint("Source lines need `symbols: dwarf` and debug information.")),
-    table(["Share", "Address", "Instruction", "Line"], found.addresses.map(instruction)));
+  const found = profile.functions.find((other) => other.name === name && (!module || other.module === module));
+  if (found) {
+    fill("function", heading(found.name, found.path), linesTable(found), instructionsTable(found));
+  } else if (name) {
+    fill("function", heading(name, "has no samples of its own in the last run"));
+  } else {
+    fill("function");
+  }
 }
 
-async function load(path, query) {
-  const response = await fetch(new URL(`${path}?${new URLSearchParams(query)}`, location.origin + location.pathname));
-  if (!response.ok) throw new Error(`${path}: ${response.status} ${await response.text()}`);
+// Loading
+
+async function fetchJson(path, query) {
+  // This base leaves out a name and a password in the page's address, which fetch refuses.
+  const url = new URL(`${path}?${new URLSearchParams(query)}`, location.origin + location.pathname);
+  const response = await fetch(url);
+  if (!response.ok) {
+    throw new Error(`${path}: ${response.status} ${await response.text()}`);
+  }
   return response.json();
 }
 
 async function drawProfile(sessions, cgroup) {
-  const session = sessions.includes(chosen().session) ? chosen().session : sessions[0];
-  if (!session) return ["flame", "function"].forEach((id) => fill(id));
+  if (sessions.length === 0) {
+    fill("flame");
+    fill("function");
+    return;
+  }
+  const session = sessions.includes(selection().session) ? selection().session : sessions[0];
   const path = `profiles/${encodeURIComponent(session)}`;
-  const profile = await load(path, { cgroup, format: "json" });
-  const area = make("div", { className: "flames" });
-  const download = (format) => make("a", { href: `${path}?${new URLSearchParams({ cgroup, format })}` }, format);
-  const tabs = sessions.map((name) => link(name, { cgroup, session: name }, name === session));
-  fill("flame", make("h3", {}, "Flame graph ", faint("(click to zoom)"), tabs, download("pprof"), download("folded")), profile.total ? area : faint("No samples in the last run."));
-  drawFlames(area, profile, [-1, 0, profile.total]);
-  drawFunction(profile, chosen());
+  const profile = await fetchJson(path, { cgroup, format: "json" });
+  const tabs = sessions.map((name) => selectionLink(name, { cgroup, session: name }, name === session));
+  const downloads = ["pprof", "folded"].map((format) => {
+    return element("a", { href: `${path}?${new URLSearchParams({ cgroup, format })}` }, format);
+  });
+  fill("flame", heading("Flame graph", "(click to zoom)", tabs, downloads), flameGraph(profile));
+  drawFunction(profile, selection());
 }
 
-async function draw() {
-  const cgroup = chosen().cgroup || "/";
-  const status = await load("status.json", { cgroup });
+async function drawPage() {
+  const cgroup = selection().cgroup || "/";
+  const status = await fetchJson("status.json", { cgroup });
   const { rankings, distributions, numbers } = status.summary;
-  document.title = `pmuscope: ${status.node}`;
-  fill("host", [status.node, status.host?.cpu_model, status.host?.arch, `version ${status.version}`].filter(Boolean).join(" · "));
+  drawHost(status);
   drawSources(status.sources);
-  const row = (one) => [one.path === "/" ? "" : share(one.activity), Object.assign(link(cgroupName(one), { cgroup: one.path }, one.path === cgroup), { title: one.path })];
-  fill("cgroups", table(["Activity", "Cgroup"], status.cgroups.map(row)));
-  fill("chosen", cgroup === "/" ? "Whole node" : cgroup);
-  fill("rankings", rankings.length ? rankings.flatMap((ranking) => drawRanking(ranking, cgroup)) : faint("No hot functions here yet. They appear when a session's run ends."));
-  fill("histograms", make("div", { className: "plots" }, distributions.map(drawHistogram)));
-  fill("numbers", numbers.length && [make("h3", {}, "Counts and ratios"), table(["Value", "Metric", "Labels"], numbers.map((one) => [amount(one.value), one.name, `${one.session} ${one.labels}`]))]);
+  drawCgroups(status.cgroups, cgroup);
+  drawRankings(rankings, cgroup);
+  fill("histograms", element("div", { className: "plots" }, distributions.map(histogramFigure)));
+  drawNumbers(numbers);
   await drawProfile(status.profiles, cgroup);
 }
 
 async function refresh() {
-  const failure = await draw().then(() => null, (error) => error);
-  Object.assign(document.getElementById("error"), { hidden: !failure, textContent: `The agent did not answer: ${failure?.message}` });
-  if (chosen().function) document.getElementById("function").scrollIntoView({ block: "nearest" });
+  const banner = document.getElementById("error");
+  try {
+    await drawPage();
+    banner.hidden = true;
+  } catch (error) {
+    banner.textContent = `The agent did not answer: ${error.message}`;
+    banner.hidden = false;
+  }
+  if (selection().function) {
+    document.getElementById("function").scrollIntoView({ block: "nearest" });
+  }
 }
 
 addEventListener("hashchange", refresh);
