@@ -1,5 +1,8 @@
 //! OTLP: against a receiver that misbehaves on request, and against a real Collector and store.
 
+mod deltas;
+mod refusals;
+
 use std::collections::BTreeSet;
 use std::time::Duration;
 

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant, SystemTime};
 
 use opentelemetry_proto::tonic::collector::metrics::v1::{
     ExportMetricsPartialSuccess, ExportMetricsServiceRequest, ExportMetricsServiceResponse,
@@ -96,7 +96,31 @@ pub struct State {
     /// The next replies. After them comes `usual`, or else success.
     pub script: VecDeque<Reply>,
     pub usual: Option<Reply>,
+    /// A larger body is refused with 413.
+    pub max_size: Option<usize>,
+    /// A request with an older point is refused with this status.
+    pub max_age: Option<(Duration, u16)>,
+    /// While set, requests are taken but their answers wait.
+    pub holds_answers: bool,
     pub received: Vec<Received>,
+}
+
+impl State {
+    fn refusal(&self, received: &Received, size: usize) -> Option<Reply> {
+        if self.max_size.is_some_and(|max_size| size > max_size) {
+            return Some(Reply::Refused(413, ""));
+        }
+        let (max_age, status) = self.max_age?;
+        let oldest = (SystemTime::UNIX_EPOCH.elapsed().unwrap() - max_age).as_nanos() as u64;
+        let points = received.points();
+        if points
+            .iter()
+            .any(|(_, point)| point.time_unix_nano < oldest)
+        {
+            return Some(Reply::Refused(status, ""));
+        }
+        None
+    }
 }
 
 pub struct Collector {
@@ -123,13 +147,19 @@ fn answer(stream: &mut BufReader<TcpStream>, state: &Mutex<State>) -> Option<()>
         .pop_front()
         .or(locked.usual)
         .unwrap_or(Reply::Taken(0));
-    locked.received.push(Received {
+    let mut received = Received {
         time: Instant::now(),
         head,
         request: Message::decode(&*body).unwrap(),
         reply,
-    });
+    };
+    let reply = locked.refusal(&received, body.len()).unwrap_or(reply);
+    received.reply = reply;
+    locked.received.push(received);
     drop(locked);
+    while state.lock().holds_answers {
+        super::pause(10);
+    }
     let response = match reply {
         Reply::Taken(rejected_data_points) => {
             let partial_success = Some(ExportMetricsPartialSuccess {
