@@ -1,5 +1,7 @@
 //! After each of these the agent serves, no counter has fallen, and what was lost is counted.
 
+mod stalls;
+
 use rustix::process::Signal;
 
 use crate::support::*;

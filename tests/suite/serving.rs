@@ -1,5 +1,8 @@
 //! /metrics in its formats, TLS and passwords, reloads and pauses.
 
+mod slow_clients;
+mod snapshots;
+
 use std::io::{Read, Write};
 use std::net::TcpStream;
 
