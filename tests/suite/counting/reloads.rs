@@ -69,3 +69,31 @@ fn a_cgroup_that_a_reload_excludes_lingers_and_retires() {
     });
     assert_eq!(series_of(&metrics, &kept).len(), 2);
 }
+
+#[test]
+fn a_cgroup_counts_from_when_it_is_selected_and_goes_on_when_it_is_made_again() {
+    need!("root");
+    with_every_switch(|| {
+        let top = Cgroup::new();
+        let job = top.child("job");
+        let agent = Agent::start(&config(&top, &format!("exclude: '{}'", job.path), ""));
+        let work_and_expect = |job: &Cgroup, total: f64| {
+            // A cgroup's events open a little after it is made.
+            pause(1000);
+            agent.fresh();
+            job.run(&[&work(), "faults", "10000"]);
+            let metrics = agent.fresh();
+            for engine in ENGINES {
+                let faults = count(&metrics, engine, "page-faults", job);
+                assert_near(engine, faults, total, 0.03);
+            }
+        };
+        job.run(&[&work(), "faults", "30000"]);
+        agent.fresh();
+        agent.reload(&config(&top, "", ""));
+        work_and_expect(&job, 10_000.0);
+
+        drop(job);
+        work_and_expect(&top.child("job"), 20_000.0);
+    });
+}
