@@ -85,15 +85,15 @@ impl ListItem for PathBuf {
 }
 
 impl ListItem for PathGlob {
-    /// Splits at a comma or space, outside `{a,b}`, that another glob or the end follows.
+    /// Splits at a comma or space, outside `{a,b}` and `[ab]`, that another glob or the end follows.
     fn split(text: &str) -> Vec<&str> {
         let mut globs = Vec::new();
         let mut start = 0;
         let mut depth = 0_usize;
         for (index, character) in text.char_indices() {
             match character {
-                '{' => depth += 1,
-                '}' => depth = depth.saturating_sub(1),
+                '{' | '[' => depth += 1,
+                '}' | ']' => depth = depth.saturating_sub(1),
                 ',' | ' ' | '\n' if depth == 0 => {
                     let rest = &text[index + 1..];
                     if rest.is_empty() || rest.starts_with('/') || rest.starts_with("**") {
@@ -218,6 +218,15 @@ impl<'de, T: ListItem> Visitor<'de> for ListVisitor<T> {
 
     fn visit_u64<E: de::Error>(self, number: u64) -> Result<Vec<T>, E> {
         self.visit_str(&number.to_string())
+    }
+
+    fn visit_i64<E: de::Error>(self, number: i64) -> Result<Vec<T>, E> {
+        self.visit_str(&number.to_string())
+    }
+
+    /// The text cannot be had back: `1.10` and `1.1` are one number.
+    fn visit_f64<E: de::Error>(self, _: f64) -> Result<Vec<T>, E> {
+        Err(E::custom("the value reads as a fraction, so quote it"))
     }
 
     fn visit_str<E: de::Error>(self, text: &str) -> Result<Vec<T>, E> {

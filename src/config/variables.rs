@@ -160,9 +160,11 @@ fn fill(
 
 /// A value goes in quotes, unless it had none and is empty or a number.
 fn to_yaml(value: String, style: Style) -> String {
+    // YAML reads `010` as a fraction.
+    let is_number = value.parse::<u64>().is_ok() && !value.starts_with('0');
     match style {
         Style::Plain if value.is_empty() => "~".to_owned(),
-        Style::Plain if value.parse::<u64>().is_ok() => value,
+        Style::Plain if is_number => value,
         _ => serde_json::Value::from(value).to_string(),
     }
 }

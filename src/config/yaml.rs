@@ -12,6 +12,17 @@ use super::hints::hint;
 
 const MAX_BYTES: u64 = 1 << 20;
 
+const WHOLE_NUMBER: &str = "expected a whole number in range";
+/// Phrases of the parser's errors, and what is said instead.
+const PLAIN_WORDS: [(&str, &str); 6] = [
+    ("invalid u16", WHOLE_NUMBER),
+    ("invalid u32", WHOLE_NUMBER),
+    ("invalid u64", WHOLE_NUMBER),
+    ("invalid usize", WHOLE_NUMBER),
+    ("expected mapping start", "expected keys with values"),
+    ("expected string scalar", "expected a single value"),
+];
+
 /// Reads a settings file of at most 1 MiB.
 pub fn read_text(path: &Path) -> Result<String, String> {
     let mut bytes = Vec::new();
@@ -54,13 +65,14 @@ fn without_empty_documents(text: &str) -> String {
 
 fn explain(error: &serde_saphyr::Error, track: Track, text: &str) -> String {
     let mut reason = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
-    for number in ["invalid u16", "invalid u32", "invalid u64", "invalid usize"] {
-        reason = reason.replace(number, "expected a whole number in range");
+    for (jargon, plain) in PLAIN_WORDS {
+        reason = reason.replace(jargon, plain);
     }
     let line = error.location().map_or(0, |location| location.line());
     let hint = hint(text, line as usize);
-    // `value` is the field through which a setting learns its line.
-    let key = track.path().to_string().replace(".value", "");
+    // `value` is the field through which a setting learns its line, and `?` a key that could not be read.
+    let path = track.path().to_string();
+    let key = path.replace(".value", "").replace(".?", "");
     if key != "." {
         reason = format!("{key}: {reason}");
     }

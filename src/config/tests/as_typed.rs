@@ -4,7 +4,8 @@ use serde_json::Value;
 
 use crate::config::{Config, variables};
 
-const VARIABLES: [(&str, &str); 7] = [
+const VARIABLES: [(&str, &str); 8] = [
+    ("PADDED", "010"),
     ("SIGNED", "+19"),
     ("LINE", "19\n"),
     ("N", "node-7"),
@@ -179,10 +180,40 @@ fn every_number_and_boolean_may_come_from_a_variable_in_quotes() {
     let config = "paused: VALUE
 kubernetes: {api: VALUE}
 sessions: [{kind: memory, stacks: VALUE, jitter: VALUE}]";
+    for value in ["'${EMPTY:-true}'", "'True'"] {
+        assert_means(
+            &config.replace("VALUE", value),
+            &config.replace("VALUE", "true"),
+        );
+    }
+}
+
+#[test]
+fn text_that_looks_like_something_else_stays_text() {
     assert_means(
-        &config.replace("VALUE", "'${EMPTY:-true}'"),
-        &config.replace("VALUE", "true"),
+        "cgroups: {namespaces: ${PADDED}}",
+        "cgroups: {namespaces: ['010']}",
     );
+    let config = "node: 'True'
+cgroups: {exclude: '/a[, /]'}
+counters: [{name: ' ', events: cs}]";
+    let config = Config::parse(config).unwrap();
+    assert_eq!(config.node.as_deref(), Some("True"));
+    assert!(config.cgroups.exclude[0].matches("/a,"));
+    assert_eq!(config.groups().next().unwrap().name(), " ");
+}
+
+#[test]
+fn a_value_of_the_wrong_shape_is_refused_in_plain_words() {
+    for (text, words) in [
+        ("cgroups: /a/*", "cgroups: expected keys with values"),
+        ("node: [a, b]", "node: expected a single value"),
+        ("sessions: [{when: {cpu_model: 8.10}}]", "quote it"),
+        ("sessions: [{cpus: -1}]", "is not a CPU"),
+    ] {
+        let error = Config::parse(text).unwrap_err();
+        assert!(error.contains(words), "{error}");
+    }
 }
 
 #[test]
@@ -259,6 +290,7 @@ fn doubtful_settings_are_accepted_with_a_warning() {
         ("cgroups: {exclude: /user.slice}", "\"/user.slice/\""),
         ("\ncgroups: {namespaces: [${EMPTY}]}", "item at line 2"),
         ("node: “a”", "curly quotes"),
+        ("debug_dirs: ~/debug", "write ${HOME}"),
     ] {
         assert_warns(text, words);
     }
