@@ -331,13 +331,10 @@ fn over_a_limit_the_busiest_cgroups_are_kept_and_the_rest_counted() {
     for cgroup in &idle[..20] {
         cgroup.run(&["true"]);
     }
-    let metrics = agent.fresh();
-    assert!(
-        metrics.0.len() <= lines
-            && metrics.dropped("series_limit") > 0.0
-            && metrics.has("cgroup_events_total", &[busy.label()]),
-        "{metrics:?}"
-    );
+    let metrics = agent.scrape_until("the busy one among those that fit", |metrics| {
+        metrics.dropped("series_limit") > 0.0 && metrics.has("cgroup_events_total", &[busy.label()])
+    });
+    assert!(metrics.0.len() <= lines, "{metrics:?}");
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Pod and container names, on real cgroups, from log links and from a stand-in for the API server.
 
-use std::io::{BufRead, BufReader, Write};
-use std::net::TcpListener;
+use std::io::{self, BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
 use std::sync::mpsc;
 
 use serde_json::json;
@@ -25,10 +25,22 @@ fn config(top: &Cgroup, kubernetes: &str, cgroups: &str) -> String {
     )
 }
 
+/// The values of the labels that name a cgroup. Empty if it has no series.
+fn names_of(metrics: &Metrics, cgroup: &Cgroup) -> String {
+    let mut names = Vec::new();
+    for sample in metrics.all("cgroup_events_total", &[cgroup.label()]) {
+        for key in ["cgroup_kind", "namespace", "pod", "container", "unit"] {
+            names.extend(sample.labels.get(key).cloned());
+        }
+    }
+    names.join(" ")
+}
+
 #[test]
 fn containers_of_each_runtime_and_driver_are_named_and_chosen_by_namespace() {
     need!("root");
-    let (top, links) = (Cgroup::new(), folder());
+    let top = Cgroup::new();
+    let links = folder();
     let [a, b, c, d, e] = ["a", "b", "c", "d", "e"].map(|digit| digit.repeat(64));
     let other = UID.replace('0', "9");
     let slice = format!("kubepods-burstable-pod{}.slice", UID.replace('-', "_"));
@@ -42,30 +54,16 @@ fn containers_of_each_runtime_and_driver_are_named_and_chosen_by_namespace() {
     ];
     link(links.path(), "shop", UID, &a);
     link(links.path(), "kube-system", &other, &b);
-    let (cgroups, links) = (
-        paths.map(|path| top.child(&path)),
-        format!("log_links: {}", links.path().display()),
-    );
+    let cgroups = paths.map(|path| top.child(&path));
+    let kubernetes = format!("log_links: {}", links.path().display());
     let agents = ["", "namespaces: 'sh*'", "exclude_namespaces: [shop]"]
-        .map(|choice| Agent::start(&config(&top, &links, choice)));
+        .map(|choice| Agent::start(&config(&top, &kubernetes, choice)));
     for cgroup in &cgroups {
         cgroup.run(&["true"]);
     }
-    let names = agents.each_ref().map(|agent| agent.fresh()).map(|metrics| {
-        let spell = |sample: &&Sample| {
-            ["cgroup_kind", "namespace", "pod", "container", "unit"]
-                .iter()
-                .filter_map(|key| sample.labels.get(*key).cloned())
-                .collect::<Vec<_>>()
-                .join(" ")
-        };
-        cgroups.each_ref().map(|cgroup| {
-            metrics
-                .all("cgroup_events_total", &[cgroup.label()])
-                .iter()
-                .map(spell)
-                .collect::<String>()
-        })
+    let names = agents.each_ref().map(|agent| {
+        let metrics = agent.fresh();
+        cgroups.each_ref().map(|cgroup| names_of(&metrics, cgroup))
     });
     let all = [
         "container shop web-7d9f-x main",
@@ -85,123 +83,125 @@ fn containers_of_each_runtime_and_driver_are_named_and_chosen_by_namespace() {
     );
 }
 
-/// Answers a list with no pods, and then the watch with each line that it is sent. It passes on the requests.
-fn api_server() -> (String, mpsc::Sender<String>, mpsc::Receiver<String>) {
-    let (listener, (events, queue), (heads, requests)) = (
-        TcpListener::bind("127.0.0.1:0").unwrap(),
-        mpsc::channel::<String>(),
-        mpsc::channel(),
-    );
-    let url = format!("http://{}", listener.local_addr().unwrap());
-    std::thread::spawn(move || {
-        for mut stream in listener.incoming().flatten() {
-            let head: String = BufReader::new(&stream)
-                .lines()
-                .map(Result::unwrap)
-                .take_while(|line| !line.is_empty())
-                .collect();
-            let watch = head.contains("watch=1");
-            let _ = heads.send(head);
-            let list = json!({"metadata": {"resourceVersion": "7"}, "items": null}).to_string();
-            stream
-                .write_all(
-                    format!(
-                        "HTTP/1.1 200 OK\r\nconnection: close\r\n\r\n{}",
-                        if watch { "" } else { &list }
-                    )
-                    .as_bytes(),
-                )
-                .unwrap();
-            watch.then(|| {
-                queue
-                    .iter()
-                    .try_for_each(|event| stream.write_all(event.as_bytes()))
-            });
+/// Answers a list with no pods, and then the watch with what it is sent.
+struct ApiServer {
+    url: String,
+    /// Parts of the watch's body.
+    events: mpsc::Sender<String>,
+    /// The request line and the headers of each request.
+    requests: mpsc::Receiver<String>,
+}
+
+impl ApiServer {
+    fn start() -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        let (events, queued_events) = mpsc::channel();
+        let (request_sender, requests) = mpsc::channel();
+        std::thread::spawn(move || {
+            for stream in listener.incoming().flatten() {
+                let _ = answer(stream, &queued_events, &request_sender);
+            }
+        });
+        Self {
+            url,
+            events,
+            requests,
         }
-    });
-    (url, events, requests)
+    }
+}
+
+fn answer(
+    mut stream: TcpStream,
+    events: &mpsc::Receiver<String>,
+    requests: &mpsc::Sender<String>,
+) -> io::Result<()> {
+    let head: String = BufReader::new(&stream)
+        .lines()
+        .map_while(Result::ok)
+        .take_while(|line| !line.is_empty())
+        .collect();
+    let is_watch = head.contains("watch=1");
+    let _ = requests.send(head);
+    stream.write_all(b"HTTP/1.1 200 OK\r\nconnection: close\r\n\r\n")?;
+    if !is_watch {
+        let list = json!({"metadata": {"resourceVersion": "7"}, "items": null});
+        return stream.write_all(list.to_string().as_bytes());
+    }
+    for event in events {
+        stream.write_all(event.as_bytes())?;
+    }
+    Ok(())
+}
+
+/// Runs a small program in the container until its series has this label, and returns the series' value.
+#[track_caller]
+fn first_value_with(agent: &Agent, container: &Cgroup, label: (&str, &str)) -> f64 {
+    eventually("the name", || {
+        container.run(&["true"]);
+        let metrics = agent.fresh();
+        let found = metrics.all("cgroup_events_total", &[container.label(), label]);
+        let first = found.first().ok_or_else(|| names_of(&metrics, container))?;
+        Ok(first.value)
+    })
 }
 
 #[test]
 fn a_name_that_arrives_late_starts_its_series_from_zero() {
     need!("root");
-    let (top, folder, id, (url, events, requests)) =
-        (Cgroup::new(), folder(), "a".repeat(64), api_server());
+    let top = Cgroup::new();
+    let id = "a".repeat(64);
+    let container = top.child(&format!("pod{UID}/{id}"));
+    let server = ApiServer::start();
+    let folder = folder();
     write(folder.path().join("token"), "the-token\n");
     let settings = format!(
-        "log_links: {0}, credentials: {0}, api: true, api_server: '{url}', pod_labels: [team]",
-        folder.path().display()
+        "log_links: {0}, credentials: {0}, api: true, api_server: '{1}', pod_labels: [team]",
+        folder.path().display(),
+        server.url
     );
-    let (container, agent) = (
-        top.child(&format!("pod{UID}/{id}")),
-        Agent::start(&(config(&top, &settings, "") + "\nnode: node-1")),
-    );
-    let (list, watch) = (requests.recv().unwrap(), requests.recv().unwrap());
-    assert!(
-        [
-            "spec.nodeName%3Dnode-1",
-            "Bearer the-token",
-            "PartialObjectMetadata"
-        ]
-        .iter()
-        .all(|part| list.contains(part))
-            && watch.contains("resourceVersion=7"),
-        "{list}"
-    );
-    let first_value_with = |label: (&str, &str)| {
+    let agent = Agent::start(&(config(&top, &settings, "") + "\nnode: node-1"));
+    let list = server.requests.recv().unwrap();
+    for part in [
+        "spec.nodeName%3Dnode-1",
+        "Bearer the-token",
+        "PartialObjectMetadata",
+    ] {
+        assert!(list.contains(part), "{list}");
+    }
+    let watch = server.requests.recv().unwrap();
+    assert!(watch.contains("resourceVersion=7"), "{watch}");
+    let count_under_the_old_name = || {
         container.run(&[&work(), "faults", "30000"]);
         agent.fresh();
-        let label =
-            [container.label(), label].map(|(key, value)| (key.to_owned(), value.to_owned()));
-        let (agent, container) = (&agent, &container);
-        move || {
-            let label = label
-                .each_ref()
-                .map(|(key, value)| (key.as_str(), value.as_str()));
-            eventually("the name", || {
-                container
-                    .run(&["true"])
-                    .is_empty()
-                    .then(|| {
-                        agent
-                            .fresh()
-                            .all("cgroup_events_total", &label)
-                            .first()
-                            .map(|sample| sample.value)
-                    })
-                    .flatten()
-                    .ok_or_else(String::new)
-            })
-        }
     };
-    let by_link = first_value_with(("container", "main"));
+
+    count_under_the_old_name();
     link(folder.path(), "shop", UID, &id);
-    assert!(by_link() < 3000.0);
-    let by_api = first_value_with(("workload", "web"));
-    let labels = json!({"pod-template-hash": "7d9f", "team": "a\"b"});
-    let metadata = json!({"name": "web-7d9f-x", "namespace": "shop", "uid": UID, "labels": labels, "ownerReferences": [{"kind": "ReplicaSet", "name": "web-7d9f", "controller": true}]});
+    assert!(first_value_with(&agent, &container, ("container", "main")) < 3000.0);
+
+    count_under_the_old_name();
+    let metadata = json!({
+        "name": "web-7d9f-x",
+        "namespace": "shop",
+        "uid": UID,
+        "labels": {"pod-template-hash": "7d9f", "team": "a\"b"},
+        "ownerReferences": [{"kind": "ReplicaSet", "name": "web-7d9f", "controller": true}],
+    });
     let event = json!({"type": "ADDED", "object": {"metadata": metadata}}).to_string() + "\n";
-    [&event[..40], &event[40..]]
-        .iter()
-        .for_each(|part| _ = (events.send((*part).into()), pause(100)));
-    assert!(by_api() < 3000.0);
+    for part in [&event[..40], &event[40..]] {
+        server.events.send(part.into()).unwrap();
+        pause(100);
+    }
+    assert!(first_value_with(&agent, &container, ("workload", "web")) < 3000.0);
     let metrics = agent.scrape();
-    assert_eq!(
-        metrics
-            .all("cgroup_events_total", &[container.label()])
-            .len(),
-        1
-    );
-    assert!(
-        metrics.has(
-            "cgroup_events_total",
-            &[
-                ("revision", "7d9f"),
-                ("label_team", "a\"b"),
-                ("container", "main")
-            ]
-        ) && metrics.state("[kubernetes]") == "ok"
-    );
+    let series = metrics.all("cgroup_events_total", &[container.label()]);
+    assert_eq!(series.len(), 1);
+    assert_eq!(series[0].labels["revision"], "7d9f");
+    assert_eq!(series[0].labels["label_team"], "a\"b");
+    assert_eq!(series[0].labels["container"], "main");
+    assert_eq!(metrics.state("[kubernetes]"), "ok");
+
     agent.reload(&config(
         &top,
         &settings.replace("api: true", "api: false"),

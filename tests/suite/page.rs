@@ -4,6 +4,17 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
+const BROWSER_FLAGS: [&str; 8] = [
+    "--headless",
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--window-size=1300,1500",
+];
+
 struct Browser {
     url: String,
     _driver: Process,
@@ -12,18 +23,13 @@ struct Browser {
 
 impl Browser {
     fn open(page: &str) -> Self {
-        let (port, profile) = (free_port(), folder());
-        let flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync --window-size=1300,1500";
-        let mut arguments: Vec<_> = flags
-            .split(' ')
-            .map(String::from)
-            .chain([format!("--user-data-dir={}", profile.path().display())])
-            .collect();
-        arguments.extend(
-            rustix::process::geteuid()
-                .is_root()
-                .then(|| "--no-sandbox".into()),
-        );
+        let port = free_port();
+        let profile = folder();
+        let mut arguments = Vec::from(BROWSER_FLAGS.map(String::from));
+        arguments.push(format!("--user-data-dir={}", profile.path().display()));
+        if rustix::process::geteuid().is_root() {
+            arguments.push("--no-sandbox".into());
+        }
         let mut browser = Self {
             url: format!("http://127.0.0.1:{port}"),
             _driver: Process::quiet(&["chromedriver", &format!("--port={port}")]),
@@ -45,16 +51,10 @@ impl Browser {
             .proxy(None)
             .http_status_as_error(false)
             .build();
-        serde_json::from_str::<Value>(
-            &request
-                .send(body.to_string())
-                .unwrap()
-                .body_mut()
-                .read_to_string()
-                .unwrap(),
-        )
-        .unwrap()["value"]
-            .take()
+        let mut response = request.send(body.to_string()).unwrap();
+        let answer = response.body_mut().read_to_string().unwrap();
+        let mut answer: Value = serde_json::from_str(&answer).unwrap();
+        answer["value"].take()
     }
 
     fn evaluate(&self, expression: &str) -> Value {
@@ -70,9 +70,11 @@ impl Browser {
             "[...document.querySelectorAll({selector:?})].find((element) => element.textContent.includes({text:?}))"
         );
         eventually(&format!("{text} in {selector}"), || {
-            (self.evaluate(&format!("!!{element}")) == true)
-                .then_some(())
-                .ok_or_else(|| self.evaluate("document.body.innerText").to_string())
+            if self.evaluate(&format!("!!{element}")) == true {
+                Ok(())
+            } else {
+                Err(self.evaluate("document.body.innerText").to_string())
+            }
         });
         element
     }
@@ -92,16 +94,12 @@ impl Drop for Browser {
 #[test]
 fn the_page_leads_from_a_cgroup_to_a_line_and_a_name_stays_text() {
     need!("root", "unshare", "chromedriver", "objcopy");
-    let (top, folder, name) = (
-        Cgroup::new(),
-        folder(),
-        "<script>document.title='x'</script><img src=x>",
-    );
-    let (web, odd, program) = (
-        top.child("web.service"),
-        top.child("batch.service"),
-        folder.path().join("odd").display().to_string(),
-    );
+    let top = Cgroup::new();
+    let web = top.child("web.service");
+    let odd = top.child("batch.service");
+    let folder = folder();
+    let program = folder.path().join("odd").display().to_string();
+    let name = "<script>document.title='x'</script><img src=x>";
     run(&[
         "objcopy",
         "--redefine-sym",
@@ -109,7 +107,9 @@ fn the_page_leads_from_a_cgroup_to_a_line_and_a_name_stays_text() {
         &work(),
         &program,
     ]);
-    let sessions = "{kind: cpu, frequency: 499, stacks: true, symbols: dwarf, top: 4, duration: 3s, every: 1h}, {kind: memory}, {kind: runqueue, duration: 3s, every: 1h}";
+    // Narrowed, so that the run does not wait for the DWARF of whatever else this machine runs.
+    let cpu = "{kind: cpu, processes: [work, odd], frequency: 499, stacks: true, symbols: dwarf, top: 4, duration: 3s, every: 1h}";
+    let sessions = format!("{cpu}, {{kind: memory}}, {{kind: runqueue, duration: 3s, every: 1h}}");
     let jobs = [
         web.start(&[&work(), "shares", "60"]),
         web.start(&[&work(), "calls", "60"]),
@@ -118,7 +118,7 @@ fn the_page_leads_from_a_cgroup_to_a_line_and_a_name_stays_text() {
     let agent = Agent::traced(&crate::config(
         &top,
         "{name: sched, events: [cpu-clock, context-switches]}",
-        sessions,
+        &sessions,
     ));
     agent.scrape_until("the runs", |metrics| {
         metrics.runs("cpu") + metrics.runs("runqueue") == 2.0
@@ -138,9 +138,8 @@ fn the_page_leads_from_a_cgroup_to_a_line_and_a_name_stays_text() {
     browser.click("#cgroups a", "web.service");
     browser.click("#rankings a", "beta");
     browser.wait_for("#function h3", "beta");
-    ["work.c:", "mov"]
-        .iter()
-        .for_each(|text| _ = browser.wait_for("#function td", text));
+    browser.wait_for("#function td", "work.c:");
+    browser.wait_for("#function td", "mov");
     browser.wait_for("#histograms figure", "runqueue latency");
     let width = || {
         browser.evaluate(&format!(
@@ -172,11 +171,7 @@ fn the_page_serves_a_recording() {
     .write(&path);
     let agent = Agent::replaying(path.to_str().unwrap(), "");
     let browser = Browser::open(&format!("{}/#function=delta", agent.url));
-    [
-        ("#histograms", "level=dram"),
-        ("#rankings", "Mean cycles"),
-        ("#function h3", "delta"),
-    ]
-    .iter()
-    .for_each(|(selector, text)| _ = browser.wait_for(selector, text));
+    browser.wait_for("#histograms", "level=dram");
+    browser.wait_for("#rankings", "Mean cycles");
+    browser.wait_for("#function h3", "delta");
 }

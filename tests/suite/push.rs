@@ -6,8 +6,23 @@ mod refusals;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use opentelemetry_proto::tonic::metrics::v1::NumberDataPoint;
+
 use crate::support::*;
 use crate::{NOTHING, config, session};
+
+/// The flag of a point that marks its series' end.
+const NO_RECORDED_VALUE: u32 = 1;
+
+/// One group that counts faults, in cgroups whose series linger for this long.
+fn counting_faults(top: &Cgroup, engine: &str, linger: &str) -> String {
+    format!(
+        "cgroups: {{include: ['{}/*'], linger: {linger}}}\n\
+         counters: [{{name: sched, events: faults, engine: {engine}}}]\n\
+         sessions: []\n",
+        top.path
+    )
+}
 
 fn pushing(url: &str, options: &str) -> String {
     format!("otlp: {{endpoint: '{url}', {options}}}\n")
@@ -15,11 +30,10 @@ fn pushing(url: &str, options: &str) -> String {
 
 #[test]
 fn the_standard_variables_are_followed_and_no_secret_is_shown() {
-    let (collector, folder) = (Collector::start(&[Reply::Refused(401, "")]), folder());
-    let (token, url) = (
-        write(folder.path().join("token"), "from-file-1\n"),
-        collector.url.replace("//", "//user:from-url@") + "/base",
-    );
+    let collector = Collector::start(&[Reply::Refused(401, "")]);
+    let folder = folder();
+    let token = write(folder.path().join("token"), "from-file-1\n");
+    let url = collector.url.replace("//", "//user:from-url@") + "/base";
     let variables = &[
         ("OTEL_EXPORTER_OTLP_ENDPOINT", &*url),
         ("OTEL_EXPORTER_OTLP_HEADERS", "x-key=from%20variable"),
@@ -37,31 +51,19 @@ fn the_standard_variables_are_followed_and_no_secret_is_shown() {
     }
     .start();
     let first = collector.wait_for(2).remove(0);
-    assert!(
-        [
-            "post /base/v1/metrics ",
-            "x-key: from variable\r",
-            "x-token: from-file-1\r",
-            "encoding: gzip"
-        ]
-        .iter()
-        .all(|part| first.head.contains(part)),
-        "{}",
-        first.head
-    );
+    for part in [
+        "post /base/v1/metrics ",
+        "x-key: from variable\r",
+        "x-token: from-file-1\r",
+        "encoding: gzip",
+    ] {
+        assert!(first.head.contains(part), "{}", first.head);
+    }
     let resource = first.resource();
-    assert_eq!(
-        [
-            &resource["service.name"],
-            &resource["zone"],
-            &resource["service.instance.id"]
-        ],
-        [
-            "pmuscope",
-            "north",
-            &agent.address().replace("127.0.0.1", "node-1")
-        ]
-    );
+    let instance = agent.address().replace("127.0.0.1", "node-1");
+    assert_eq!(resource["service.name"], "pmuscope");
+    assert_eq!(resource["service.instance.id"], instance);
+    assert_eq!(resource["zone"], "north");
     assert!(
         collector
             .taken()
@@ -88,54 +90,34 @@ fn the_standard_variables_are_followed_and_no_secret_is_shown() {
 }
 
 #[test]
-fn only_what_the_specification_allows_is_tried_again() {
-    let script = [
+fn a_temporary_refusal_is_tried_again_and_retry_after_is_obeyed() {
+    let collector = Collector::start(&[
         Reply::Refused(503, ""),
         Reply::Reset,
         Reply::Refused(429, "retry-after: 3\r\n"),
         Reply::Taken(2),
-    ];
-    let (patient, refusing) = (
-        Collector::start(&script),
-        Collector::start(&[
-            Reply::Refused(400, ""),
-            Reply::Refused(500, ""),
-            Reply::Taken(0),
-        ]),
-    );
-    let agents = [(&patient, "1h"), (&refusing, "2s")].map(|(collector, interval)| {
-        Agent::start(&format!(
-            "{NOTHING}{}",
-            pushing(&collector.url, &format!("interval: {interval}"))
-        ))
-    });
-    let tries = patient.wait_for(4);
-    assert!(
-        tries.iter().all(|one| one.request == tries[0].request)
-            && tries[3].time - tries[2].time >= Duration::from_secs(3)
-    );
-    agents[0].scrape_until("the rejected points", |metrics| {
+    ]);
+    let agent = Agent::start(&(NOTHING.to_owned() + &pushing(&collector.url, "interval: 1h")));
+    agent.scrape_until("the rejected points", |metrics| {
         metrics.dropped("rejected_points") == 2.0
     });
-    let times: BTreeSet<_> = refusing
-        .wait_for(3)
-        .iter()
-        .take(3)
-        .map(|one| {
-            one.points()
-                .iter()
-                .map(|(_, point)| point.time_unix_nano)
-                .max()
-        })
-        .collect();
-    assert_eq!(
-        (
-            times.len(),
-            patient.wait_for(4).len(),
-            agents[1].fresh().dropped("failed_pushes")
-        ),
-        (3, 4, 2.0)
-    );
+    let tries = collector.wait_for(4);
+    assert_eq!(tries.len(), 4);
+    assert!(tries.iter().all(|one| one.request == tries[0].request));
+    assert!(tries[3].time - tries[2].time >= Duration::from_secs(3));
+}
+
+#[test]
+fn a_lasting_refusal_is_not_tried_again() {
+    let collector = Collector::start(&[Reply::Refused(400, ""), Reply::Refused(500, "")]);
+    let agent = Agent::start(&(NOTHING.to_owned() + &pushing(&collector.url, "interval: 2s")));
+    let mut snapshot_times = BTreeSet::new();
+    for received in &collector.wait_for(3)[..3] {
+        let points = received.points();
+        snapshot_times.insert(points.iter().map(|(_, point)| point.time_unix_nano).max());
+    }
+    assert_eq!(snapshot_times.len(), 3);
+    assert_eq!(agent.fresh().dropped("failed_pushes"), 2.0);
 }
 
 #[test]
@@ -150,10 +132,8 @@ fn a_collector_that_hangs_resets_or_answers_junk_holds_nothing_up() {
     let metrics = agent.scrape_until("a push", |metrics| {
         metrics.has("otlp_pushes_total", &[("result", "ok")])
     });
-    assert_eq!(
-        (metrics.dropped("failed_pushes"), metrics.state("[otlp]")),
-        (3.0, "ok".into())
-    );
+    assert_eq!(metrics.dropped("failed_pushes"), 3.0);
+    assert_eq!(metrics.state("[otlp]"), "ok");
     collector.state.lock().usual = Some(Reply::Hang);
     assert_eq!(agent.stop(), Some(0));
 }
@@ -162,15 +142,15 @@ fn a_collector_that_hangs_resets_or_answers_junk_holds_nothing_up() {
 fn each_series_has_its_own_start_and_its_end_is_marked_and_the_last_counts_are_pushed() {
     need!("root");
     with_every_switch(|| {
-        let (top, collector) = (Cgroup::new(), Collector::start(&[]));
-        let counting =
-            config(&top, "{name: sched, events: faults}", "").replace("]}\nc", "], linger: 1s}\nc");
+        let top = Cgroup::new();
+        let collector = Collector::start(&[]);
+        let counting = counting_faults(&top, "auto", "1s");
         let mut agent =
             Agent::start(&(counting.clone() + &pushing(&collector.url, "interval: 300ms")));
         collector.wait_for(2);
         let path = top.child("brief").path.clone();
         top.child("brief").run(&[&work(), "faults", "1000"]);
-        let points = |cgroup: Option<&String>| -> Vec<_> {
+        let points = |cgroup: Option<&String>| -> Vec<NumberDataPoint> {
             let received = collector.wait_for(1);
             let all = received
                 .iter()
@@ -178,18 +158,17 @@ fn each_series_has_its_own_start_and_its_end_is_marked_and_the_last_counts_are_p
                 .filter(|(sample, _)| {
                     sample.name.ends_with("events_total") && sample.labels.get("cgroup") == cgroup
                 });
-            all.map(|(_, point)| (point.start_time_unix_nano, point.flags))
-                .collect()
+            all.map(|(_, point)| point.clone()).collect()
         };
+        let marks_end = |point: &NumberDataPoint| point.flags == NO_RECORDED_VALUE;
         until("the stale marker", || {
-            points(Some(&path)).last().is_some_and(|point| point.1 == 1)
+            points(Some(&path)).last().is_some_and(marks_end)
         });
-        let (own, of_cpus) = (points(Some(&path)), points(None));
-        assert!(
-            own.iter()
-                .all(|point| point.0 == own[0].0 && point.0 > of_cpus[0].0)
-                && own.iter().filter(|point| point.1 == 1).count() == 1
-        );
+        let own = points(Some(&path));
+        let start = own[0].start_time_unix_nano;
+        assert!(start > points(None)[0].start_time_unix_nano);
+        assert!(own.iter().all(|point| point.start_time_unix_nano == start));
+        assert_eq!(own.into_iter().filter(marks_end).count(), 1);
         agent.reload(&(counting + &pushing(&collector.url, "interval: 1h")));
         pause(1500);
         let last = top.child("last");
@@ -210,22 +189,15 @@ fn each_series_has_its_own_start_and_its_end_is_marked_and_the_last_counts_are_p
 fn a_collector_that_is_down_for_a_minute_loses_no_counts() {
     need!("root");
     with_every_switch(|| {
-        let (top, ports) = (Cgroup::new(), [free_port(), free_port()]);
-        let counting =
-            config(&top, "{name: sched, events: faults}", "").replace("]}\nc", "], linger: 5s}\nc");
+        let top = Cgroup::new();
+        let ports = [free_port(), free_port()];
         let start = |port, temporality| {
-            Agent::start(
-                &(counting.clone()
-                    + &pushing(
-                        &format!("http://127.0.0.1:{port}"),
-                        &format!("interval: 1s, temporality: {temporality}"),
-                    )),
-            )
+            let url = format!("http://127.0.0.1:{port}");
+            let push = pushing(&url, &format!("interval: 1s, temporality: {temporality}"));
+            Agent::start(&(counting_faults(&top, "auto", "5s") + &push))
         };
-        let (agents, steady) = (
-            [start(ports[0], "cumulative"), start(ports[1], "delta")],
-            top.child("steady"),
-        );
+        let agents = [start(ports[0], "cumulative"), start(ports[1], "delta")];
+        let steady = top.child("steady");
         // This one is long gone from /metrics when the collector returns.
         top.child("gone").run(&[&work(), "faults", "20000"]);
         for _ in 0..6 {
@@ -233,62 +205,34 @@ fn a_collector_that_is_down_for_a_minute_loses_no_counts() {
             pause(10_000);
         }
         let collectors = ports.map(|port| Collector::on(port, &[]));
-        collectors
-            .iter()
-            .for_each(|collector| _ = collector.wait_for(3));
+        for collector in &collectors {
+            collector.wait_for(3);
+        }
         assert!(agents[0].scrape().dropped("failed_pushes") > 30.0);
+        let [cumulative, delta] = collectors.each_ref().map(Collector::taken);
         for (name, faults) in [("gone", 20_000.0), ("steady", 30_000.0)] {
-            let (path, [cumulative, delta]) = (
-                format!("{}/{name}", top.path),
-                collectors.each_ref().map(Collector::taken),
-            );
-            assert_near(
-                name,
-                cumulative
-                    .all("cgroup_events_total", &[("cgroup", &path)])
-                    .last()
-                    .unwrap()
-                    .value,
-                faults,
-                0.04,
-            );
-            assert_near(
-                name,
-                delta.sum("cgroup_events_total", &[("cgroup", &path)]),
-                faults,
-                0.04,
-            );
+            let path = format!("{}/{name}", top.path);
+            let label = [("cgroup", path.as_str())];
+            let totals = cumulative.all("cgroup_events_total", &label);
+            assert_near(name, totals.last().unwrap().value, faults, 0.04);
+            assert_near(name, delta.sum("cgroup_events_total", &label), faults, 0.04);
         }
     });
 }
 
 /// The names and labels of series, without those that a store adds or spells in its own way.
 fn identities(metrics: &Metrics) -> BTreeSet<String> {
-    let own = |key: &&String| {
-        !["service_", "telemetry_", "scope_"]
-            .iter()
-            .any(|added| key.starts_with(added))
-    };
-    let spell = |key: &String, value: &String| {
-        if key == "le" {
-            value.parse::<f64>().unwrap().to_string()
-        } else {
-            value.clone()
+    const ADDED_PREFIXES: [&str; 3] = ["service_", "telemetry_", "scope_"];
+    let mut identities = BTreeSet::new();
+    for sample in &metrics.0 {
+        let mut labels = sample.labels.clone();
+        labels.retain(|key, _| !ADDED_PREFIXES.iter().any(|prefix| key.starts_with(prefix)));
+        if let Some(bound) = labels.get_mut("le") {
+            *bound = bound.parse::<f64>().unwrap().to_string();
         }
-    };
-    let identity = |sample: &Sample| {
-        format!(
-            "{} {:?}",
-            sample.name,
-            sample
-                .labels
-                .iter()
-                .filter(|pair| own(&pair.0))
-                .map(|(key, value)| (key, spell(key, value)))
-                .collect::<Vec<_>>()
-        )
-    };
-    metrics.0.iter().map(identity).collect()
+        identities.insert(format!("{} {labels:?}", sample.name));
+    }
+    identities
 }
 
 #[test]
@@ -320,12 +264,11 @@ fn a_server_that_shows_an_authoritys_certificate_is_refused_with_the_remedy() {
 #[test]
 fn a_real_collector_takes_both_protocols_and_the_store_gets_what_a_scrape_does() {
     need!("root", "unshare", "otelcol", "victoria-metrics", "openssl");
-    let (top, folder, store, [grpc, http]) = (
-        Cgroup::new(),
-        folder(),
-        Prometheus::victoria(),
-        [free_port(), free_port()],
-    );
+    let top = Cgroup::new();
+    let folder = folder();
+    let store = Prometheus::victoria();
+    let grpc = free_port();
+    let http = free_port();
     let file = crate::serving::certificates(folder.path());
     let tls = format!(
         "tls: {{cert_file: {}, key_file: {}, client_ca_file: {}}}",
@@ -375,19 +318,14 @@ fn a_real_collector_takes_both_protocols_and_the_store_gets_what_a_scrape_does()
         });
         eventually("the same series", || {
             store.endpoint.text("/internal/force_flush");
-            let (scraped, stored) = (
-                identities(&agent.scrape()),
-                identities(&store.query(&format!("{{node='{node}'}}"))),
-            );
-            (scraped == stored).then_some(()).ok_or_else(|| {
-                format!(
-                    "{:#?}",
-                    scraped
-                        .symmetric_difference(&stored)
-                        .take(20)
-                        .collect::<Vec<_>>()
-                )
-            })
+            let scraped = identities(&agent.scrape());
+            let stored = identities(&store.query(&format!("{{node='{node}'}}")));
+            let differences: Vec<_> = scraped.symmetric_difference(&stored).take(20).collect();
+            if differences.is_empty() {
+                Ok(())
+            } else {
+                Err(format!("{differences:#?}"))
+            }
         });
     }
 }

@@ -13,6 +13,7 @@ use opentelemetry_proto::tonic::common::v1::{KeyValue, any_value};
 use opentelemetry_proto::tonic::metrics::v1::{NumberDataPoint, metric::Data, number_data_point};
 use parking_lot::Mutex;
 use prost::Message;
+use rustix::net::sockopt::set_socket_linger;
 
 use super::{Metrics, Sample};
 
@@ -128,6 +129,7 @@ pub struct Collector {
     pub state: Arc<Mutex<State>>,
 }
 
+/// Answers one request. `None` ends the connection.
 fn answer(stream: &mut BufReader<TcpStream>, state: &Mutex<State>) -> Option<()> {
     let mut head = String::new();
     while !head.ends_with("\r\n\r\n") {
@@ -177,14 +179,14 @@ fn answer(stream: &mut BufReader<TcpStream>, state: &Mutex<State>) -> Option<()>
             format!("HTTP/1.1 {status} No\r\n{headers}content-length: 0\r\n\r\n").into_bytes()
         }
         Reply::Junk => b"\x00\xff junk\r\n\r\n".to_vec(),
-        Reply::Hang => return stream.read_to_end(&mut body).ok().and(None),
+        Reply::Hang => {
+            let _ = stream.read_to_end(&mut body);
+            return None;
+        }
         Reply::Reset => {
-            return rustix::net::sockopt::set_socket_linger(
-                stream.get_ref(),
-                Some(Default::default()),
-            )
-            .ok()
-            .and(None);
+            // Closing a socket that may not linger resets it.
+            let _ = set_socket_linger(stream.get_ref(), Some(Duration::ZERO));
+            return None;
         }
     };
     stream.get_mut().write_all(&response).ok()
@@ -206,11 +208,9 @@ impl Collector {
             state: state.clone(),
         };
         std::thread::spawn(move || {
-            for (mut stream, state) in listener
-                .incoming()
-                .flatten()
-                .map(|stream| (BufReader::new(stream), state.clone()))
-            {
+            for stream in listener.incoming().flatten() {
+                let mut stream = BufReader::new(stream);
+                let state = state.clone();
                 std::thread::spawn(move || while answer(&mut stream, &state).is_some() {});
             }
         });

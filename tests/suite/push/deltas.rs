@@ -1,13 +1,11 @@
 //! Deltas add up to the total exactly once, whatever a reload does.
 
-use super::pushing;
+use super::{NO_RECORDED_VALUE, pushing};
 use crate::support::*;
 use crate::{NOTHING, config, session};
 
 const EVENTS: &str = "cgroup_events_total";
 const SECONDS: &str = "function_cpu_seconds_total";
-/// The flag of a point that marks its series' end.
-const NO_RECORDED_VALUE: u32 = 1;
 
 /// The series must have stopped rising. A delta that was sent twice keeps the sum too high for good.
 #[track_caller]

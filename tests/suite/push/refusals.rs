@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use prost::Message;
 
-use super::pushing;
+use super::{counting_faults, pushing};
+use crate::NOTHING;
 use crate::support::*;
-use crate::{NOTHING, config};
 
 fn pushes(metrics: &Metrics, result: &str) -> f64 {
     metrics.sum("otlp_pushes_total", &[("result", result)])
@@ -20,8 +20,7 @@ fn points_that_are_too_old_are_dropped_and_counted_and_later_pushes_arrive() {
         let brief = top.child("brief");
         let collector = Collector::start(&[]);
         collector.state.lock().usual = Some(Reply::Refused(503, ""));
-        let counting = config(&top, "{name: sched, events: faults, engine: kernel}", "");
-        let counting = counting.replace("]}\nc", "], linger: 1s}\nc");
+        let counting = counting_faults(&top, "kernel", "1s");
         let agent = Agent::start(&(counting + &pushing(&collector.url, "interval: 300ms")));
         let path = brief.path.clone();
         let label = [("cgroup", path.as_str())];
