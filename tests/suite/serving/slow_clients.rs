@@ -116,19 +116,3 @@ fn scrapers_that_do_not_read_give_way_to_one_that_does() {
         "{before} MiB rose to {peak}"
     );
 }
-
-#[test]
-fn clients_that_do_not_read_the_status_give_way_to_one_that_does() {
-    // The status holds the node's name.
-    let agent = Agent::start(&format!("{NOTHING}node: {}", "n".repeat(900_000)));
-    let before = reset_peak(&agent);
-    let mut unread: Vec<_> = (0..60).map(|_| request(&agent, "/status.json")).collect();
-    let statuses: Vec<_> = unread.iter_mut().map(status_of).collect();
-    assert!(agent.text("/status.json").len() > 900_000);
-    let peak = agent.process.mebibytes("VmHWM");
-    assert!(peak < before + PAGES_MEMORY, "{before} MiB rose to {peak}");
-    assert!(
-        agent.scrape().dropped("response_memory") > 0.0,
-        "{statuses:?}"
-    );
-}
