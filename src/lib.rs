@@ -13,5 +13,7 @@ pub mod identity;
 pub mod kernel;
 pub mod model;
 pub mod sample;
+pub mod series;
 pub mod symbols;
 pub mod syntax;
+pub mod tasks;

@@ -7,37 +7,36 @@ use pmuscope::config::Config;
 use pmuscope::export::{folded, page, pprof, prometheus, table};
 use pmuscope::model::{Labels, Snapshot};
 use pmuscope::sample::Replay;
+use pmuscope::series::report_recording;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let root = tempfile::tempdir().unwrap();
     let paths = [root.path().join("perf.data")];
     std::fs::write(&paths[0], bytes).unwrap();
-    let (config, symfs, cachelines) = (
-        &Config::default(),
-        root.path().into(),
-        bytes.len().is_multiple_of(3),
-    );
-    let symbols = "none".parse().ok();
-    let Ok(replayed) = Replay {
+    let config = Config::default();
+    let replay = Replay {
         paths: &paths,
-        config,
+        config: &config,
         top: None,
-        symfs,
-        symbols,
+        symfs: root.path().into(),
+        symbols: "none".parse().ok(),
         firmware: None,
-        cachelines,
-    }
-    .run() else {
+        cachelines: bytes.len().is_multiple_of(3),
+    };
+    let Ok(replayed) = replay.run() else {
         return;
     };
-    let snapshot = Arc::new(Snapshot::new(Labels::default(), &replayed.reports));
+    let mut reports = Vec::new();
+    for one in replayed.runs {
+        table::write_cachelines(&mut std::io::sink(), &one.run.contended_lines).unwrap();
+        reports.push(report_recording(&one.name, &one.settings, &config, one.run));
+    }
+    let snapshot = Arc::new(Snapshot::new(Labels::default(), &reports));
     table::write(&mut std::io::sink(), &snapshot).unwrap();
-    table::write_cachelines(&mut std::io::sink(), &replayed.lines).unwrap();
     prometheus::encode(&snapshot, prometheus::Format::Protobuf, false).unwrap();
     pprof::encode(&snapshot.profiles, "/").unwrap();
     folded::encode(&snapshot.profiles, "/");
-    snapshot
-        .profiles
-        .iter()
-        .for_each(|profile| _ = page::profile(profile, "/"));
+    for profile in &snapshot.profiles {
+        page::profile(profile, "/");
+    }
 });

@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 
-use super::sources::SourceReader;
+use super::sources::{LiveReader, SourceReader};
+use crate::model::{Map, Text};
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 const STARTUP_CHECK_INTERVAL: Duration = Duration::from_millis(20);
-/// The counting thread has stalled if this many checks in a row find no progress.
+/// A thread has stalled if this many checks in a row find no progress.
 const MAX_MISSED_CHECKS: u32 = 30;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -21,7 +22,6 @@ pub enum Readiness {
 
 #[derive(Clone)]
 pub struct Health {
-    sources: SourceReader,
     readiness: watch::Receiver<Readiness>,
     stalled_thread: watch::Receiver<Option<String>>,
 }
@@ -33,8 +33,7 @@ impl Health {
 
     /// What has stopped making progress, if anything.
     pub fn stalled(&self) -> Option<String> {
-        let thread = self.stalled_thread.borrow().clone();
-        thread.or_else(|| self.sources.live()?.sessions.stalled())
+        self.stalled_thread.borrow().clone()
     }
 }
 
@@ -43,9 +42,8 @@ pub fn monitor(sources: SourceReader, threads: Vec<JoinHandle<()>>) -> Health {
     let (ready, readiness) = watch::channel(Readiness::Starting);
     let (stalled, stalled_thread) = watch::channel(None);
     tokio::spawn(await_readiness(sources.clone(), ready));
-    tokio::spawn(check_threads(sources.clone(), threads, stalled));
+    tokio::spawn(check_threads(sources, threads, stalled));
     Health {
-        sources,
         readiness,
         stalled_thread,
     }
@@ -63,13 +61,10 @@ async fn check_threads(
     threads: Vec<JoinHandle<()>>,
     stalled: watch::Sender<Option<String>>,
 ) {
-    let mut watchdog = Watchdog::default();
+    let mut watchdogs = Watchdogs::default();
     loop {
         tokio::time::sleep(CHECK_INTERVAL).await;
-        let mut problem = match sources.live() {
-            Some(live) => watchdog.check(live.counting.heartbeat()),
-            None => None,
-        };
+        let mut problem = sources.live().and_then(|live| watchdogs.check(live));
         if let Some(ended) = threads.iter().find(|thread| thread.is_finished()) {
             let name = ended.thread().name().unwrap_or_default();
             problem = Some(format!("the {name} thread has ended"));
@@ -78,8 +73,30 @@ async fn check_threads(
     }
 }
 
-/// Watches the counting thread. It counts its own checks and reads no clock, so the time for which the whole
-/// agent is stopped or frozen does not count against the thread.
+#[derive(Default)]
+struct Watchdogs {
+    counting: Watchdog,
+    sessions: Map<Text, Watchdog>,
+}
+
+impl Watchdogs {
+    fn check(&mut self, live: &LiveReader) -> Option<String> {
+        let mut problem = match live.counting.heartbeat() {
+            Some(heartbeat) => self.counting.check("the counting thread", heartbeat),
+            None => Some("the counting thread has ended".into()),
+        };
+        let mut before = std::mem::take(&mut self.sessions);
+        for (name, heartbeat) in live.sessions.heartbeats() {
+            let mut watchdog = before.remove(&name).unwrap_or_default();
+            problem = problem.or(watchdog.check(&format!("session \"{name}\""), heartbeat));
+            self.sessions.insert(name, watchdog);
+        }
+        problem
+    }
+}
+
+/// Watches one thread. It counts its own checks and reads no clock, so the time for which the whole agent is stopped
+/// or frozen does not count against the thread.
 #[derive(Default)]
 struct Watchdog {
     last_heartbeat: u64,
@@ -87,10 +104,7 @@ struct Watchdog {
 }
 
 impl Watchdog {
-    fn check(&mut self, heartbeat: Option<u64>) -> Option<String> {
-        let Some(heartbeat) = heartbeat else {
-            return Some("the counting thread has ended".into());
-        };
+    fn check(&mut self, subject: &str, heartbeat: u64) -> Option<String> {
         if heartbeat == self.last_heartbeat {
             self.missed_checks = self.missed_checks.saturating_add(1);
         } else {
@@ -101,9 +115,7 @@ impl Watchdog {
             return None;
         }
         let seconds = (CHECK_INTERVAL * self.missed_checks).as_secs();
-        Some(format!(
-            "the counting thread has made no progress for {seconds} s"
-        ))
+        Some(format!("{subject} has made no progress for {seconds} s"))
     }
 }
 
@@ -115,10 +127,9 @@ mod tests {
     fn a_thread_is_stalled_after_thirty_checks_without_progress_until_it_moves_again() {
         let mut watchdog = Watchdog::default();
         for _ in 0..30 {
-            assert_eq!(watchdog.check(Some(7)), None);
+            assert_eq!(watchdog.check("it", 7), None);
         }
-        assert!(watchdog.check(Some(7)).unwrap().contains("for 30 s"));
-        assert_eq!(watchdog.check(Some(8)), None);
-        assert!(watchdog.check(None).unwrap().contains("ended"));
+        assert!(watchdog.check("it", 7).unwrap().contains("for 30 s"));
+        assert_eq!(watchdog.check("it", 8), None);
     }
 }

@@ -4,6 +4,8 @@
 //! | --- | --- |
 //! | the `control` thread | the config, the sessions, and whether collection is paused |
 //! | the `counting` thread | cgroups and counting groups |
+//! | a thread for each session | its events, tasks and schedule |
+//! | the `series` thread | the series of all sessions |
 //! | the `snapshots` thread | the latest snapshot, and the count of lines shed |
 //! | the `scrapes` and `pages` threads | the responses that clients have yet to read |
 //! | Tokio tasks | connections, the push, the watch on pods, and health |
@@ -23,6 +25,7 @@ mod routes;
 mod scrapes;
 mod server;
 mod service;
+mod session_series;
 mod sessions;
 mod settings;
 mod snapshots;

@@ -120,6 +120,10 @@ impl Worker {
             }
             Page::Profile { session, format } => {
                 let profile = self.profile_of(session)?;
+                if profile.excludes(cgroup) {
+                    let cause = "the config excludes that cgroup from this session";
+                    return Err(RenderError::NotFound(cause.into()));
+                }
                 self.responses
                     .render(clients, |out| write_profile(out, &profile, cgroup, *format))
             }

@@ -1,103 +1,189 @@
 //! The sessions as the agent uses them: one owner that changes them, and readers that never wait for it.
 
 use std::io;
-use std::sync::{Arc, Weak};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex, RwLock};
+use tokio::sync::watch;
 
+use super::session_series::{Message, Published, SeriesThread};
 use crate::config::Config;
-use crate::kernel::{Bell, Node};
-use crate::model::Report;
-use crate::sample;
+use crate::kernel::Node;
+use crate::model::{Map, Report, Text};
+use crate::sample::{Assignment, Heartbeat, SessionThread};
+use crate::symbols::{ModuleStore, Settings};
+
+/// How long a reload waits for sessions to close their events. One that is stuck then shows in `/healthz`.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
+
+struct Running {
+    thread: SessionThread,
+    assignment: Arc<Assignment>,
+}
 
 /// Dropping it stops the sessions' threads.
 pub struct Sessions {
-    running: Arc<RwLock<sample::Sessions>>,
-    reader: SessionReader,
+    node: Node,
+    store: ModuleStore,
+    series: SeriesThread,
+    running: Map<Text, Running>,
+    heartbeats: watch::Sender<Vec<(Text, Heartbeat)>>,
+    paused: bool,
 }
 
-/// A config that is ready to be committed.
+/// A config whose new sessions have their threads and descriptors, but do not yet sample.
 pub struct PreparedSessions {
-    config: Config,
-    /// Holds a descriptor for each session, so that there is one when it starts.
-    descriptors: Vec<Bell>,
+    symbols: Settings,
+    assignments: Vec<Arc<Assignment>>,
+    added: Map<Text, Running>,
 }
 
 impl Sessions {
     pub fn start(node: Node, config: &Config) -> io::Result<Self> {
-        let running = Arc::new(RwLock::new(sample::Sessions::new(node, config)?));
-        let reader = SessionReader {
-            running: Arc::downgrade(&running),
-            last_reports: Arc::default(),
+        let mut sessions = Self {
+            store: ModuleStore::start(node.host.clone(), Settings::live(config))?,
+            series: SeriesThread::start(node.directory.clone())?,
+            node,
+            running: Map::default(),
+            heartbeats: watch::Sender::default(),
+            paused: config.paused,
         };
-        Ok(Self { running, reader })
+        let prepared = sessions.prepare(config)?;
+        sessions.commit(prepared);
+        Ok(sessions)
     }
 
-    /// Changes nothing. Dropping the result undoes it.
-    pub fn prepare(&self, config: &Config) -> io::Result<PreparedSessions> {
-        let descriptors = config.sessions().map(|_| Bell::new());
-        Ok(PreparedSessions {
-            config: config.clone(),
-            descriptors: descriptors.collect::<io::Result<_>>()?,
+    fn start_thread(&self, name: &Text) -> io::Result<SessionThread> {
+        let messages = self.series.messages.clone();
+        let sender = name.clone();
+        SessionThread::start(name, self.node.clone(), self.store.clone(), move |event| {
+            // The series thread outlives every sender.
+            let _ = messages.send(Message::Event(sender.clone(), Box::new(event)));
         })
     }
 
-    /// Waits for the sessions that end to close their events.
+    /// Does all that can fail, and changes nothing. Dropping the result undoes it.
+    pub fn prepare(&self, config: &Config) -> io::Result<PreparedSessions> {
+        let mut prepared = PreparedSessions {
+            symbols: Settings::live(config),
+            assignments: Vec::new(),
+            added: Map::default(),
+        };
+        let config = Arc::new(config.clone());
+        for settings in config.sessions() {
+            let Some(assignment) = Assignment::new(&self.node.host, &config, settings) else {
+                continue;
+            };
+            let assignment = Arc::new(assignment);
+            prepared.assignments.push(assignment.clone());
+            if !self.running.contains_key(settings.name()) {
+                let name = Text::from(settings.name());
+                let thread = self.start_thread(&name)?;
+                prepared.added.insert(name, Running { thread, assignment });
+            }
+        }
+        Ok(prepared)
+    }
+
+    /// The old events are closed before any new one opens, since SPE allows only one on each CPU.
+    fn close_changed(&self, assignments: &[Arc<Assignment>]) {
+        let mut closing = Vec::new();
+        for running in self.running.values() {
+            if !assignments
+                .iter()
+                .any(|new| new.has_same_events(&running.assignment))
+            {
+                closing.push(running.thread.close());
+            }
+        }
+        let deadline = Instant::now() + CLOSE_TIMEOUT;
+        for closed in closing {
+            let _ = closed.recv_timeout(deadline.saturating_duration_since(Instant::now()));
+        }
+    }
+
+    /// A session whose events stay the same is not interrupted.
     pub fn commit(&mut self, prepared: PreparedSessions) {
-        drop(prepared.descriptors);
-        if let Err(error) = self.running.write().apply(&prepared.config) {
-            tracing::error!("a session could not be started: {error}");
+        self.close_changed(&prepared.assignments);
+        self.store.configure(prepared.symbols);
+        let mut threads = std::mem::take(&mut self.running);
+        threads.extend(prepared.added);
+        for assignment in &prepared.assignments {
+            if let Some((name, mut running)) = threads.remove_entry(assignment.settings.name()) {
+                running.assignment = assignment.clone();
+                self.running.insert(name, running);
+            }
+        }
+        let (done, configured) = mpsc::sync_channel(1);
+        let _ = self
+            .series
+            .messages
+            .send(Message::Configure(prepared.assignments, done));
+        let _ = configured.recv();
+        let heartbeat =
+            |(name, running): (&Text, &Running)| (name.clone(), running.thread.heartbeat());
+        self.heartbeats
+            .send_replace(self.running.iter().map(heartbeat).collect());
+        self.give_orders();
+    }
+
+    fn give_orders(&self) {
+        for running in self.running.values() {
+            if self.paused {
+                running.thread.pause();
+            } else {
+                running.thread.sample(running.assignment.clone());
+            }
         }
     }
 
     pub fn pause(&mut self, paused: bool) {
-        self.running.write().pause(paused);
+        self.paused = paused;
+        self.give_orders();
     }
 
     pub fn reader(&self) -> SessionReader {
-        self.reader.clone()
+        SessionReader {
+            published: self.series.published.clone(),
+            reserved_lines: self.series.reserved_lines.clone(),
+            heartbeats: self.heartbeats.subscribe(),
+            store: self.store.clone(),
+        }
     }
 }
 
 #[derive(Clone)]
 pub struct SessionReader {
-    running: Weak<RwLock<sample::Sessions>>,
-    last_reports: Arc<Mutex<Arc<Vec<Report>>>>,
+    published: watch::Receiver<Published>,
+    reserved_lines: Arc<AtomicUsize>,
+    heartbeats: watch::Receiver<Vec<(Text, Heartbeat)>>,
+    store: ModuleStore,
 }
 
 impl SessionReader {
-    /// `None` while the owner is changing the sessions.
-    fn read<T>(&self, read: impl FnOnce(&sample::Sessions) -> T) -> Option<T> {
-        let running = self.running.upgrade()?;
-        let sessions = running.try_read()?;
-        Some(read(&sessions))
-    }
-
     pub fn reports(&self) -> Arc<Vec<Report>> {
-        let mut last_reports = self.last_reports.lock();
-        if let Some(reports) = self.read(|sessions| sessions.reports(true)) {
-            *last_reports = Arc::new(reports);
-        }
-        last_reports.clone()
+        self.published.borrow().reports.clone()
     }
 
     pub fn all_tried(&self) -> bool {
-        self.read(sample::Sessions::all_tried).unwrap_or(false)
+        self.published.borrow().all_tried
     }
 
-    /// What has stopped making progress.
-    pub fn stalled(&self) -> Option<String> {
-        match self.read(sample::Sessions::is_healthy) {
-            Some(false) => Some("a session's thread has ended".into()),
-            Some(true) | None => None,
-        }
+    /// For each session, a number that grows while its runs are sampled, named and published.
+    pub fn heartbeats(&self) -> Vec<(Text, u64)> {
+        let heartbeats = self.heartbeats.borrow();
+        let count = |(name, heartbeat): &(Text, Heartbeat)| (name.clone(), heartbeat.count());
+        heartbeats.iter().map(count).collect()
     }
 
     pub fn symbol_memory(&self) -> usize {
-        self.read(sample::Sessions::symbol_memory).unwrap_or(0)
+        self.store.memory()
     }
 
-    /// Takes the lines of `limits.series` that the counting groups and the agent's own series use.
-    /// These sessions do not fit themselves to what is left, so the snapshot sheds for them.
-    pub fn reserve_lines(&self, _lines: usize) {}
+    /// Notes the lines of `limits.series` that the counting groups and the agent's own series use. From their next
+    /// run on, the sessions fit themselves to what is left.
+    pub fn reserve_lines(&self, lines: usize) {
+        self.reserved_lines.store(lines, Ordering::Relaxed);
+    }
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use rustix::process::{Resource, getrlimit};
 
@@ -11,7 +12,8 @@ use crate::config::{Config, Session, SessionKind, SymbolDepth};
 use crate::count::Counting;
 use crate::kernel::Node;
 use crate::model::{Problem, Source, printable};
-use crate::sample::Sessions;
+use crate::sample::{self, Assignment};
+use crate::series::Status;
 use crate::symbols::{ModuleKey, ModuleStore, Settings};
 
 #[derive(clap::Args)]
@@ -149,8 +151,13 @@ impl Doctor {
         for report in Counting::new(node.clone(), config).read() {
             sources.push(report.source);
         }
+        let shared_config = Arc::new(config.clone());
         for session in self.sessions_to_try(config) {
-            sources.extend(Sessions::try_out(node, config, &session));
+            if let Some(assignment) = Assignment::new(&node.host, &shared_config, &session) {
+                let mut status = Status::default();
+                status.note(&sample::try_out(node, &assignment));
+                sources.push(status.source(session.name().into(), session.kind.word()));
+            }
         }
         sources.push(kernel_symbols(node, config));
         sources

@@ -1,5 +1,6 @@
 //! `replay`: recordings, printed or served.
 
+use std::cmp::Reverse;
 use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -9,8 +10,9 @@ use super::{Failure, Outcome};
 use crate::agent::Sources;
 use crate::config::{Config, SymbolDepth};
 use crate::export::{folded, pprof, prometheus, table};
-use crate::model::{Labels, Set, Snapshot};
+use crate::model::{ContendedLine, Labels, Report, Set, Snapshot};
 use crate::sample::{self, Replayed};
+use crate::series::report_recording;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Format {
@@ -52,26 +54,50 @@ struct Input {
     cachelines: bool,
 }
 
-/// Logs each problem once, however many sessions of the recording have it.
-fn log_problems(replayed: &Replayed) {
-    let mut logged = Set::default();
-    for report in &replayed.reports {
-        for problem in &report.source.problems {
-            if logged.insert(&problem.cause) {
-                tracing::warn!("{problem}");
+/// What the recordings have to show.
+struct Findings {
+    reports: Vec<Report>,
+    /// The most contended first.
+    contended_lines: Vec<ContendedLine>,
+    /// The name of the machine that made them.
+    node: String,
+}
+
+impl Findings {
+    fn of(replayed: Replayed, config: &Config) -> Self {
+        let mut reports = Vec::new();
+        let mut contended_lines = Vec::new();
+        for mut one in replayed.runs {
+            for line in std::mem::take(&mut one.run.contended_lines) {
+                line.join(&mut contended_lines);
             }
+            reports.push(report_recording(&one.name, &one.settings, config, one.run));
+        }
+        contended_lines.sort_by_key(|line| (Reverse(line.contended), line.address));
+        let hostname = replayed.hostname.as_deref().filter(|name| !name.is_empty());
+        Self {
+            reports,
+            contended_lines,
+            node: hostname.unwrap_or("replay").to_owned(),
         }
     }
-    if replayed.unverified {
-        tracing::warn!(
-            "the recording is of another machine and has no build ids, so names come from this machine's files and may be wrong (use --symfs)"
-        );
+
+    /// Logs each problem once, however many sessions of the recording have it.
+    fn log_problems(&self) {
+        let mut logged = Set::default();
+        for report in &self.reports {
+            for problem in &report.source.problems {
+                if logged.insert(&problem.cause) {
+                    tracing::warn!("{problem}");
+                }
+            }
+        }
     }
 }
 
 impl Input {
-    /// What is wrong with a recording is logged, and what could be read is returned with its machine's name.
-    fn read(self, config: &Config) -> Result<(Replayed, String), Failure> {
+    /// What is wrong with a recording is logged, and what could be read is returned.
+    fn read(self, config: &Config) -> Result<Findings, Failure> {
         if !self.symfs.is_dir() {
             return Err(Failure::Input(format!(
                 "--symfs: {} is not a folder",
@@ -96,14 +122,14 @@ impl Input {
             cachelines,
         };
         let replayed = replay.run().map_err(Failure::Input)?;
-        log_problems(&replayed);
-        let node = replayed
-            .hostname
-            .as_deref()
-            .filter(|name| !name.is_empty())
-            .unwrap_or("replay")
-            .to_owned();
-        Ok((replayed, node))
+        if replayed.unverified {
+            tracing::warn!(
+                "the recording is of another machine and has no build ids, so names come from this machine's files and may be wrong (use --symfs)"
+            );
+        }
+        let findings = Findings::of(replayed, config);
+        findings.log_problems();
+        Ok(findings)
     }
 }
 
@@ -111,8 +137,8 @@ impl Replay {
     pub fn run(self, out: &mut impl Write) -> Outcome {
         if self.serving.listen.is_some() {
             return self.serving.serve(|config| {
-                let (replayed, node) = self.input.read(config)?;
-                Ok((Sources::Recorded(replayed.reports), node))
+                let findings = self.input.read(config)?;
+                Ok((Sources::Recorded(findings.reports), findings.node))
             });
         }
         if self.format == Format::Pprof && std::io::stdout().is_terminal() {
@@ -122,12 +148,12 @@ impl Replay {
         }
         let config = Config::load(self.serving.config.as_deref()).map_err(Failure::Input)?;
         let cachelines = self.input.cachelines;
-        let (replayed, recorded_node) = self.input.read(&config)?;
-        let node = config.node.unwrap_or(recorded_node);
+        let findings = self.input.read(&config)?;
+        let node = config.node.unwrap_or(findings.node);
         let labels = Labels::new(&[("node", &node)]);
-        let snapshot = Arc::new(Snapshot::new(labels, &replayed.reports));
+        let snapshot = Arc::new(Snapshot::new(labels, &findings.reports));
         match self.format {
-            Format::Table if cachelines => table::write_cachelines(out, &replayed.lines)?,
+            Format::Table if cachelines => table::write_cachelines(out, &findings.contended_lines)?,
             Format::Table => table::write(out, &snapshot)?,
             Format::Prometheus => {
                 let text = prometheus::encode(&snapshot, prometheus::Format::Classic, false)?;

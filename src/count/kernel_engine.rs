@@ -20,7 +20,7 @@ use super::totals::{GroupTotals, Subject};
 use crate::host::{Cgroup, Tree};
 use crate::identity::Selection;
 use crate::kernel::{Node, Target};
-use crate::model::{Attr, CgroupId, CpuId, Map, Problem, Set};
+use crate::model::{Attr, CgroupId, CpuId, CpuTime, Map, Problem, Set};
 
 /// The longest that opening may keep the thread from readings and rings.
 const MAX_OPENING_TIME: Duration = Duration::from_millis(50);
@@ -96,7 +96,7 @@ struct Load {
 
 impl Load {
     fn measure(tree: &Tree, cgroup: &Cgroup, earlier: Option<Self>) -> Self {
-        let cpu_time = tree.cpu_time(&cgroup.path).unwrap_or_default();
+        let cpu_time = tree.cpu_time(cgroup, CpuTime::All).unwrap_or_default();
         let measured = Instant::now();
         let cpus = earlier.map_or(0.0, |earlier| {
             let used = cpu_time.saturating_sub(earlier.cpu_time);

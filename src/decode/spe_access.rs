@@ -178,7 +178,7 @@ impl Dialect {
 
     /// A key that is equal only for records that give the same [`Access`], apart from latencies and addresses.
     #[inline]
-    pub fn sort(record: &Record) -> u32 {
+    pub fn access_key(record: &Record) -> u32 {
         /// The class, and the payload's bit for a store.
         const OPERATION_BITS: u32 = 0x103;
         const NO_SOURCE: u32 = DATA_SOURCES as u32;
@@ -265,7 +265,7 @@ mod tests {
     }
 
     #[test]
-    fn records_of_one_sort_give_one_access() {
+    fn records_of_one_key_give_one_access() {
         let mut rng = fastrand::Rng::with_seed(2);
         let dialect = Dialect::new(Some(0x480F_D060), None);
         let mut seen = crate::model::Map::default();
@@ -293,7 +293,7 @@ mod tests {
                 ..access
             };
             assert_eq!(
-                *seen.entry(Dialect::sort(&record)).or_insert(access),
+                *seen.entry(Dialect::access_key(&record)).or_insert(access),
                 access,
                 "{record:?}"
             );

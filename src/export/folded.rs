@@ -3,10 +3,7 @@
 use std::io::{self, Write};
 use std::sync::Arc;
 
-use crate::model::{Profile, Row, printable};
-
-/// The weights for which a line gives the number of samples instead.
-const WEIGHTS_SHOWN_AS_SAMPLES: [&str; 3] = ["cpu", "cycles", "events"];
+use crate::model::{FoldedValue, Profile, Row, printable};
 
 fn frame_name(name: &str) -> String {
     printable(name).replace(';', ":")
@@ -56,8 +53,7 @@ fn write_profile(
     cgroup: &str,
     prefix: &str,
 ) -> io::Result<()> {
-    let (weight_name, _) = profile.weight;
-    let by_samples = WEIGHTS_SHOWN_AS_SAMPLES.contains(&weight_name);
+    let by_samples = profile.sample_type.folded == FoldedValue::Samples;
     let names = Names::of(profile);
     let mut rows: Vec<&Row> = profile.rows_of(cgroup).collect();
     rows.sort_unstable_by(|a, b| names.stack(a).cmp(names.stack(b)));

@@ -280,13 +280,12 @@ pub fn write(out: &mut impl Write, profiles: &[Arc<Profile>], cgroup: &str) -> i
     builder.string("");
     builder.add_sample_type("samples", "count");
     for profile in profiles {
-        let (weight_name, unit) = profile.weight;
         let name = if profiles.len() == 1 {
-            weight_name
+            profile.sample_type.name
         } else {
             &profile.session
         };
-        builder.add_sample_type(name, unit);
+        builder.add_sample_type(name, profile.sample_type.unit);
     }
     for (index, profile) in profiles.iter().enumerate() {
         builder.locations.clear();

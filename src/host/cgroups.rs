@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use parking_lot::RwLock;
 
 use super::{Hierarchy, Host, keyed, read};
-use crate::model::{CgroupId, Map, Pid, Problem, Text, text};
+use crate::model::{CgroupClock, CgroupId, CpuTime, Map, Pid, Problem, Text, text};
 
 /// How long the id of a removed cgroup keeps its path, for records that are still on their way.
 const REMEMBER: Duration = Duration::from_secs(60);
@@ -116,6 +116,13 @@ impl Tree {
             generation: AtomicU64::new(0),
             unlisted: AtomicU64::new(0),
         }
+    }
+
+    pub fn of_recording() -> Self {
+        Self::new(Err(Problem::unsupported(
+            "this is a recording",
+            "run the agent",
+        )))
     }
 
     /// Changes whenever a cgroup comes or goes.
@@ -246,9 +253,8 @@ impl Tree {
     }
 
     /// Reads a cgroup's own file, or the one at the same path in a v1 controller's mount.
-    /// What is read always belongs to the cgroup that [`Self::get`] gave, never to a newer one of that name.
-    fn read_file(&self, path: &str, v1_mount: Option<&PathBuf>, file: &str) -> Option<String> {
-        let cgroup = self.get(path)?;
+    /// What is read always belongs to this cgroup, never to a newer one of its name.
+    fn read_file(&self, cgroup: &Cgroup, v1_mount: Option<&PathBuf>, file: &str) -> Option<String> {
         let folder = match v1_mount {
             Some(v1_mount) => {
                 let mount = &self.hierarchy.as_ref().ok()?.mount;
@@ -259,21 +265,34 @@ impl Tree {
         read(folder.join(file)).filter(|_| cgroup.exists())
     }
 
-    /// The CPU time of a cgroup and its descendants. `None` if it is gone, even if another has its name.
-    pub fn cpu_time(&self, path: &str) -> Option<Duration> {
-        let stat = self.read_file(path, None, "cpu.stat").unwrap_or_default();
-        if let Some(microseconds) = keyed(&stat, "usage_usec") {
+    /// `None` if the cgroup is gone, even if another has its name.
+    pub fn read_clock(&self, cgroup: &Cgroup, clock: CgroupClock) -> Option<Duration> {
+        match clock {
+            CgroupClock::Cpu(part) => self.cpu_time(cgroup, part),
+            CgroupClock::Throttled => self.throttled_time(cgroup),
+        }
+    }
+
+    /// The CPU time of a cgroup and its descendants.
+    pub fn cpu_time(&self, cgroup: &Cgroup, part: CpuTime) -> Option<Duration> {
+        let (key, v1_file) = match part {
+            CpuTime::All => ("usage_usec", "cpuacct.usage"),
+            CpuTime::User => ("user_usec", "cpuacct.usage_user"),
+            CpuTime::Kernel => ("system_usec", "cpuacct.usage_sys"),
+        };
+        let stat = self.read_file(cgroup, None, "cpu.stat").unwrap_or_default();
+        if let Some(microseconds) = keyed(&stat, key) {
             return microseconds.parse().ok().map(Duration::from_micros);
         }
         let cpuacct = self.hierarchy.as_ref().ok()?.cpuacct.as_ref()?;
-        let nanoseconds = self.read_file(path, Some(cpuacct), "cpuacct.usage")?;
+        let nanoseconds = self.read_file(cgroup, Some(cpuacct), v1_file)?;
         nanoseconds.parse().ok().map(Duration::from_nanos)
     }
 
-    /// The time that a cgroup's own quota held it back. `None` if it is gone, even if another has its name.
-    pub fn throttled_time(&self, path: &str) -> Option<Duration> {
+    /// The time that a cgroup's own quota held it back.
+    fn throttled_time(&self, cgroup: &Cgroup) -> Option<Duration> {
         let v1_mount = self.hierarchy.as_ref().ok()?.cpu.as_ref();
-        let stat = self.read_file(path, v1_mount, "cpu.stat")?;
+        let stat = self.read_file(cgroup, v1_mount, "cpu.stat")?;
         let value = |key| keyed(&stat, key)?.parse().ok();
         value("throttled_usec")
             .map(Duration::from_micros)
@@ -287,7 +306,7 @@ mod tests {
 
     #[test]
     fn learnt_paths_are_bounded_in_bytes_and_the_newest_stay() {
-        let tree = Tree::new(Err(Problem::unsupported("a recording", "none")));
+        let tree = Tree::of_recording();
         let path = [b'x'; 4000];
         for id in 0..5000 {
             tree.learn(CgroupId(id), &path);

@@ -1,12 +1,15 @@
 //! Processes, as procfs shows them. Any of them may be gone by the time it is read.
 
 use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader};
+use std::ops::ControlFlow;
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::{Host, keyed, list, read};
-use crate::model::{Device, FileId, Inode, Mapping, Pid, Text, text};
+use crate::model::{CpuTime, Device, FileId, Inode, Mapping, Pid, Text, text};
 
 #[derive(Clone, Debug)]
 pub struct ProcessInfo {
@@ -32,8 +35,11 @@ fn mapping(line: &[u8]) -> Option<Mapping> {
     let mut fields = line.splitn(6, |byte| *byte == b' ');
     let mut field = || std::str::from_utf8(fields.next()?).ok();
     let hex = |digits| u64::from_str_radix(digits, 16).ok();
-    let ((start, end), permissions) = (field()?.split_once('-')?, field()?);
-    permissions.contains('x').then_some(())?;
+    let (start, end) = field()?.split_once('-')?;
+    let permissions = field()?;
+    if !permissions.contains('x') {
+        return None;
+    }
     let offset = hex(field()?)?;
     let (major, minor) = field()?.split_once(':')?;
     let inode = Inode {
@@ -54,6 +60,59 @@ fn mapping(line: &[u8]) -> Option<Mapping> {
     })
 }
 
+/// How much of a `maps` file was read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MapsRead {
+    pub bytes: u64,
+    pub is_whole: bool,
+}
+
+fn read_maps(
+    path: &Path,
+    text_limit: u64,
+    mut each: impl FnMut(Mapping) -> ControlFlow<()>,
+) -> io::Result<MapsRead> {
+    let mut reader = BufReader::new(File::open(path)?);
+    let mut line = Vec::new();
+    let mut bytes = 0;
+    while bytes <= text_limit {
+        line.clear();
+        if reader.read_until(b'\n', &mut line)? == 0 {
+            return Ok(MapsRead {
+                bytes,
+                is_whole: true,
+            });
+        }
+        bytes += line.len() as u64;
+        if let Some(mapping) = mapping(line.strip_suffix(b"\n").unwrap_or(&line))
+            && each(mapping).is_break()
+        {
+            break;
+        }
+    }
+    Ok(MapsRead {
+        bytes,
+        is_whole: false,
+    })
+}
+
+fn all_mappings(path: &Path) -> io::Result<Vec<Mapping>> {
+    let mut mappings = Vec::new();
+    read_maps(path, u64::MAX, |mapping| {
+        mappings.push(mapping);
+        ControlFlow::Continue(())
+    })?;
+    Ok(mappings)
+}
+
+/// The places of fields in `/proc/PID/stat`, counted from the first after the name.
+mod stat {
+    pub const STATE: usize = 0;
+    pub const PARENT: usize = 1;
+    pub const THREADS: usize = 17;
+    pub const START_TIME: usize = 19;
+}
+
 impl Host {
     pub fn process_file(&self, pid: Pid, name: &str) -> PathBuf {
         self.proc.join(format!("{pid}/{name}"))
@@ -67,23 +126,25 @@ impl Host {
     }
 
     pub fn process(&self, pid: Pid) -> Option<ProcessInfo> {
-        let stat = std::fs::read(self.process_file(pid, "stat")).ok()?;
+        let line = std::fs::read(self.process_file(pid, "stat")).ok()?;
         // The name may hold anything, parentheses too.
-        let (open, close) = (
-            stat.iter().position(|byte| *byte == b'(')?,
-            stat.iter().rposition(|byte| *byte == b')')?,
-        );
-        let fields: Vec<_> = std::str::from_utf8(&stat[close + 1..])
-            .ok()?
-            .split_whitespace()
-            .collect();
+        let open = line.iter().position(|byte| *byte == b'(')?;
+        let close = line.iter().rposition(|byte| *byte == b')')?;
+        let after_name = std::str::from_utf8(&line[close + 1..]).ok()?;
+        let fields: Vec<_> = after_name.split_whitespace().collect();
         Some(ProcessInfo {
             pid,
-            parent: fields.get(1)?.parse().ok()?,
-            name: text(stat.get(open + 1..close)?),
-            started: fields.get(19)?.parse().ok()?,
-            zombie: fields[0] == "Z" && fields[17] == "1",
+            parent: fields.get(stat::PARENT)?.parse().ok()?,
+            name: text(line.get(open + 1..close)?),
+            started: fields.get(stat::START_TIME)?.parse().ok()?,
+            // A first thread that has exited is a zombie while the others still run.
+            zombie: fields[stat::STATE] == "Z" && fields[stat::THREADS] == "1",
         })
+    }
+
+    pub fn thread_name(&self, tid: Pid) -> Option<Text> {
+        let line = std::fs::read(self.process_file(tid, "comm")).ok()?;
+        Some(text(line.strip_suffix(b"\n")?))
     }
 
     pub fn threads(&self, pid: Pid) -> Vec<Pid> {
@@ -111,21 +172,24 @@ impl Host {
         self.status(pid, "NSpid")
     }
 
-    /// The executable mappings.
-    pub fn mappings(&self, pid: Pid) -> std::io::Result<Vec<Mapping>> {
-        Ok(std::fs::read(self.process_file(pid, "maps"))?
-            .split(|byte| *byte == b'\n')
-            .filter_map(mapping)
-            .collect())
+    /// Hands over the executable mappings, until `each` breaks or more than `text_limit` bytes of `maps` are read.
+    pub fn read_mappings(
+        &self,
+        pid: Pid,
+        text_limit: u64,
+        each: impl FnMut(Mapping) -> ControlFlow<()>,
+    ) -> io::Result<MapsRead> {
+        read_maps(&self.process_file(pid, "maps"), text_limit, each)
+    }
+
+    /// All executable mappings.
+    pub fn mappings(&self, pid: Pid) -> io::Result<Vec<Mapping>> {
+        all_mappings(&self.process_file(pid, "maps"))
     }
 
     /// The agent's own executable mappings.
     pub fn own_mappings() -> Vec<Mapping> {
-        std::fs::read("/proc/self/maps")
-            .unwrap_or_default()
-            .split(|byte| *byte == b'\n')
-            .filter_map(mapping)
-            .collect()
+        all_mappings("/proc/self/maps".as_ref()).unwrap_or_default()
     }
 
     /// The user that owns the files which a process makes.
@@ -134,7 +198,7 @@ impl Host {
     }
 
     /// The time that all CPUs spent on anything but idling.
-    pub fn busy_time(&self) -> Option<Duration> {
+    pub fn busy_time(&self, part: CpuTime) -> Option<Duration> {
         let stat = read(self.proc.join("stat"))?;
         let ticks: Vec<u64> = stat
             .lines()
@@ -145,8 +209,15 @@ impl Host {
         let [user, nice, system, _idle, _iowait, irq, softirq, ..] = ticks[..] else {
             return None;
         };
+        let in_user = user + nice;
+        let in_kernel = system + irq + softirq;
+        let busy = match part {
+            CpuTime::All => in_user + in_kernel,
+            CpuTime::User => in_user,
+            CpuTime::Kernel => in_kernel,
+        };
         Some(Duration::from_millis(
-            (user + nice + system + irq + softirq) * 1000 / rustix::param::clock_ticks_per_second(),
+            busy * 1000 / rustix::param::clock_ticks_per_second(),
         ))
     }
 

@@ -316,11 +316,18 @@ mod tests {
         }
     }
 
+    fn cpu_time(tree: &Tree, path: &str) -> Option<Duration> {
+        tree.cpu_time(&*tree.get(path)?, crate::model::CpuTime::All)
+    }
+
     #[test]
     fn cgroups_come_and_go_with_watches_and_without() {
         for watched in [true, false] {
             let mut fake = FakeHierarchy::new();
-            assert_eq!(fake.tree.cpu_time("/a"), Some(Duration::from_micros(1500)));
+            assert_eq!(
+                cpu_time(&fake.tree, "/a"),
+                Some(Duration::from_micros(1500))
+            );
             let removed = fake.tree.get("/a").unwrap().id;
             fake.make("/b/c");
             std::fs::remove_dir_all(fake.folder("/a")).unwrap();
@@ -344,9 +351,9 @@ mod tests {
         std::fs::rename(fake.folder("/a"), fake.root.path().join("old")).unwrap();
         fake.make("/a");
         std::fs::write(fake.folder("/a/cpu.stat"), "usage_usec 7\n").unwrap();
-        assert_eq!(fake.tree.cpu_time("/a"), None);
+        assert_eq!(cpu_time(&fake.tree, "/a"), None);
         fake.watch.update();
-        assert_eq!(fake.tree.cpu_time("/a"), Some(Duration::from_micros(7)));
+        assert_eq!(cpu_time(&fake.tree, "/a"), Some(Duration::from_micros(7)));
     }
 
     #[test]

@@ -92,6 +92,11 @@ impl Attr {
         self
     }
 
+    /// The events that one sample stands for. `None` if the kernel varies that to keep a frequency.
+    pub fn fixed_period(&self) -> Option<u64> {
+        (!self.has(Flag::Freq)).then_some(self.period)
+    }
+
     pub fn precise(&self) -> u8 {
         (self.flags >> PRECISE_SHIFT & 3) as u8
     }

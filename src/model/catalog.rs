@@ -53,7 +53,7 @@ catalog! {
     HotShare: Gauge, "pmuscope_hot_function_share_ratio", "1", "A function's own share of the cgroup's weight in the last finished run.";
     HotInclusiveShare: Gauge, "pmuscope_hot_function_inclusive_share_ratio", "1", "Share of the cgroup's weight with the function anywhere on the stack.";
     HotLatency: Gauge, "pmuscope_hot_function_latency_cycles", "{cycle}", "Mean latency of a function's sampled memory operations.";
-    FunctionCpuSeconds: Counter, "pmuscope_function_cpu_seconds", "s", "A function's sampled share times its cgroup's CPU time.";
+    FunctionCpuSeconds: Counter, "pmuscope_function_cpu_seconds", "s", "A function's sampled share of the cgroup's CPU time that runs vouch for.";
     MemoryLatency: Histogram(Scale::Cycles), "pmuscope_memory_latency_cycles", "{cycle}", "Latency of sampled memory operations.";
     MemoryOperations: Counter, "pmuscope_memory_operations", "{sample}", "Sampled operations, with or without a latency.";
     MemoryTlbWalks: Counter, "pmuscope_memory_tlb_walks", "{sample}", "Sampled operations that walked the page tables.";
@@ -67,7 +67,7 @@ catalog! {
     SyscallLatency: Histogram(Scale::Nanoseconds), "pmuscope_syscall_latency_seconds", "s", "Duration of system calls.";
     TscpuEvents: Counter, "pmuscope_tscpu_events", "{event}", "Events counted by the task-scheduler CPU of an Ascend NPU.";
     SessionSamples: Counter, "pmuscope_session_samples", "{sample}", "Samples taken by a session.";
-    SessionActiveSeconds: Counter, "pmuscope_session_active_seconds", "s", "Time that a session spent sampling.";
+    SessionActiveSeconds: Counter, "pmuscope_session_active_seconds", "s", "Time that a session's samples cover.";
     SessionPeriod: Gauge, "pmuscope_session_period", "{event}", "Events or operations that one sample stands for.";
     SessionNamed: Gauge, "pmuscope_session_named_ratio", "1", "Share of the last run's samples that got a function name.";
     Sessions: Counter, "pmuscope_sessions", "{run}", "Runs of a session, by result.";

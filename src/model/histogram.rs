@@ -3,6 +3,10 @@
 /// Exponential buckets grow by 2^(2^-3), about 9%.
 pub const NATIVE_SCALE: i32 = 3;
 
+/// The layout of an `f64`.
+const FRACTION_BITS: u32 = 52;
+const EXPONENT_BIAS: i32 = 1023;
+
 /// The fraction bits of 2^(k/8), for k = 0 to 7: where the buckets of one octave end.
 const OCTAVE: [u64; 8] = [
     0,
@@ -17,16 +21,19 @@ const OCTAVE: [u64; 8] = [
 
 /// The index of a positive value's exponential bucket.
 const fn exponential(value: f64) -> i32 {
-    let (bits, mut step) = (value.to_bits(), 0);
-    while step < OCTAVE.len() && OCTAVE[step] < bits & ((1 << 52) - 1) {
+    let exponent = (value.to_bits() >> FRACTION_BITS) as i32 - EXPONENT_BIAS;
+    let fraction = value.to_bits() & ((1 << FRACTION_BITS) - 1);
+    let mut step = 0;
+    while step < OCTAVE.len() && OCTAVE[step] < fraction {
         step += 1;
     }
-    ((bits >> 52) as i32 - 1023) * 8 + step as i32
+    exponent * OCTAVE.len() as i32 + step as i32
 }
 
 /// The same for the latencies that most hardware can count.
 static FEW_CYCLES: [u8; 4096] = {
-    let (mut table, mut cycles) = ([0; 4096], 1);
+    let mut table = [0; 4096];
+    let mut cycles = 1;
     while cycles < table.len() {
         table[cycles] = exponential(cycles as f64) as u8;
         cycles += 1;
@@ -83,6 +90,7 @@ pub struct Histogram {
     sum: u64,
     classic: [u64; 12],
     zeros: u64,
+    /// The index of the first bucket of `native`.
     first: i32,
     native: Vec<u64>,
 }
@@ -107,13 +115,11 @@ impl Histogram {
             self.zeros += times;
             return;
         }
-        let known = FEW_CYCLES
-            .get(value as usize)
-            .filter(|_| self.scale == Scale::Cycles);
-        *self.slot(known.map_or_else(
-            || exponential(self.scale.publish(value)),
-            |index| (*index).into(),
-        )) += times;
+        let index = match (self.scale, FEW_CYCLES.get(value as usize)) {
+            (Scale::Cycles, Some(known)) => (*known).into(),
+            _ => exponential(self.scale.publish(value)),
+        };
+        *self.slot(index) += times;
     }
 
     #[inline]
@@ -243,7 +249,9 @@ mod tests {
     fn merging_equals_recording_and_since_undoes_it() {
         let of = |values: &[u64]| {
             let mut histogram = Histogram::new(Scale::Cycles);
-            values.iter().for_each(|value| histogram.record(*value, 1));
+            for value in values {
+                histogram.record(*value, 1);
+            }
             histogram
         };
         let mut merged = of(&[300, 0]);

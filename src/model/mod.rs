@@ -1,10 +1,12 @@
-//! Plain data: samples, the immutable [`Snapshot`], and the catalog of metrics.
+//! Plain data: samples, the [`FinishedRun`], the immutable [`Snapshot`], and the catalog of metrics.
 
 mod attr;
+mod budget;
 mod catalog;
 mod histogram;
 mod mapping;
 mod profile;
+mod run;
 mod sample;
 mod series;
 mod snapshot;
@@ -14,10 +16,19 @@ use std::fmt::Write;
 use std::sync::Arc;
 
 pub use attr::{Attr, Flag};
+pub use budget::{FairBudget, Priority};
 pub use catalog::{Family, Kind};
 pub use histogram::{Histogram, NATIVE_SCALE, Scale};
 pub use mapping::{Device, FileId, Inode, Mapping};
-pub use profile::{ContendedLine, Frame, Function, Line, LineUse, Profile, Row};
+pub use profile::{
+    ContendedLine, FoldedValue, Frame, FrameKind, Function, Line, LineUse, Profile, Row,
+    SampleType, Thread, is_within,
+};
+pub use run::{
+    CgroupClock, CgroupTimes, ClockGrowth, Counts, CpuTime, Drops, FinishedRun, LatencyColumns,
+    Measure, Method, OwnerId, Processors, Ranking, RunTime, SAMPLES, SampleOwner, SessionEvent,
+    Shortfall, StackSamples, TopLabel, Weights, add_weights,
+};
 pub use sample::{Access, Level, Op};
 pub use series::{Block, CgroupKind, Labels, Owner, Series, Tier, Totals, Value};
 pub use snapshot::{Report, Snapshot};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use super::Text;
+use super::{Pid, Text};
 
 /// A function as its labels name it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
@@ -15,6 +15,56 @@ pub struct Function {
 impl Function {
     pub const UNKNOWN: &str = "[unknown]";
     pub const OTHER: &str = "[other]";
+    /// CPU time that no run can vouch for.
+    pub const UNSAMPLED: &str = "[unsampled]";
+    /// It stands where a stack's outer frames are missing.
+    pub const TRUNCATED: &str = "[truncated]";
+
+    /// One of the names in brackets, which is its module's name too.
+    pub fn placeholder(name: &str) -> Self {
+        Self {
+            name: name.into(),
+            module: name.into(),
+        }
+    }
+}
+
+/// A thread, as it was when it was sampled.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Thread {
+    pub pid: Pid,
+    /// When its process started, in ticks since boot. `None` if it was gone before it could be looked up.
+    pub started: Option<u64>,
+    pub tid: Pid,
+    pub process_name: Option<Text>,
+    pub name: Option<Text>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum FrameKind {
+    /// Machine code of a file, or of an unknown place.
+    #[default]
+    Native,
+    Kernel,
+    /// Code that a language runtime made or interprets.
+    Runtime,
+    /// No code: frames are missing here.
+    Gap,
+}
+
+/// What the weights of a profile are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SampleType {
+    pub name: &'static str,
+    pub unit: &'static str,
+    pub folded: FoldedValue,
+}
+
+/// The number that ends a line of folded stacks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FoldedValue {
+    Samples,
+    Weight,
 }
 
 /// A place in the source. Inlining gives one address several, the innermost first.
@@ -28,10 +78,12 @@ pub struct Line {
 /// One distinct code address.
 #[derive(Clone, Debug, Default)]
 pub struct Frame {
+    pub kind: FrameKind,
     /// An index into [`Profile::functions`].
     pub function: u32,
     /// As the file's own tables spell it. For the kernel, the offset in the function, which hides the kernel's layout.
     pub address: u64,
+    /// From the start of its function, if that is known.
     pub offset: Option<u64>,
     pub mangled: Option<Text>,
     pub path: Option<Text>,
@@ -41,11 +93,12 @@ pub struct Frame {
     pub instruction: Option<Text>,
 }
 
-/// The samples that share a cgroup and a stack.
+/// The samples that share a cgroup, a thread and a stack.
 #[derive(Clone, Debug)]
 pub struct Row {
     /// The cgroup that the task was in, if known.
     pub cgroup: Option<Text>,
+    pub thread: Option<Arc<Thread>>,
     /// Indexes into [`Profile::frames`], the innermost first. Never empty.
     pub stack: Arc<[u32]>,
     /// The frame whose function the samples count for: the innermost, or for a blocked thread the kernel's caller.
@@ -57,37 +110,50 @@ pub struct Row {
 #[derive(Clone, Debug)]
 pub struct Profile {
     pub session: Text,
-    /// The name and the unit of [`Row::weight`].
-    pub weight: (&'static str, &'static str),
+    /// What [`Row::weight`] is.
+    pub sample_type: SampleType,
     pub start: SystemTime,
     pub duration: Duration,
-    pub functions: Vec<Function>,
-    pub frames: Vec<Frame>,
+    pub functions: Arc<[Function]>,
+    pub frames: Arc<[Frame]>,
     pub rows: Vec<Row>,
+    /// Cgroups that were sampled, but that the config excludes. No row names them.
+    pub excluded: Vec<Text>,
+}
+
+/// Whether a cgroup is another, or lies below it.
+pub fn is_within(cgroup: &str, ancestor: &str) -> bool {
+    let rest = cgroup.strip_prefix(ancestor);
+    ancestor == "/" || rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
 }
 
 impl Profile {
     /// The rows of a cgroup and its descendants. `/` is all of them.
     pub fn rows_of<'a>(&'a self, cgroup: &'a str) -> impl Iterator<Item = &'a Row> {
-        self.rows.iter().filter(move |row| {
-            let rest = row
-                .cgroup
-                .as_deref()
-                .and_then(|path| path.strip_prefix(cgroup));
-            cgroup == "/" || rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
-        })
+        self.rows
+            .iter()
+            .filter(move |row| is_within(row.cgroup.as_deref().unwrap_or("/"), cgroup))
+    }
+
+    /// Whether a cgroup has no rows because the config excludes it.
+    pub fn excludes(&self, cgroup: &str) -> bool {
+        cgroup != "/"
+            && self.excluded.iter().any(|path| is_within(path, cgroup))
+            && self.rows_of(cgroup).next().is_none()
     }
 
     /// The share of the samples that got a function name. `None` if there are none.
     pub fn named_ratio(&self) -> Option<f64> {
-        let samples = |all: bool| {
-            self.rows
-                .iter()
-                .filter(|row| all || self.frames[row.own as usize].mangled.is_some())
-                .map(|row| row.samples as f64)
-                .sum::<f64>()
-        };
-        Some(samples(false) / samples(true)).filter(|ratio| ratio.is_finite())
+        let mut named = 0.0;
+        let mut all = 0.0;
+        for row in &self.rows {
+            all += row.samples as f64;
+            // Only an address within a known function has an offset in it.
+            if self.frames[row.own as usize].offset.is_some() {
+                named += row.samples as f64;
+            }
+        }
+        (all > 0.0).then(|| named / all)
     }
 
     pub fn function(&self, frame: u32) -> &Function {
@@ -111,7 +177,7 @@ pub struct LineUse {
 #[derive(Clone, Debug)]
 pub struct ContendedLine {
     /// The process whose virtual address it is. `None` for a physical one.
-    pub pid: Option<super::Pid>,
+    pub pid: Option<Pid>,
     pub address: u64,
     pub contended: u64,
     pub uses: Vec<LineUse>,

@@ -2,10 +2,11 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use super::{Family, Histogram, Text};
+use super::{Family, Function, Histogram, Text};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Labels(Arc<[(Cow<'static, str>, Text)]>);
@@ -20,6 +21,24 @@ impl Labels {
         let more = pairs
             .iter()
             .map(|(key, value)| (Cow::Borrowed(*key), Text::from(*value)));
+        self.0.iter().cloned().chain(more).collect()
+    }
+
+    #[must_use]
+    pub fn joined(&self, more: &Self) -> Self {
+        if more.0.is_empty() {
+            return self.clone();
+        }
+        self.0.iter().chain(more.pairs()).cloned().collect()
+    }
+
+    /// These labels, with a function's `function` and `module`.
+    #[must_use]
+    pub fn of_function(&self, function: &Function) -> Self {
+        let more = [
+            (Cow::Borrowed("function"), function.name.clone()),
+            (Cow::Borrowed("module"), function.module.clone()),
+        ];
         self.0.iter().cloned().chain(more).collect()
     }
 
@@ -63,6 +82,16 @@ pub struct Owner {
 pub enum Value {
     Number(f64),
     Histogram(Arc<Histogram>),
+}
+
+impl Value {
+    /// The lines that it takes on `/metrics`.
+    pub fn lines(&self) -> usize {
+        match self {
+            Self::Number(_) => 1,
+            Self::Histogram(histogram) => histogram.lines(),
+        }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -127,17 +156,19 @@ impl Block {
     }
 
     pub fn lines(&self) -> usize {
-        let lines = |series: &Series| match &series.value {
-            Value::Number(_) => 1,
-            Value::Histogram(histogram) => histogram.lines(),
-        };
-        self.series.iter().map(lines).sum()
+        self.series.iter().map(|series| series.value.lines()).sum()
     }
+}
+
+#[derive(Clone, Debug)]
+struct Total {
+    value: Value,
+    start: SystemTime,
 }
 
 /// Counters and histograms that only grow, each with its own start time.
 #[derive(Clone, Debug, Default)]
-pub struct Totals(BTreeMap<(Family, Labels), (Value, SystemTime)>);
+pub struct Totals(BTreeMap<(Family, Labels), Total>);
 
 impl Totals {
     pub fn add(&mut self, family: Family, labels: Labels, amount: f64) {
@@ -146,16 +177,21 @@ impl Totals {
 
     /// `since` becomes the start time of a series that is new.
     pub fn merge(&mut self, family: Family, labels: Labels, more: &Value, since: SystemTime) {
-        self.0
-            .entry((family, labels))
-            .and_modify(|(total, _)| match (total, more) {
-                (Value::Number(total), Value::Number(more)) => *total += more,
-                (Value::Histogram(total), Value::Histogram(more)) => {
-                    Arc::make_mut(total).merge(more)
-                }
-                _ => {}
-            })
-            .or_insert_with(|| (more.clone(), since));
+        let total = match self.0.entry((family, labels)) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => {
+                entry.insert(Total {
+                    value: more.clone(),
+                    start: since,
+                });
+                return;
+            }
+        };
+        match (&mut total.value, more) {
+            (Value::Number(total), Value::Number(more)) => *total += more,
+            (Value::Histogram(total), Value::Histogram(more)) => Arc::make_mut(total).merge(more),
+            _ => {}
+        }
     }
 
     pub fn dropped(&mut self, source: &str, reason: &str, count: u64) {
@@ -168,18 +204,12 @@ impl Totals {
         }
     }
 
-    pub fn remove(&mut self, family: Family) {
-        self.0.retain(|key, _| key.0 != family);
-    }
-
     pub fn series(&self) -> impl Iterator<Item = Series> {
-        self.0
-            .iter()
-            .map(|((family, labels), (value, start))| Series {
-                family: *family,
-                labels: labels.clone(),
-                value: value.clone(),
-                start: *start,
-            })
+        self.0.iter().map(|((family, labels), total)| Series {
+            family: *family,
+            labels: labels.clone(),
+            value: total.value.clone(),
+            start: total.start,
+        })
     }
 }

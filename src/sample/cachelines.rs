@@ -1,9 +1,11 @@
 //! The most contended cache lines of a recording, and the code that touches them. It takes two passes.
 
-use super::space::Spot;
-use crate::model::{Access, Map, Op, Pid};
+use std::cmp::Reverse;
 
-const LINE: u64 = 64;
+use crate::model::{Access, Map, Op, Pid, Set};
+use crate::tasks::Location;
+
+const LINE_BYTES: u64 = 64;
 const MAX_ENTRIES: usize = 200_000;
 
 /// A physical line, or a process's virtual one.
@@ -13,71 +15,93 @@ pub struct CacheLine {
     pub address: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+/// One instruction's accesses to one offset of a line.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Touch {
     pub line: CacheLine,
     pub offset: u8,
-    pub spot: Spot,
+    pub location: Location,
     pub store: bool,
 }
 
-#[derive(Clone, Default)]
-pub struct CacheLines {
-    /// Contended hits by line.
-    pub contended: Map<CacheLine, u64>,
-    /// In the second pass, the samples and the contended hits of each touch of those lines.
-    pub touches: Option<Map<Touch, (u64, u64)>>,
+#[derive(Clone, Copy, Default)]
+pub struct TouchCounts {
+    pub samples: u64,
+    pub contended: u64,
+}
+
+#[derive(Clone)]
+pub enum CacheLines {
+    /// The first pass counts the contended hits of each line.
+    Finding(Map<CacheLine, u64>),
+    /// The second counts every touch of the top lines.
+    Following {
+        lines: Set<CacheLine>,
+        touches: Map<Touch, TouchCounts>,
+    },
+}
+
+fn top_lines(
+    hits: &Map<CacheLine, u64>,
+    count: usize,
+) -> impl Iterator<Item = (CacheLine, u64)> + use<> {
+    let mut lines: Vec<_> = hits.iter().map(|(line, hits)| (*line, *hits)).collect();
+    lines.sort_unstable_by_key(|(line, hits)| (Reverse(*hits), *line));
+    lines.into_iter().take(count)
 }
 
 impl CacheLines {
-    /// For a second pass, which follows the top lines of this one.
-    #[must_use]
-    pub fn narrowed(&self, top: usize) -> Self {
-        let mut lines: Vec<_> = self
-            .contended
-            .iter()
-            .map(|(line, hits)| (*line, *hits))
-            .collect();
-        lines.sort_unstable_by_key(|(line, hits)| (std::cmp::Reverse(*hits), *line));
-        Self {
-            contended: lines.into_iter().take(top).collect(),
-            touches: Some(Map::default()),
+    pub fn first_pass() -> Self {
+        Self::Finding(Map::default())
+    }
+
+    /// Follows the `top` lines that the first pass found, over all its events.
+    pub fn second_pass(first: impl IntoIterator<Item = Self>, top: usize) -> Self {
+        let mut all_hits = Map::<CacheLine, u64>::default();
+        for of_event in first {
+            if let Self::Finding(hits) = of_event {
+                for (line, count) in hits {
+                    *all_hits.entry(line).or_default() += count;
+                }
+            }
+        }
+        Self::Following {
+            lines: top_lines(&all_hits, top).map(|(line, _)| line).collect(),
+            touches: Map::default(),
         }
     }
 
-    pub fn add(&mut self, pid: Pid, spot: Spot, access: &Access) {
-        // The kernel's half of the address space is the same in every process.
-        let virtual_line = access
-            .address
-            .map(|address| (Some(if address >> 63 == 1 { 0 } else { pid }), address));
-        let Some((pid, address)) = access
-            .physical
-            .map(|address| (None, address))
-            .or(virtual_line)
-        else {
-            return;
+    pub fn add(&mut self, pid: Pid, location: Location, access: &Access) {
+        let (pid, address) = match (access.physical, access.address) {
+            (Some(physical), _) => (None, physical),
+            // The kernel's half of the address space is the same in every process.
+            (None, Some(address)) if address >> 63 == 1 => (Some(0), address),
+            (None, Some(address)) => (Some(pid), address),
+            (None, None) => return,
         };
         let line = CacheLine {
             pid,
-            address: address & !(LINE - 1),
+            address: address & !(LINE_BYTES - 1),
         };
-        match &mut self.touches {
-            Some(touches) if self.contended.contains_key(&line) && touches.len() < MAX_ENTRIES => {
-                let counts = touches
-                    .entry(Touch {
-                        line,
-                        offset: (address % LINE) as u8,
-                        spot,
-                        store: access.op == Op::Store,
-                    })
-                    .or_default();
-                *counts = (counts.0 + 1, counts.1 + u64::from(access.contended));
-            }
-            None if access.contended => {
-                *self.contended.entry(line).or_default() += 1;
-                if self.contended.len() > MAX_ENTRIES {
-                    self.contended = self.narrowed(MAX_ENTRIES / 2).contended;
+        match self {
+            Self::Finding(hits) if access.contended => {
+                *hits.entry(line).or_default() += 1;
+                if hits.len() > MAX_ENTRIES {
+                    *hits = top_lines(hits, MAX_ENTRIES / 2).collect();
                 }
+            }
+            Self::Following { lines, touches }
+                if lines.contains(&line) && touches.len() < MAX_ENTRIES =>
+            {
+                let touch = Touch {
+                    line,
+                    offset: (address % LINE_BYTES) as u8,
+                    location,
+                    store: access.op == Op::Store,
+                };
+                let counts = touches.entry(touch).or_default();
+                counts.samples += 1;
+                counts.contended += u64::from(access.contended);
             }
             _ => {}
         }

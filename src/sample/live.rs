@@ -1,397 +1,288 @@
-//! A session's events on this kernel: one ring for each CPU, and an AUX buffer for SPE.
+//! A session's events on this kernel: it opens them on every CPU, and drains their buffers into the pipeline.
 
-use std::io;
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 use std::time::Duration;
 
-use perf_event_open_sys::bindings::*;
-use rustix::io::Errno;
+use perf_event_open_sys::bindings::{
+    PERF_AUX_FLAG_PARTIAL, PERF_AUX_FLAG_TRUNCATED, PERF_RECORD_AUX,
+};
+use rustix::time::{ClockId, clock_gettime};
 
-use super::kinds::{Plan, Probe, Style};
-use super::pipeline::Pipeline;
-use super::run::{Feed, Run};
-use super::space::PlaceId;
-use super::tasks::Tasks;
-use super::trace::{Chunk, Trace};
-use crate::config::{Session, SessionKind};
+use super::aux_stream::{Chunk, Untimed};
+use super::cpu_events::{BufferSizes, CpuEvents, Opener, RecordClock};
+use super::decoder::TaskZero;
+use super::kinds::Needs;
+use super::naming::UnnamedRun;
+use super::pipeline::{Dispatcher, EventTable, Pipeline};
+use super::plan::{EventPlan, Output, PlannedEvent, Setup};
+use super::source::{Refusal, SampleSource};
 use crate::decode::record::{self, Record};
-use crate::decode::spe_access::Dialect;
-use crate::kernel::{AuxBuffer, Control, Event, Node, Ring, Target};
-use crate::model::{Attr, CpuId, Flag, Problem, State};
-use crate::symbols::ModuleKey as Place;
+use crate::host::Host;
+use crate::kernel::Control;
+use crate::model::{Attr, CpuId, Method, Problem, State};
 use crate::syntax::CpuList;
+use crate::tasks::Tasks;
 
 /// Files are opened within this time of their first sample, so that even a short process is still there.
-const TICK: Duration = Duration::from_millis(100);
+const POLL_INTERVAL_WITH_CODE: Duration = Duration::from_millis(100);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// How long after taking its time a record may still be unwritten, in nanoseconds.
-const LATE: u64 = 2_000_000;
+const LATENESS: u64 = 2_000_000;
 /// The buffers of one session share this much, within the bounds for each.
 const BUFFER_MEMORY: u64 = 8 << 20;
-const BUFFER_BOUNDS: (u64, u64) = (32 << 10, 2 << 20);
+const SMALLEST_BUFFER: u64 = 32 << 10;
+const LARGEST_BUFFER: u64 = 2 << 20;
+const SMALLEST_AUX_BUFFER: usize = 64 << 10;
 /// Room for the records of a burst of new processes.
-const SIDE_BAND: u64 = 128 << 10;
+const SIDE_BAND_BYTES: u64 = 128 << 10;
 
-/// Why a session did not open.
-pub struct Refusal {
-    pub problem: Problem,
-    /// Another tool holds the PMU.
-    pub busy: bool,
+fn monotonic_nanoseconds() -> u64 {
+    let now = Duration::try_from(clock_gettime(ClockId::Monotonic));
+    now.unwrap_or_default().as_nanos() as u64
 }
 
-impl From<Problem> for Refusal {
-    fn from(problem: Problem) -> Self {
-        Self {
-            problem,
-            busy: false,
-        }
+fn buffer_sizes(
+    host: &Host,
+    cpus: usize,
+    clock: RecordClock,
+    bytes_per_second: u64,
+) -> BufferSizes {
+    let share = (BUFFER_MEMORY / cpus.max(1) as u64).clamp(SMALLEST_BUFFER, LARGEST_BUFFER);
+    let most = share.min(host.buffer_limit());
+    let size = |wanted: u64| 1 << wanted.clamp(SMALLEST_BUFFER, most).ilog2();
+    match clock {
+        RecordClock::Monotonic => BufferSizes {
+            ring: size(SIDE_BAND_BYTES + bytes_per_second / 2),
+            aux: 0,
+        },
+        RecordClock::Perf => BufferSizes {
+            ring: size(SIDE_BAND_BYTES),
+            aux: SMALLEST_AUX_BUFFER.max(size(bytes_per_second)),
+        },
     }
 }
 
-/// One CPU's events and buffers.
-struct Tap {
-    cpu: CpuId,
-    /// The first owns the ring, and the last writes the records of mappings and tasks.
-    events: Vec<Box<dyn Event>>,
-    ring: Ring,
-    /// The buffer, and the index of its trace.
-    aux: Option<(AuxBuffer, usize)>,
-    /// It reports context switches, until SPE turns out to name threads itself.
-    switches: Option<Box<dyn Event>>,
-    /// The time of its last record.
-    last: u64,
+/// What one poll found of buffers that had no room. Each time is when the first of them filled up.
+#[derive(Default)]
+struct Overflow {
+    ring: Option<u64>,
+    aux: Option<u64>,
 }
 
-pub struct Live {
-    node: Node,
-    style: Style,
-    taps: Vec<Tap>,
-    pipeline: Pipeline,
+fn note_earliest(earliest: &mut Option<u64>, time: u64) {
+    *earliest = Some(earliest.map_or(time, |other| other.min(time)));
+}
+
+/// When the buffers were last drained, by both clocks.
+#[derive(Clone, Copy)]
+struct PollTime {
+    monotonic: u64,
+    record: u64,
+}
+
+pub struct LiveEvents {
+    host: Arc<Host>,
+    method: Method,
+    needs: Needs,
     problems: Vec<Problem>,
     online: CpuList,
+    cpus: Vec<CpuEvents>,
+    pipeline: Pipeline,
+    clock: RecordClock,
+    last_poll: PollTime,
     /// All records up to this time have been processed.
     released: u64,
-    /// Whether records are stamped by the monotonic clock. SPE's are stamped by perf's own.
-    monotonic: bool,
+    /// The time in this run in which some buffer had no room.
+    lost: Duration,
+    /// When the events were disabled, by the monotonic clock.
     stopped: Option<u64>,
 }
 
-fn monotonic() -> Duration {
-    rustix::time::clock_gettime(rustix::time::ClockId::Monotonic)
-        .try_into()
-        .unwrap_or_default()
-}
-
-/// What kernels before 5.7 and 5.1 refuse.
-fn for_old_kernel(attr: Attr) -> Attr {
-    Attr {
-        sample_type: attr.sample_type & !u64::from(PERF_SAMPLE_CGROUP),
-        ..attr
-    }
-    .without(Flag::Cgroup)
-    .without(Flag::Ksymbol)
-}
-
-impl Live {
-    pub fn open(node: &Node, settings: &Session, plan: Plan) -> Result<Self, Refusal> {
-        let (style, online, privilege) = (
-            plan.lane.style.clone(),
-            node.host.online(),
-            node.host.privilege(),
-        );
-        let mut pipeline = Pipeline::new(
-            Tasks::new(
-                Some(node.host.clone()),
-                node.directory.tree.clone(),
-                settings,
-            ),
-            vec![plan.lane],
-        );
-        pipeline.state.skip_idle = !privilege.pid_namespace;
-        let monotonic = plan.probes.iter().all(|probe| probe.spe.is_none());
+impl LiveEvents {
+    pub fn open(setup: &Setup, plan: EventPlan) -> Result<Self, Refusal> {
+        let host = &setup.node.host;
+        let kind = plan.sampler.kind;
+        let has_aux = plan.events.iter().any(|event| event.output != Output::Ring);
+        let clock = if has_aux {
+            RecordClock::Perf
+        } else {
+            RecordClock::Monotonic
+        };
+        let now = monotonic_nanoseconds();
         let mut live = Self {
-            node: node.clone(),
-            style,
-            taps: Vec::new(),
-            pipeline,
+            host: host.clone(),
+            method: plan.sampler.method.clone(),
+            needs: kind.needs(),
             problems: plan.problems,
-            online,
+            online: host.online(),
+            cpus: Vec::new(),
+            pipeline: Pipeline::new(
+                EventTable::default(),
+                Dispatcher::new(vec![plan.sampler], setup.run_memory),
+            ),
+            clock,
+            last_poll: PollTime {
+                monotonic: now,
+                record: if has_aux { 0 } else { now },
+            },
             released: 0,
-            monotonic,
+            lost: Duration::ZERO,
             stopped: None,
         };
-        if privilege.pid_namespace {
-            let cause = "the agent is in a pid namespace of its own, so it cannot see other processes or name their functions";
+        if host.privilege().pid_namespace {
             live.problems.push(Problem::degraded(
-                cause,
+                "the agent is in a pid namespace of its own, so it cannot see other processes or name their functions",
                 "run it with hostPID: true, or --pid=host",
             ));
+        } else {
+            live.pipeline.dispatcher.task_zero = TaskZero::Idle;
         }
         // A pair can start on one CPU and end on another, so `cpus` then narrows only what is counted.
-        let narrowed = settings
+        let narrowed = setup
+            .settings
             .scope()
             .cpus
-            .filter(|_| live.style.mechanism != "tracepoint");
-        let cpus = live.online.within(narrowed.as_ref());
-        let share =
-            (BUFFER_MEMORY / cpus.0.len().max(1) as u64).clamp(BUFFER_BOUNDS.0, BUFFER_BOUNDS.1);
-        let share = share.min(node.host.buffer_limit());
-        let size = |wanted: u64| 1 << wanted.clamp(BUFFER_BOUNDS.0, share).ilog2();
-        let sizes = if monotonic {
-            (size(SIDE_BAND + plan.rate / 2), 0)
-        } else {
-            (size(SIDE_BAND), size(plan.rate).max(64 << 10))
+            .filter(|_| !live.needs.every_record);
+        let sampled_cpus = live.online.within(narrowed.as_ref());
+        let mut opener = Opener {
+            node: setup.node,
+            kind,
+            clock,
+            sizes: buffer_sizes(host, sampled_cpus.0.len(), clock, plan.bytes_per_second),
+            pipeline: &mut live.pipeline,
         };
-        let mut refusal = None;
-        // Mappings are made on any CPU, so every one reports them.
-        for cpu in live.online.clone().iter() {
-            let on_cpu = |(_, probe): &(usize, &Probe)| {
-                cpus.contains(cpu) && probe.cpus.as_ref().is_none_or(|cpus| cpus.contains(cpu))
+        let mut first_failure = None;
+        // Mappings are made on any CPU, so even one that is not sampled reports them.
+        for cpu in live.online.iter() {
+            let is_on_cpu = |event: &PlannedEvent| {
+                sampled_cpus.contains(cpu)
+                    && event.cpus.as_ref().is_none_or(|cpus| cpus.contains(cpu))
             };
-            let probes: Vec<_> = plan.probes.iter().enumerate().filter(on_cpu).collect();
-            match live.open_cpu(cpu, &probes, sizes) {
-                Ok(tap) => live.taps.push(tap),
-                Err(busy @ Refusal { busy: true, .. }) => return Err(busy),
-                Err(Refusal { problem, .. }) => _ = refusal.get_or_insert((cpu, problem)),
+            let mut planned: Vec<_> = plan.events.iter().enumerate().collect();
+            planned.retain(|(_, event)| is_on_cpu(event));
+            match opener.open(cpu, &planned) {
+                Ok(events) => live.cpus.push(events),
+                Err(Refusal::Failed(problem)) => {
+                    first_failure = first_failure.or(Some((cpu, problem)))
+                }
+                Err(busy @ Refusal::Busy(_)) => return Err(busy),
             }
         }
-        if live
-            .pipeline
-            .events
-            .all
-            .iter()
-            .all(|(_, lanes)| lanes.is_empty())
-            || live.taps.is_empty()
-        {
-            let none = Problem::new(
-                State::Failed,
-                "none of the session's CPUs is online and has the event",
-                "correct `cpus`",
-            );
-            return Err(refusal
-                .map_or(none, |(_, problem)| problem.about(&live.style.event))
-                .into());
+        live.check_opened(first_failure)?;
+        if plan.events.len() == 1 {
+            let table = &mut live.pipeline.events;
+            table.sole_sampling_event = table.first_sampling_event();
         }
-        live.problems
-            .extend(refusal.map(|(cpu, problem)| problem.about(format_args!("CPU {cpu}"))));
-        let events = &mut live.pipeline.events;
-        events.sole = events
-            .all
-            .iter()
-            .position(|(_, lanes)| !lanes.is_empty())
-            .filter(|_| plan.probes.len() == 1);
         live.control(Control::Enable);
         Ok(live)
     }
 
-    fn refusal(&self, attr: &Attr, error: &io::Error) -> Refusal {
-        let (mut problem, errno) = (self.node.explain(attr, error), Errno::from_io_error(error));
-        if self.style.kind == SessionKind::Branch
-            && errno == Some(Errno::OPNOTSUPP)
-            && problem.cause.contains("lacks it")
-        {
-            problem = Problem::unsupported(
-                "the CPU does not record these branches",
-                "use a CPU with LBR or BRBE, and a `branch_filter` that it has",
-            );
-        }
-        Refusal {
-            problem,
-            busy: errno == Some(Errno::BUSY),
+    /// A CPU that refuses degrades the session. It fails only if no CPU samples.
+    fn check_opened(&mut self, first_failure: Option<(CpuId, Problem)>) -> Result<(), Problem> {
+        let any_samples = self.cpus.iter().any(|cpu| !cpu.sampling.is_empty());
+        match first_failure {
+            None if any_samples => Ok(()),
+            Some((cpu, mut problem)) if any_samples => {
+                problem.state = State::Degraded;
+                self.problems.push(problem.about(format_args!("CPU {cpu}")));
+                Ok(())
+            }
+            Some((_, problem)) => Err(problem.about(&self.method.event)),
+            None => Err(Problem::new(
+                State::Failed,
+                "none of the session's CPUs is online and has the event",
+                "correct `cpus`",
+            )),
         }
     }
 
-    /// Opens an event whose records the pipeline will know.
-    fn open_event(
-        &mut self,
-        attr: Attr,
-        role: Option<usize>,
-        cpu: CpuId,
-        leader: Option<&dyn Event>,
-    ) -> Result<Box<dyn Event>, Refusal> {
-        let mut attr = attr
-            .sampling(PERF_SAMPLE_IDENTIFIER | PERF_SAMPLE_TID | PERF_SAMPLE_TIME | PERF_SAMPLE_CPU)
-            .with(&[Flag::SampleIdAll]);
-        if self.monotonic {
-            attr = Attr {
-                clockid: libc::CLOCK_MONOTONIC,
-                ..attr
+    /// All CPUs report mappings before any samples. An event that refuses is that of a CPU that has gone offline.
+    fn control(&self, control: Control) {
+        for cpu in &self.cpus {
+            for event in [&cpu.side_band].into_iter().chain(&cpu.switches) {
+                let _ = event.control(control);
             }
-            .with(&[Flag::UseClockid]);
         }
-        if leader.is_none() {
-            attr = attr.with(&[Flag::Disabled]);
+        for cpu in &self.cpus {
+            for event in cpu.sampling.iter().rev() {
+                let _ = event.control(control);
+            }
         }
-        let open = |attr: Attr| {
-            self.node
-                .kernel
-                .open(&attr, Target::Cpu(cpu), leader)
-                .map(|event| (attr, event))
-        };
-        let opened = open(attr).or_else(|error| {
-            if error.kind() == io::ErrorKind::InvalidInput {
-                open(for_old_kernel(attr))
-            } else {
-                Err(error)
+    }
+
+    fn drain_ring(&mut self, index: usize, tasks: &mut Tasks, overflow: &mut Overflow) {
+        let cpu = &mut self.cpus[index];
+        let was_full = cpu.ring.drain(|bytes| {
+            if let Some(time) = self.pipeline.push(bytes, tasks) {
+                cpu.last_record = time;
+            }
+            if let Some(aux) = &cpu.aux
+                && let Some((PERF_RECORD_AUX, _)) = record::header(bytes)
+                && let Some(Record::Aux {
+                    offset,
+                    size,
+                    flags,
+                }) = record::parse(&Attr::default(), bytes)
+            {
+                if flags & u64::from(PERF_AUX_FLAG_PARTIAL) != 0 {
+                    let stream = self.pipeline.dispatcher.stream(aux.stream);
+                    stream.backlog().break_at(offset.saturating_add(size));
+                }
+                if flags & u64::from(PERF_AUX_FLAG_TRUNCATED) != 0 {
+                    note_earliest(&mut overflow.aux, cpu.last_record);
+                }
             }
         });
-        let (attr, event) = opened.map_err(|error| self.refusal(&attr, &error))?;
-        let (id, events) = (
-            event.id().map_err(|error| self.refusal(&attr, &error))?,
-            &mut self.pipeline.events,
-        );
-        let entry = (attr, role.map(|role| (0, role)).into_iter().collect());
-        let index = events
-            .all
-            .iter()
-            .position(|known| *known == entry)
-            .unwrap_or_else(|| {
-                events.all.push(entry);
-                events.all.len() - 1
-            });
-        events.ids.insert(id, index);
-        Ok(event)
+        if was_full {
+            note_earliest(&mut overflow.ring, cpu.last_record);
+        }
     }
 
-    fn open_cpu(
-        &mut self,
-        cpu: CpuId,
-        probes: &[(usize, &Probe)],
-        (ring_size, aux_size): (usize, usize),
-    ) -> Result<Tap, Refusal> {
-        let dummy = Attr {
-            read_format: PERF_FORMAT_TOTAL_TIME_ENABLED.into(),
-            ..Attr::software(PERF_COUNT_SW_DUMMY)
+    /// Drains a CPU's ring and its AUX buffer, which the hardware hands over only when it is stopped.
+    fn drain_ring_and_aux(&mut self, index: usize, tasks: &mut Tasks, overflow: &mut Overflow) {
+        if self.cpus[index].aux.is_some() {
+            let _ = self.cpus[index].ring_owner().control(Control::Disable);
+        }
+        self.drain_ring(index, tasks, overflow);
+        let cpu = &mut self.cpus[index];
+        let Some(aux) = &mut cpu.aux else { return };
+        let (position, bytes) = aux.buffer.drain(&cpu.ring);
+        let stream = self.pipeline.dispatcher.stream(aux.stream);
+        // This also brings back an event that the kernel disabled for want of room.
+        if self.stopped.is_none() {
+            let _ = cpu.ring_owner().control(Control::Enable);
+        }
+        stream.backlog().push(position, Chunk::Bytes(bytes));
+        if stream.names_threads() {
+            cpu.switches = None;
+        }
+    }
+
+    /// Counts the time since a buffer filled up as lost.
+    fn note_overflow(&mut self, overflow: &Overflow) {
+        let monotonic = self.stopped.unwrap_or_else(monotonic_nanoseconds);
+        let elapsed = monotonic.saturating_sub(self.last_poll.monotonic);
+        let latest = self.pipeline.latest();
+        // perf's clock cannot be read. It is at least the last record's time, and runs as fast as the other.
+        let now = latest.max(self.last_poll.record.saturating_add(elapsed));
+        if let Some(since) = overflow.ring {
+            self.pipeline.dispatcher.note_gap(since..now);
+        }
+        if let Some(since) = overflow.ring.into_iter().chain(overflow.aux).min() {
+            self.lost += Duration::from_nanos(now.saturating_sub(since).min(elapsed));
+        }
+        let record = match self.clock {
+            RecordClock::Monotonic => monotonic,
+            RecordClock::Perf => latest,
         };
-        let names: &[_] = if self.style.rankings.is_empty() {
-            &[]
-        } else {
-            &[Flag::Mmap, Flag::Mmap2, Flag::Ksymbol]
-        };
-        let mut events = Vec::new();
-        for (role, probe) in probes {
-            let leader = probe
-                .leader
-                .map(|attr| self.open_event(attr, None, cpu, None))
-                .transpose()?;
-            let attr = if probe.spe.is_some() {
-                probe.attr
-            } else {
-                probe.attr.sampling(PERF_SAMPLE_CGROUP)
-            };
-            let event = self.open_event(attr, Some(*role), cpu, leader.as_deref())?;
-            if let Some(filter) = &probe.filter {
-                event
-                    .control(Control::Filter(filter))
-                    .map_err(|error| self.refusal(&attr, &error))?;
-            }
-            events.extend([event].into_iter().chain(leader));
-        }
-        events.push(
-            self.open_event(
-                dummy
-                    .with(&[Flag::Comm, Flag::CommExec, Flag::Task, Flag::Cgroup])
-                    .with(names),
-                None,
-                cpu,
-                None,
-            )?,
-        );
-        let spe = probes.first().and_then(|(_, probe)| probe.spe);
-        let switches = spe
-            .map(|_| self.open_event(dummy.with(&[Flag::ContextSwitch]), None, cpu, None))
-            .transpose()?;
-        let ring =
-            Ring::map(&*events[0], ring_size).map_err(|error| Problem::unmappable(&error))?;
-        for event in events[1..].iter().chain(&switches) {
-            event
-                .control(Control::Output(events[0].fd()))
-                .map_err(|error| self.refusal(&dummy, &error))?;
-        }
-        let mut aux = None;
-        if let Some(counter_bits) = spe {
-            let buffer = AuxBuffer::map(&*events[0], &ring, aux_size)
-                .map_err(|error| Problem::unmappable(&error))?;
-            let traces = &mut self.pipeline.state.traces;
-            traces.push(Trace::new(
-                Some(cpu),
-                0,
-                Dialect::new(self.node.host.midr(cpu), counter_bits),
-                ring.time_conversion(),
-            ));
-            aux = Some((buffer, traces.len() - 1));
-        }
-        Ok(Tap {
-            cpu,
-            events,
-            ring,
-            aux,
-            switches,
-            last: 0,
-        })
-    }
-
-    /// All CPUs report mappings before any samples.
-    fn control(&self, control: Control) {
-        let side_band = self
-            .taps
-            .iter()
-            .flat_map(|tap| tap.events.last().into_iter().chain(&tap.switches));
-        let sampling = self
-            .taps
-            .iter()
-            .flat_map(|tap| tap.events.iter().rev().skip(1));
-        side_band
-            .chain(sampling)
-            .for_each(|event| _ = event.control(control));
-    }
-
-    /// Drains every ring. With `aux` it drains the AUX buffers too, which the hardware hands over only when stopped.
-    fn drain(&mut self, aux: bool, full_since: &mut Option<u64>) {
-        for tap in &mut self.taps {
-            let mut aux = tap
-                .aux
-                .as_mut()
-                .filter(|_| aux)
-                .inspect(|_| _ = tap.events[0].control(Control::Disable));
-            let (pipeline, last) = (&mut self.pipeline, &mut tap.last);
-            let full = tap.ring.drain(|bytes| {
-                if record::header(bytes).is_some_and(|header| header.0 == PERF_RECORD_AUX)
-                    && let Some(Record::Aux {
-                        offset,
-                        size,
-                        flags,
-                    }) = record::parse(&Attr::default(), bytes)
-                    && flags & u64::from(PERF_AUX_FLAG_PARTIAL) != 0
-                {
-                    pipeline
-                        .state
-                        .traces
-                        .iter_mut()
-                        .filter(|trace| trace.cpu == Some(tap.cpu))
-                        .for_each(|trace| trace.break_at(offset + size));
-                }
-                *last = pipeline.push(bytes).unwrap_or(*last);
-            });
-            if full {
-                *full_since = Some(full_since.map_or(tap.last, |since| since.min(tap.last)));
-            }
-            if let Some((buffer, trace)) = aux.take() {
-                let (position, bytes) = buffer.drain(&tap.ring);
-                // This also brings back an event that the kernel disabled for want of room.
-                if self.stopped.is_none() {
-                    let _ = tap.events[0].control(Control::Enable);
-                }
-                let trace = &mut self.pipeline.state.traces[*trace];
-                trace.push(position, Chunk::Bytes(bytes));
-                tap.switches.take_if(|_| trace.has_context);
-            }
-        }
+        self.last_poll = PollTime { monotonic, record };
     }
 }
 
-impl Feed for Live {
-    fn style(&self) -> Style {
-        self.style.clone()
+impl SampleSource for LiveEvents {
+    fn method(&self) -> Method {
+        self.method.clone()
     }
 
     fn problems(&self) -> Vec<Problem> {
@@ -399,78 +290,69 @@ impl Feed for Live {
     }
 
     fn wakeups(&self) -> Vec<BorrowedFd<'_>> {
-        self.taps.iter().map(|tap| tap.events[0].wakeup()).collect()
+        self.cpus
+            .iter()
+            .map(|cpu| cpu.ring_owner().wakeup())
+            .collect()
     }
 
-    fn tick(&self) -> Duration {
-        if self.style.rankings.is_empty() {
-            5 * TICK
+    fn poll_interval(&self) -> Duration {
+        if self.needs.code {
+            POLL_INTERVAL_WITH_CODE
         } else {
-            TICK
+            POLL_INTERVAL
         }
     }
 
-    fn poll(&mut self) -> Vec<(PlaceId, Place)> {
-        let (mut full_since, before) = (None, self.pipeline.latest());
+    fn poll(&mut self, tasks: &mut Tasks) {
+        let mut overflow = Overflow::default();
+        let latest_before = self.pipeline.latest();
         // Whatever is older than the moment between the two rounds has been drained by their end.
-        self.drain(false, &mut full_since);
-        let now = monotonic();
-        let between = if self.monotonic {
-            now.as_nanos() as u64
-        } else {
-            self.pipeline.latest()
-        };
-        self.drain(true, &mut full_since);
-        if let Some(since) = full_since {
-            self.pipeline.state.gap(
-                since,
-                if self.monotonic {
-                    monotonic().as_nanos() as u64
-                } else {
-                    self.pipeline.latest()
-                },
-            );
+        for index in 0..self.cpus.len() {
+            self.drain_ring(index, tasks, &mut overflow);
         }
-        self.released = between.saturating_sub(LATE).max(before);
-        self.pipeline.release(
-            if self.stopped.is_some() {
-                u64::MAX
-            } else {
-                self.released
-            },
-            true,
-        );
-        self.pipeline.state.tasks.places.take_fresh()
+        let between_rounds = match self.clock {
+            RecordClock::Monotonic => monotonic_nanoseconds(),
+            RecordClock::Perf => self.pipeline.latest(),
+        };
+        for index in 0..self.cpus.len() {
+            self.drain_ring_and_aux(index, tasks, &mut overflow);
+        }
+        self.note_overflow(&overflow);
+        self.released = between_rounds.saturating_sub(LATENESS).max(latest_before);
+        let until = if self.stopped.is_some() {
+            u64::MAX
+        } else {
+            self.released
+        };
+        self.pipeline.release(until, Untimed::Count, tasks);
     }
 
     fn stop(&mut self) {
         self.control(Control::Disable);
-        self.stopped = Some(monotonic().as_nanos() as u64);
+        self.stopped = Some(monotonic_nanoseconds());
     }
 
-    fn harvest(&mut self) -> Run {
-        self.poll();
-        let end = Some(self.stopped.unwrap_or(self.released)).filter(|_| self.monotonic);
-        let mut run = self
-            .pipeline
-            .harvest(end, self.stopped.is_some())
-            .pop()
-            .unwrap_or_else(|| Run::new(self.style(), Default::default()));
-        run.problems.extend(self.problems());
+    fn end_run(&mut self, tasks: &mut Tasks, run_memory: usize) -> UnnamedRun {
+        self.poll(tasks);
+        let end = match self.clock {
+            RecordClock::Monotonic => Some(self.stopped.unwrap_or(self.released)),
+            RecordClock::Perf => None,
+        };
+        let dispatcher = &mut self.pipeline.dispatcher;
+        if self.stopped.is_some() {
+            dispatcher.end_streams();
+        }
+        // The pipeline was made with one sampler.
+        let mut run = dispatcher.end_runs(end, run_memory, tasks).swap_remove(0);
+        run.finished.time.lost = std::mem::take(&mut self.lost);
+        run.finished.problems.extend(self.problems());
         run
     }
 
-    /// The events of a CPU that went offline stay dead after it is back, and their time stands still.
     fn is_whole(&mut self) -> bool {
-        let enabled = |tap: &Tap| {
-            let mut words = [0; 2];
-            tap.events
-                .last()
-                .and_then(|event| event.read(&mut words).ok())
-                .map(|_| words[1])
-        };
-        self.node.host.online() == self.online
-            && self.taps.len() == self.online.0.len()
-            && self.taps.iter().all(|tap| enabled(tap) != enabled(tap))
+        self.host.online() == self.online
+            && self.cpus.len() == self.online.0.len()
+            && self.cpus.iter().all(CpuEvents::is_alive)
     }
 }

@@ -1,26 +1,30 @@
-//! Sessions: their schedule, their sources (live and recorded), and the histograms and top-N that they make.
+//! Records to a [`crate::model::FinishedRun`]: the schedule, the live and recorded sources, and a file for each kind.
+//!
+//! Records go through a `pipeline`, which puts them in time order and keeps the tasks up to date. A kind's `decoder`
+//! counts each sample in a `tally`. When the run ends, `naming` turns the tally's addresses into functions.
 
-mod blocked;
+mod aux_stream;
 mod cachelines;
-mod hot;
+mod clocks;
+mod cpu_events;
+mod decoder;
+mod frames;
 mod kinds;
-mod leaves;
 mod live;
+mod merge;
 mod namer;
 mod naming;
-mod order;
+mod perf_data;
 mod pipeline;
-mod publish;
+mod plan;
 mod recording;
 mod replay;
-mod run;
 mod schedule;
-mod sessions;
-mod space;
+mod session;
+mod source;
+mod stack_counts;
 mod tally;
-mod tasks;
-mod top;
-mod trace;
 
-pub use replay::{Replay, Replayed};
-pub use sessions::Sessions;
+pub use replay::{Replay, Replayed, ReplayedRun};
+pub use session::{Assignment, Heartbeat, SessionThread};
+pub use source::try_out;

@@ -1,54 +1,83 @@
-//! The thread that names the runs of all sessions, so that waiting for names delays neither a ring nor a scrape.
+//! The thread that names one session's runs, so that waiting for names delays no ring.
 
+use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
-use parking_lot::Mutex;
-
-use super::space::PlaceId;
+use super::naming::UnnamedRun;
+use super::session::Reporter;
 use crate::config::SymbolDepth;
-use crate::host::Host;
-use crate::model::Map;
-use crate::symbols::{Module, ModuleKey, ModuleStore, Settings};
+use crate::kernel::release_freed_memory;
+use crate::model::{Problem, SessionEvent, State};
+use crate::symbols::ModuleStore;
 
-/// The places of one run that have been opened so far.
-pub type Opened = Arc<Mutex<Map<PlaceId, Module>>>;
-type Job = Box<dyn FnOnce(&ModuleStore) + Send>;
+/// A file that has not given its names in this time is `[unknown]` for this run.
+const DEADLINE: Duration = Duration::from_secs(2);
 
-#[derive(Clone)]
+struct Job {
+    run: UnnamedRun,
+    depth: SymbolDepth,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Activity {
+    Idle,
+    Naming,
+}
+
+/// It holds one run at a time. Its thread ends when it is dropped.
 pub struct Namer {
-    jobs: mpsc::Sender<Job>,
-    pub store: ModuleStore,
+    jobs: mpsc::SyncSender<Job>,
+    done: mpsc::Receiver<()>,
+    activity: Activity,
+}
+
+pub fn lost_to_a_panic() -> SessionEvent {
+    SessionEvent::Failed(Problem::new(
+        State::Failed,
+        "the last run was lost to a bug in the agent",
+        "report the panic in the log",
+    ))
 }
 
 impl Namer {
-    /// The thread ends with the last clone.
-    pub fn start(host: Arc<Host>, settings: Settings) -> std::io::Result<Self> {
-        let (jobs, queue) = mpsc::channel::<Job>();
-        let store = ModuleStore::start(host, settings)?;
-        let shared = store.clone();
+    pub fn start(store: ModuleStore, report: Reporter) -> io::Result<Self> {
+        let (jobs, queue) = mpsc::sync_channel::<Job>(1);
+        let (say_done, done) = mpsc::sync_channel(1);
         std::thread::Builder::new()
             .name("names".into())
             .spawn(move || {
                 for job in queue {
-                    let _ = catch_unwind(AssertUnwindSafe(|| job(&shared)));
+                    let name = || job.run.name(&store, job.depth, Some(DEADLINE));
+                    match catch_unwind(AssertUnwindSafe(name)) {
+                        Ok(run) => report(SessionEvent::Finished(Arc::new(run))),
+                        Err(_) => report(lost_to_a_panic()),
+                    }
+                    release_freed_memory();
+                    let _ = say_done.send(());
                 }
             })?;
-        Ok(Self { jobs, store })
+        Ok(Self {
+            jobs,
+            done,
+            activity: Activity::Idle,
+        })
     }
 
-    pub fn open(&self, places: Vec<(PlaceId, ModuleKey)>, depth: SymbolDepth, opened: Opened) {
-        for (id, key) in places {
-            opened.lock().insert(id, self.store.open(key, None, depth));
+    pub fn is_idle(&mut self) -> bool {
+        if self.done.try_recv().is_ok() {
+            self.activity = Activity::Idle;
         }
+        self.activity == Activity::Idle
     }
 
-    /// Jobs run in the order of their coming.
-    pub fn ask(&self, job: impl FnOnce(&ModuleStore) + Send + 'static) {
-        let _ = self.jobs.send(Box::new(job));
-    }
-
-    pub fn memory(&self) -> usize {
-        self.store.memory()
+    /// Hands over a run, once the one before has its names.
+    pub fn name(&mut self, run: UnnamedRun, depth: SymbolDepth) {
+        if self.activity == Activity::Naming {
+            let _ = self.done.recv();
+        }
+        self.activity = Activity::Naming;
+        let _ = self.jobs.send(Job { run, depth });
     }
 }

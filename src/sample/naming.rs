@@ -1,215 +1,307 @@
 //! Turns a run's addresses into functions and frames. Each distinct address is looked up once.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::blocked::{self, Rules};
-use super::leaves::LeafId;
-use super::run::Run;
-use super::space::{PlaceId, Spot};
-use super::tally::{SAMPLES, Weights, add_weights};
+use super::cachelines::{CacheLine, CacheLines};
+use super::frames::FrameTable;
+use super::stack_counts::StackCounts;
+use super::tally::Tally;
 use crate::config::SymbolDepth;
-use crate::model::{Frame, Function, Map, Problem};
-use crate::symbols::{Module, ModuleKey, ModuleRequest, ModuleStore, NameRequest, Symbol, label};
+use crate::model::{
+    ContendedLine, FinishedRun, Frame, FrameKind, Function, LineUse, Map, Method, SAMPLES,
+    StackSamples, Text, Thread,
+};
+use crate::symbols::{
+    Module, ModuleKey, ModuleNames, ModuleRequest, ModuleStore, NameRequest, RecordedKernel,
+    Return, Symbol, label,
+};
+use crate::tasks::{Location, ModuleId, ModuleUse, Tables};
 
 /// How many of a run's hottest addresses are disassembled.
-const INSTRUCTIONS: usize = 256;
+const DISASSEMBLED: usize = 256;
 
-/// The samples that share an owner and a stack of frames.
-pub struct NamedRow {
-    pub leaf: LeafId,
-    pub stack: Arc<[u32]>,
-    pub own: u32,
-    pub weights: Weights,
+/// Rewrites a sampled stack once its locations have names. It leaves no [`ModuleId::MARK`] in it.
+pub type StackResolver = fn(&[Location], &NamedLocations) -> ResolvedStack;
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct ResolvedStack {
+    pub locations: Vec<Location>,
+    /// The location whose function the samples count for.
+    pub own: Location,
+}
+
+/// A run that has ended, and whose stacks are still addresses.
+pub struct UnnamedRun {
+    /// All but its functions, frames, stacks and contended lines.
+    pub finished: FinishedRun,
+    pub cachelines: Option<CacheLines>,
+    pub stack_resolver: Option<StackResolver>,
+    /// Kernel code came or went.
+    pub kernel_changed: bool,
+    /// `None` for this kernel's own samples.
+    pub recorded_kernel: Option<RecordedKernel>,
+    /// The modules that were opened while it ran.
+    pub opened: Map<ModuleId, Module>,
+    stacks: StackCounts,
+    modules: Map<ModuleId, ModuleUse>,
+    threads: Vec<Option<Arc<Thread>>>,
 }
 
 #[derive(Default)]
-pub struct Named {
-    pub functions: Vec<Function>,
-    pub frames: Vec<Frame>,
-    pub rows: Vec<NamedRow>,
-    pub frame_of: Map<Spot, u32>,
-    pub problems: Vec<Problem>,
-    function_ids: Map<Function, u32>,
+pub struct NamedLocations {
+    table: FrameTable,
+    frames: Map<Location, u32>,
+    /// For each location in a C library, where it keeps its return address, if that is known.
+    pub returns: Map<Location, Option<Return>>,
 }
 
-impl Named {
-    fn add_frame(&mut self, symbol: Symbol, kernel: bool, firmware: bool) {
-        let unnamed = || {
-            if firmware {
-                format!("{:#x}", symbol.file_address).into()
-            } else {
-                Function::UNKNOWN.into()
-            }
-        };
-        // Neighbouring addresses are mostly of one function, and then share its name's memory.
-        let same = self.frames.last().filter(|last| {
-            last.mangled
-                .as_ref()
-                .zip(symbol.mangled.as_ref())
-                .is_some_and(|(a, b)| Arc::ptr_eq(a, b))
-                && last.path.as_ref() == Some(&symbol.module)
-        });
-        let function = same.map(|last| last.function).unwrap_or_else(|| {
-            let module = label(&symbol.module.rsplit('/').next().unwrap_or_default().into());
-            let function = Function {
-                name: symbol.function.clone().unwrap_or_else(unnamed),
-                module,
-            };
-            *self
-                .function_ids
-                .entry(function)
-                .or_insert_with_key(|function| {
-                    self.functions.push(function.clone());
-                    self.functions.len() as u32 - 1
-                })
-        });
-        let offset = symbol.offset();
-        let address = if kernel {
-            offset.unwrap_or(0)
-        } else {
-            symbol.file_address
-        };
-        let Symbol {
-            mangled,
-            module,
-            build_id,
-            first_line,
-            lines,
-            ..
-        } = symbol;
-        self.frames.push(Frame {
-            function,
-            address,
-            offset,
-            mangled,
-            path: Some(module),
-            build_id,
-            first_line,
-            lines,
-            instruction: None,
-        });
+/// The function of the last symbol. Neighbouring addresses are mostly of one function, and share its name's memory.
+struct LastFunction {
+    name: Text,
+    index: u32,
+}
+
+fn function_of(symbol: &Symbol, key: &ModuleKey) -> Function {
+    let name = match (&symbol.function, key) {
+        (Some(name), _) => name.clone(),
+        (None, ModuleKey::Firmware(_)) => format!("{:#x}", symbol.file_address).into(),
+        (None, _) => Function::UNKNOWN.into(),
+    };
+    let file_name = symbol.module.rsplit('/').next().unwrap_or_default();
+    Function {
+        name,
+        module: label(&file_name.into()),
+    }
+}
+
+fn frame_of(symbol: Symbol, key: &ModuleKey, function: u32, instruction: Option<Text>) -> Frame {
+    let offset = symbol.offset();
+    let (kind, address) = match key {
+        ModuleKey::Kernel => (FrameKind::Kernel, offset.unwrap_or(0)),
+        ModuleKey::Jit(_) => (FrameKind::Runtime, symbol.file_address),
+        _ => (FrameKind::Native, symbol.file_address),
+    };
+    Frame {
+        kind,
+        function,
+        address,
+        offset,
+        mangled: symbol.mangled,
+        path: Some(symbol.module),
+        build_id: symbol.build_id,
+        first_line: symbol.first_line,
+        lines: symbol.lines,
+        instruction,
+    }
+}
+
+impl NamedLocations {
+    pub fn function(&self, location: &Location) -> Option<&Function> {
+        Some(self.table.function_of(*self.frames.get(location)?))
     }
 
-    fn add_rows(&mut self, run: &mut Run, rules: &Rules) {
-        let mut callers = vec![Box::default(); run.tally.callers.len() + 1];
-        std::mem::take(&mut run.tally.callers)
-            .into_iter()
-            .for_each(|(spots, id)| callers[id as usize] = spots);
-        let is_scheduler = |spot: &Spot| {
-            let name =
-                &self.functions[self.frames[self.frame_of[spot] as usize].function as usize].name;
-            ["schedule", "__schedule", "io_schedule", "preempt_schedule"].contains(&&**name)
-                || name.contains("sched_switch")
-        };
-        let mut rows = Map::<(LeafId, Arc<[u32]>, u32), Weights>::default();
-        for (key, weights) in std::mem::take(&mut run.tally.cells) {
-            let sampled = [&[key.spot], &*callers[key.callers as usize]].concat();
-            let (stack, own) = if run.style.blocking {
-                blocked::resolve(&sampled, rules, is_scheduler)
-            } else {
-                (sampled, key.spot)
+    /// Takes in the store's answer for one module, whose `locations` are in the order of the request's offsets.
+    fn add_module(&mut self, locations: &[Location], request: &ModuleRequest, names: ModuleNames) {
+        let key = request.module.key();
+        let mut instructions: Map<_, _> =
+            request.disassemble.iter().zip(names.instructions).collect();
+        let mut last: Option<LastFunction> = None;
+        for (location, symbol) in locations.iter().zip(names.symbols) {
+            let function = match (&last, &symbol.function) {
+                (Some(last), Some(name)) if Arc::ptr_eq(&last.name, name) => last.index,
+                _ => self.table.add_function(function_of(&symbol, key)),
             };
-            add_weights(
-                rows.entry((
-                    key.leaf,
-                    stack.iter().map(|spot| self.frame_of[spot]).collect(),
-                    self.frame_of[&own],
-                ))
-                .or_default(),
-                &weights,
-            );
+            last = symbol.function.clone().map(|name| LastFunction {
+                name,
+                index: function,
+            });
+            let instruction = instructions.remove(&location.offset).flatten();
+            let frame = self
+                .table
+                .add_frame(frame_of(symbol, key, function, instruction));
+            self.frames.insert(*location, frame);
         }
-        self.rows = rows
-            .into_iter()
-            .map(|((leaf, stack, own), weights)| NamedRow {
-                leaf,
-                stack,
-                own,
-                weights,
-            })
-            .collect();
+        if let Some(returns) = names.returns {
+            self.returns.extend(locations.iter().copied().zip(returns));
+        }
     }
 
-    /// Takes the cells and stacks out of the run. `opened` are the places that were opened while it ran.
-    pub fn of(
-        run: &mut Run,
-        mut opened: Map<PlaceId, Module>,
-        depth: SymbolDepth,
-        store: &ModuleStore,
-        deadline: Option<Duration>,
-    ) -> Self {
-        let mut heat =
-            Map::<Spot, u64>::from_iter(run.tally.callers.keys().flatten().map(|spot| (*spot, 0)));
-        run.tally
-            .cells
-            .iter()
-            .for_each(|(key, weights)| *heat.entry(key.spot).or_default() += weights[SAMPLES]);
-        let mut spots: Vec<_> = heat.into_iter().collect();
-        spots.sort_unstable_by_key(|(spot, samples)| (std::cmp::Reverse(*samples), *spot));
-        let mut spots: Vec<_> = spots
-            .iter()
-            .enumerate()
-            .map(|(rank, (spot, samples))| (*spot, rank < INSTRUCTIONS && *samples > 0))
-            .collect();
-        spots.sort_unstable();
-        let places: Vec<_> = spots.chunk_by(|a, b| a.0.place == b.0.place).collect();
-        let request = |spots: &&[(Spot, bool)]| {
-            let place = spots[0].0.place;
-            let hot = spots.iter().filter(|(_, hot)| *hot);
-            ModuleRequest {
-                module: opened
-                    .remove(&place)
-                    .unwrap_or_else(|| store.open(run.places[place as usize].clone(), None, depth)),
-                offsets: spots.iter().map(|(spot, _)| spot.offset).collect(),
-                disassemble: hot.map(|(spot, _)| spot.offset).collect(),
-            }
+    /// The frame of a location. One that is no code, or that the store gave no answer for, gets a placeholder.
+    fn frame(&mut self, location: Location) -> u32 {
+        *self.frames.entry(location).or_insert_with(|| {
+            let (kind, name) = match location.module {
+                ModuleId::GAP => (FrameKind::Gap, Function::TRUNCATED),
+                _ => (FrameKind::Native, Function::UNKNOWN),
+            };
+            let function = self.table.add_function(Function::placeholder(name));
+            self.table.add_frame(Frame {
+                kind,
+                function,
+                ..Frame::default()
+            })
+        })
+    }
+
+    fn contended_lines(&mut self, cachelines: &CacheLines) -> Vec<ContendedLine> {
+        let CacheLines::Following { touches, .. } = cachelines else {
+            return Vec::new();
         };
+        let mut uses_by_line = Map::<CacheLine, Vec<LineUse>>::default();
+        for (touch, counts) in touches {
+            let index = self.frame(touch.location);
+            let frame = self.table.frame(index);
+            uses_by_line.entry(touch.line).or_default().push(LineUse {
+                offset: touch.offset,
+                function: self.table.function_of(index).clone(),
+                code: frame.offset.unwrap_or(frame.address),
+                store: touch.store,
+                samples: counts.samples,
+                contended: counts.contended,
+            });
+        }
+        let mut lines = Vec::new();
+        for (line, mut uses) in uses_by_line {
+            uses.sort();
+            lines.push(ContendedLine {
+                pid: line.pid,
+                address: line.address,
+                contended: uses.iter().map(|one| one.contended).sum(),
+                uses,
+            });
+        }
+        lines
+    }
+}
+
+impl UnnamedRun {
+    /// Takes what it needs of the tables, which go on changing.
+    pub fn new(method: Method, mut tally: Tally, tables: &mut Tables) -> Self {
+        let mut modules = Map::default();
+        for location in tally.stacks.locations() {
+            modules
+                .entry(location.module)
+                .or_insert_with(|| tables.module(location.module).clone());
+        }
+        let mut finished = FinishedRun {
+            method,
+            samples: tally.samples,
+            owners: tables.owners(),
+            dropped: tally.dropped,
+            ..FinishedRun::default()
+        };
+        finished.add_shortfall(tally.stacks.take_shortfall());
+        Self {
+            finished,
+            cachelines: tally.cachelines,
+            stack_resolver: None,
+            kernel_changed: false,
+            recorded_kernel: None,
+            opened: Map::default(),
+            stacks: tally.stacks,
+            modules,
+            threads: tables.threads(),
+        }
+    }
+
+    /// The locations with the most samples of their own, sorted by location.
+    fn hottest_locations(&self) -> Vec<Location> {
+        let mut samples = Map::<Location, u64>::default();
+        for cell in self.stacks.cells() {
+            *samples.entry(cell.location).or_default() += cell.weights[SAMPLES];
+        }
+        let mut hottest: Vec<_> = samples.keys().copied().collect();
+        hottest.sort_by_cached_key(|location| (Reverse(samples[location]), *location));
+        hottest.truncate(DISASSEMBLED);
+        hottest.sort_unstable();
+        hottest
+    }
+
+    fn look_up(
+        &mut self,
+        store: &ModuleStore,
+        depth: SymbolDepth,
+        deadline: Option<Duration>,
+    ) -> NamedLocations {
+        let mut named = NamedLocations::default();
+        let mut locations: Vec<_> = self.stacks.locations().iter().copied().collect();
+        locations.retain(|location| ![ModuleId::GAP, ModuleId::MARK].contains(&location.module));
+        if locations.is_empty() {
+            return named;
+        }
+        locations.sort_unstable();
+        let by_module: Vec<_> = locations
+            .chunk_by(|one, next| one.module == next.module)
+            .collect();
+        let hottest = self.hottest_locations();
+        let mut requests = Vec::new();
+        for locations in &by_module {
+            let id = locations[0].module;
+            let module = self.opened.remove(&id).unwrap_or_else(|| {
+                let ModuleUse { key, cgroup } = self.modules[&id].clone();
+                store.open(key, cgroup, depth)
+            });
+            let hot = hottest.iter().filter(|location| location.module == id);
+            requests.push(ModuleRequest {
+                module,
+                offsets: locations.iter().map(|location| location.offset).collect(),
+                disassemble: hot.map(|location| location.offset).collect(),
+            });
+        }
         let names = store.name(NameRequest {
-            modules: places.iter().map(request).collect(),
+            modules: requests.clone(),
             depth,
             deadline,
-            kernel_changed: run.kernel_changed,
-            recorded_kernel: run.recorded_kernel.clone(),
-            return_rules: run.style.blocking,
+            kernel_changed: self.kernel_changed,
+            recorded_kernel: self.recorded_kernel.clone(),
+            return_rules: self.stack_resolver.is_some(),
         });
-        let (mut named, mut rules) = (Self::default(), Rules::default());
-        let mut frames = Map::<_, u32>::default();
-        for (spots, module) in places.into_iter().zip(names.modules) {
-            let key = &run.places[spots[0].0.place as usize];
-            let mut instructions = module.instructions.into_iter();
-            for (index, ((spot, hot), symbol)) in spots.iter().zip(module.symbols).enumerate() {
-                // The processes that map one file share its frames.
-                let function = symbol.function.as_ref().map(|name| name.as_ptr());
-                let frame = *frames
-                    .entry((
-                        symbol.module.clone(),
-                        symbol.build_id.clone(),
-                        function,
-                        spot.offset,
-                    ))
-                    .or_insert_with(|| {
-                        let kernel = matches!(key, ModuleKey::Kernel);
-                        named.add_frame(symbol, kernel, matches!(key, ModuleKey::Firmware(_)));
-                        named.frames.len() as u32 - 1
-                    });
-                named.frame_of.insert(*spot, frame);
-                rules.extend(
-                    module
-                        .returns
-                        .as_ref()
-                        .map(|returns| (*spot, returns[index])),
-                );
-                if *hot {
-                    named.frames[frame as usize].instruction = instructions.next().flatten();
-                }
-            }
+        for ((locations, request), names) in by_module.iter().zip(&requests).zip(names.modules) {
+            named.add_module(locations, request, names);
         }
-        named.add_rows(run, &rules);
-        named.problems = names.problems;
+        self.finished.problems.extend(names.problems);
         for (reason, count) in names.dropped {
-            run.tally.drop(reason, count);
+            self.finished.dropped.add(reason, count);
         }
         named
+    }
+
+    /// A module that has no names by the deadline is `[unknown]`.
+    pub fn name(
+        mut self,
+        store: &ModuleStore,
+        depth: SymbolDepth,
+        deadline: Option<Duration>,
+    ) -> FinishedRun {
+        let mut named = self.look_up(store, depth, deadline);
+        let mut run = self.finished;
+        run.stacks.reserve_exact(self.stacks.cells().len());
+        let mut locations = Vec::new();
+        for cell in self.stacks.cells() {
+            locations.clear();
+            locations.push(cell.location);
+            locations.extend_from_slice(cell.callers);
+            let mut own = cell.location;
+            if let Some(resolve) = self.stack_resolver {
+                ResolvedStack { locations, own } = resolve(&locations, &named);
+            }
+            run.stacks.push(StackSamples {
+                owner: cell.sampled.owner,
+                thread: self.threads[cell.sampled.thread.0 as usize].clone(),
+                stack: locations
+                    .iter()
+                    .map(|location| named.frame(*location))
+                    .collect(),
+                own: named.frame(own),
+                weights: cell.weights,
+            });
+        }
+        drop(self.stacks);
+        if let Some(cachelines) = &self.cachelines {
+            run.contended_lines = named.contended_lines(cachelines);
+        }
+        named.table.move_into(&mut run);
+        run
     }
 }

@@ -1,18 +1,17 @@
-//! Recordings through the live pipeline.
+//! Recordings through the live pipeline, to finished runs.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use super::cachelines::CacheLines;
-use super::kinds::tscpu::Folder;
-use super::naming::Named;
-use super::publish::{Clocks, Publisher};
-use super::recording::Recording;
-use super::run::Run;
-use crate::config::{Config, OneOrMany, Session, SessionKind, SymbolDepth};
+use super::kinds::KINDS;
+use super::merge::merge;
+use super::perf_data::PerfData;
+use super::recording::{self, RECORDING_MEMORY, RecordedRun};
+use crate::config::{Config, Session, SessionKind, SymbolDepth};
 use crate::host::{Host, Tree};
-use crate::identity::Directory;
-use crate::model::{ContendedLine, LineUse, Map, Problem, Report, Text};
+use crate::model::{FinishedRun, Text};
 use crate::symbols::{ModuleStore, Settings};
 
 pub struct Replay<'a> {
@@ -26,164 +25,155 @@ pub struct Replay<'a> {
     pub cachelines: bool,
 }
 
+/// What all recordings hold of one event.
+pub struct ReplayedRun {
+    /// The `session` label.
+    pub name: String,
+    pub settings: Session,
+    pub run: FinishedRun,
+}
+
 #[derive(Default)]
 pub struct Replayed {
-    pub reports: Vec<Report>,
-    pub lines: Vec<ContendedLine>,
+    pub runs: Vec<ReplayedRun>,
     /// The name of the machine that made the first recording.
     pub hostname: Option<Text>,
     /// Another machine's paths were trusted on this one.
     pub unverified: bool,
 }
 
-fn contended_lines(run: &Run, named: &Named) -> Vec<ContendedLine> {
-    let mut lines = Map::<_, Vec<LineUse>>::default();
-    for (touch, (samples, contended)) in run
-        .tally
-        .cachelines
-        .iter()
-        .flat_map(|lines| lines.touches.iter().flatten())
-    {
-        let Some(frame) = named
-            .frame_of
-            .get(&touch.spot)
-            .map(|frame| &named.frames[*frame as usize])
-        else {
-            continue;
-        };
-        let (function, code) = (
-            named.functions[frame.function as usize].clone(),
-            frame.offset.unwrap_or(frame.address),
-        );
-        let uses = lines.entry(touch.line).or_default();
-        uses.push(LineUse {
-            offset: touch.offset,
-            function,
-            code,
-            store: touch.store,
-            samples: *samples,
-            contended: *contended,
-        });
-    }
-    let line = |(line, mut uses): (super::cachelines::CacheLine, Vec<LineUse>)| {
-        uses.sort();
-        ContendedLine {
-            pid: line.pid,
-            address: line.address,
-            contended: uses.iter().map(|used| used.contended).sum(),
-            uses,
-        }
-    };
-    lines.into_iter().map(line).collect()
+/// The runs of one event and kind, from each recording that has it.
+struct EventRuns {
+    name: String,
+    kind: SessionKind,
+    first: FinishedRun,
+    others: Vec<FinishedRun>,
 }
 
 impl Replay<'_> {
     fn settings(&self, kind: SessionKind) -> Session {
-        let mut settings = self
-            .config
-            .sessions()
-            .find(|session| session.kind == kind)
-            .cloned()
-            .unwrap_or_else(|| Session::of(kind));
+        let configured = self.config.sessions().find(|session| session.kind == kind);
+        let mut settings = configured.cloned().unwrap_or_else(|| Session::of(kind));
         settings.symbols = self.symbols.or(settings.symbols);
         settings.for_recording(self.top, self.firmware.clone())
     }
 
-    fn runs(
+    fn read_folder(&self, path: &Path, tree: &Arc<Tree>) -> Result<RecordedRun, String> {
+        for kind in KINDS {
+            let settings = self.settings(kind.word());
+            let mut tasks = recording::new_tasks(tree, &settings);
+            if let Some(run) = kind.read_folder(path, &settings, &mut tasks, RECORDING_MEMORY) {
+                let mut run = run?;
+                run.finished.time.start = SystemTime::now();
+                return Ok(RecordedRun {
+                    name: kind.word().word().into(),
+                    kind: kind.word(),
+                    run,
+                });
+            }
+        }
+        Err("a folder is not a recording".into())
+    }
+
+    fn read_file(&self, data: &PerfData, tree: &Arc<Tree>) -> Vec<RecordedRun> {
+        let pass = |cachelines: Option<&CacheLines>| {
+            recording::replay(data, tree, &|kind| self.settings(kind), cachelines)
+        };
+        if !self.cachelines {
+            return pass(None);
+        }
+        let mut first = pass(Some(&CacheLines::first_pass()));
+        // The runs that saw accesses say how many lines to follow.
+        let tops = first
+            .iter()
+            .filter(|one| one.run.finished.method.latency.is_some());
+        let top = tops
+            .map(|one| self.settings(one.kind).top())
+            .max()
+            .unwrap_or(0);
+        let found = first.drain(..).filter_map(|one| one.run.cachelines);
+        pass(Some(&CacheLines::second_pass(found, top)))
+    }
+
+    fn read(
         &self,
         path: &Path,
         tree: &Arc<Tree>,
         replayed: &mut Replayed,
-    ) -> Result<Vec<(String, Run)>, String> {
+    ) -> Result<Vec<RecordedRun>, String> {
         if path.is_dir() {
-            return Ok(vec![(
-                "tscpu".into(),
-                Folder::new(path, &self.settings(SessionKind::Tscpu)).read_all()?,
-            )]);
+            return Ok(vec![self.read_folder(path, tree)?]);
         }
-        let recording = Recording::open(path)?;
-        let (metadata, here) = (&recording.metadata, rustix::system::uname());
-        let foreign = metadata
-            .hostname
-            .as_ref()
-            .is_some_and(|name| name.as_bytes() != here.nodename().to_bytes());
-        replayed.unverified |=
-            foreign && metadata.build_ids.is_empty() && self.symfs == Path::new("/");
-        replayed.hostname = replayed.hostname.take().or(metadata.hostname.clone());
-        let pass = |lines: Option<&CacheLines>| {
-            recording.replay(tree.clone(), &|kind| self.settings(kind), lines)
-        };
-        let runs = pass(self.cachelines.then(CacheLines::default).as_ref());
-        if !self.cachelines {
-            return Ok(runs);
+        let data = PerfData::open(path)?;
+        let metadata = &data.metadata;
+        if let Some(hostname) = &metadata.hostname {
+            let is_foreign = hostname.as_bytes() != rustix::system::uname().nodename().to_bytes();
+            if is_foreign && metadata.build_ids.is_empty() && self.symfs == Path::new("/") {
+                replayed.unverified = true;
+            }
+            replayed.hostname.get_or_insert_with(|| hostname.clone());
         }
-        let mut lines = CacheLines::default();
-        for (line, hits) in runs
-            .into_iter()
-            .filter_map(|(_, run)| run.tally.cachelines)
-            .flat_map(|lines| lines.contended)
+        Ok(self.read_file(&data, tree))
+    }
+
+    fn name_and_group(
+        &self,
+        recorded: RecordedRun,
+        store: &ModuleStore,
+        events: &mut Vec<EventRuns>,
+    ) {
+        let RecordedRun {
+            mut name,
+            kind,
+            run,
+        } = recorded;
+        let depth = self.settings(kind).symbols.unwrap_or(self.config.symbols);
+        let run = run.name(store, depth, None);
+        if events
+            .iter()
+            .any(|event| event.name == name && event.kind != kind)
         {
-            *lines.contended.entry(line).or_default() += hits;
+            name = format!("{name}/{}", kind.word());
         }
-        Ok(pass(Some(
-            &lines.narrowed(self.settings(SessionKind::Memory).top()),
-        )))
+        match events.iter_mut().find(|event| event.name == name) {
+            Some(event) => event.others.push(run),
+            None => events.push(EventRuns {
+                name,
+                kind,
+                first: run,
+                others: Vec::new(),
+            }),
+        }
     }
 
     pub fn run(&self) -> Result<Replayed, String> {
-        let directory = Arc::new(Directory::new(Arc::new(Tree::new(Err(
-            Problem::unsupported("this is a recording", "run the agent"),
-        )))));
-        let mut config = self.config.clone();
-        config
-            .cgroups
-            .include
-            .get_or_insert_with(|| OneOrMany("/**".parse().into_iter().collect()));
-        config.limits.new_series_per_hour = usize::MAX;
-        let (mut replayed, mut runs) = (Replayed::default(), Vec::new());
-        for path in self.paths {
-            runs.extend(
-                self.runs(path, &directory.tree, &mut replayed)
-                    .map_err(|reason| format!("{}: {reason}", path.display()))?,
-            );
-        }
-        let runs = Run::merge(runs);
         let settings = Settings {
             symfs: Some(self.symfs.clone()),
-            ..Settings::live(&config)
+            ..Settings::live(self.config)
         };
-        let (store, alone) = (
-            ModuleStore::start(Arc::new(Host::under("/".as_ref())), settings)
-                .map_err(|error| error.to_string())?,
-            runs.len() == 1,
-        );
-        for (event, mut run) in runs {
-            let (name, settings) = (
-                if alone {
+        let host = Arc::new(Host::under("/".as_ref()));
+        let store = ModuleStore::start(host, settings).map_err(|error| error.to_string())?;
+        let mut replayed = Replayed::default();
+        let mut events = Vec::new();
+        for path in self.paths {
+            let tree = Arc::new(Tree::of_recording());
+            let runs = self.read(path, &tree, &mut replayed);
+            for recorded in runs.map_err(|reason| format!("{}: {reason}", path.display()))? {
+                self.name_and_group(recorded, &store, &mut events);
+            }
+        }
+        let is_only_event = events.len() == 1;
+        for event in events {
+            replayed.runs.push(ReplayedRun {
+                name: if is_only_event {
                     "replay".into()
                 } else {
-                    format!("replay/{event}")
+                    format!("replay/{}", event.name)
                 },
-                self.settings(run.style.kind),
-            );
-            let named = Named::of(
-                &mut run,
-                Map::default(),
-                settings.symbols.unwrap_or(config.symbols),
-                &store,
-                None,
-            );
-            for line in contended_lines(&run, &named) {
-                line.join(&mut replayed.lines);
-            }
-            let mut publisher = Publisher::new(&name, directory.clone(), &settings, &config);
-            publisher.lasting = true;
-            publisher.add(&run, named, &Clocks::default());
-            replayed.reports.push(publisher.report(false));
+                settings: self.settings(event.kind),
+                run: merge(event.first, event.others),
+            });
         }
-        replayed
-            .lines
-            .sort_by_key(|line| (std::cmp::Reverse(line.contended), line.address));
         Ok(replayed)
     }
 }

@@ -1,300 +1,312 @@
-//! One session's thread: it opens the events when a run is due, drains them, and hands the run over to be named.
+//! One session's thread: it opens the source when a run is due, drains it, and hands the run over to be named.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant, SystemTime};
 
-use parking_lot::Mutex;
+use rustix::time::{ClockId, clock_gettime};
+use tokio::sync::watch;
 
-use super::kinds::tscpu::Folder;
-use super::kinds::{self, Setup};
-use super::live::{Live, Refusal};
-use super::namer::{Namer, Opened};
-use super::naming::Named;
-use super::publish::{Clocks, Publisher};
-use super::run::{Feed, Run};
-use crate::config::{Config, Session, SessionKind, SymbolDepth};
-use crate::events::Resolver;
-use crate::identity::Selection;
-use crate::kernel::{Bell, Node, release_freed_memory, wait};
-use crate::model::{Map, Problem, State, Text};
+use super::clocks::{self, Reading};
+use super::namer::{Namer, lost_to_a_panic};
+use super::session::{Assignment, Heartbeat, Order, Reporter};
+use super::source::{self, Refusal, SampleSource};
+use crate::kernel::{Bell, Node, wait};
+use crate::model::{FinishedRun, Map, Method, Problem, SessionEvent};
+use crate::symbols::{Module, ModuleStore};
+use crate::tasks::{ModuleId, Tasks};
 
-/// What a run may always spend, however short it is.
+/// The CPU time that a run may always spend, however short it is.
 const LEAST_BUDGET: Duration = Duration::from_millis(20);
-
-pub struct Controls {
-    pub bell: Bell,
-    pub stop: AtomicBool,
-    pub paused: AtomicBool,
-}
-
-pub fn open(node: &Node, config: &Config, settings: &Session) -> Result<Box<dyn Feed>, Refusal> {
-    let resolver = Resolver::new(&node.host, &config.event_files);
-    Ok(
-        match kinds::plan(&Setup {
-            node,
-            resolver: &resolver,
-            settings,
-        }) {
-            Some(plan) => Box::new(Live::open(node, settings, plan?)?),
-            None => Box::new(Folder::new(
-                settings.path.as_ref().map_or("".as_ref(), |path| path),
-                settings,
-            )),
-        },
-    )
-}
+/// The heartbeat goes on at this pace between runs.
+const LONGEST_SLEEP: Duration = Duration::from_secs(5);
+/// A run is degraded if records were lost for more than this share of it.
+const TOLERATED_LOSS: f64 = 0.1;
 
 fn thread_time() -> Duration {
-    rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime)
+    clock_gettime(ClockId::ThreadCPUTime)
         .try_into()
         .unwrap_or_default()
 }
 
-/// The growth of each time. A cgroup that is new, or was made anew, began at zero.
-fn growth(now: &Map<Text, Duration>, before: &Map<Text, Duration>) -> Map<Text, Duration> {
-    now.iter()
-        .map(|(path, time)| {
-            (
-                path.clone(),
-                before
-                    .get(path)
-                    .and_then(|before| time.checked_sub(*before))
-                    .unwrap_or(*time),
-            )
-        })
-        .collect()
+/// The start or the end of a run.
+#[derive(Clone)]
+struct Moment {
+    instant: Instant,
+    wall: SystemTime,
+    reading: Option<Rc<Reading>>,
+}
+
+/// Why a run ended.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Ending {
+    OnTime,
+    OverBudget,
+    NewOrder,
+}
+
+/// A source that has stayed open since the last run.
+struct KeptSource {
+    source: Box<dyn SampleSource>,
+    /// When its next run began, if it has gone on sampling.
+    run_start: Option<Moment>,
+}
+
+/// What lasts from one run to the next, while the session's events stay the same.
+struct Work {
+    assignment: Arc<Assignment>,
+    tasks: Tasks,
+    kept: Option<KeptSource>,
+    /// The cgroups' clocks at the end of the last run. It outlives a reload, so that no CPU time is lost to one.
+    last_reading: Option<Rc<Reading>>,
 }
 
 pub struct Schedule {
     pub node: Node,
-    pub config: Config,
-    pub settings: Session,
-    pub publisher: Arc<Mutex<Publisher>>,
+    pub store: ModuleStore,
     pub namer: Namer,
-    pub controls: Arc<Controls>,
-}
-
-/// What lasts from one run to the next.
-#[derive(Default)]
-struct Carried {
-    feed: Option<Box<dyn Feed>>,
-    cpu_times: Option<Map<Text, Duration>>,
-    /// Each run that waits for its names holds a clone.
-    unnamed: Arc<()>,
-}
-
-impl Carried {
-    fn is_behind(&self) -> bool {
-        Arc::strong_count(&self.unnamed) > 2
-    }
+    pub orders: watch::Receiver<Order>,
+    pub bell: Arc<Bell>,
+    pub heartbeat: Heartbeat,
+    pub report: Reporter,
 }
 
 impl Schedule {
-    fn is_interrupted(&self) -> bool {
-        self.controls.stop.load(Ordering::Relaxed) || self.controls.paused.load(Ordering::Relaxed)
-    }
-
-    fn sleep(&self, feed: Option<&dyn Feed>, time: Duration) {
-        wait(
-            feed.map(Feed::wakeups)
-                .unwrap_or_default()
-                .into_iter()
-                .chain([self.controls.bell.fd()]),
-            time,
-        );
-        self.controls.bell.silence();
-    }
-
-    fn times(&self, read: impl Fn(&str) -> Option<Duration>) -> Map<Text, Duration> {
-        let selected = Selection::new(&self.config.cgroups, &self.settings.scope())
-            .selected(&self.node.directory);
-        selected
-            .into_iter()
-            .filter_map(|cgroup| Some((cgroup.path.clone(), read(&cgroup.path)?)))
-            .collect()
-    }
-
-    /// Samples of some processes or CPUs say nothing of a cgroup's whole time.
-    fn cpu_times(&self, feed: &dyn Feed) -> Option<Map<Text, Duration>> {
-        let scope = self.settings.scope();
-        (feed.style().cpu_time && scope.cpus.is_none() && scope.processes.is_empty()).then(|| {
-            let mut times = self.times(|path| self.node.directory.tree.cpu_time(path));
-            times.extend(
-                self.node
-                    .host
-                    .busy_time()
-                    .filter(|_| scope.cgroups.is_none())
-                    .map(|time| ("/".into(), time)),
-            );
-            times
-        })
-    }
-
-    fn throttled_times(&self) -> Map<Text, Duration> {
-        if self.settings.kind == SessionKind::Runqueue {
-            self.times(|path| self.node.directory.tree.throttled_time(path))
-        } else {
-            Map::default()
-        }
-    }
-
-    fn depth(&self) -> SymbolDepth {
-        self.settings.symbols.unwrap_or(self.config.symbols)
-    }
-
-    fn publish(&self, mut run: Run, clocks: Clocks, opened: Opened, token: Arc<()>) {
-        if run.tally.cells.is_empty() && Arc::strong_count(&token) <= 2 {
-            return self.publisher.lock().add(&run, Named::default(), &clocks);
-        }
-        let (publisher, depth) = (self.publisher.clone(), self.depth());
-        self.namer.ask(move |store| {
-            let opened = std::mem::take(&mut *opened.lock());
-            match catch_unwind(AssertUnwindSafe(|| {
-                Named::of(&mut run, opened, depth, store, Some(Duration::from_secs(2)))
-            })) {
-                Ok(named) => publisher.lock().add(&run, named, &clocks),
-                Err(panic) => {
-                    publisher.lock().idle(Some("failed"), panicked(), false);
-                    std::panic::resume_unwind(panic);
+    pub fn run(mut self) {
+        let mut work: Option<Work> = None;
+        loop {
+            let order = self.orders.borrow_and_update().clone();
+            match order {
+                Order::Stop => return,
+                Order::Sample(assignment) => {
+                    let resumed = self.take_on(assignment, work.take());
+                    self.sample(work.insert(resumed));
+                    continue;
                 }
+                Order::Close(closed) => {
+                    if let Some(work) = &mut work {
+                        work.kept = None;
+                    }
+                    let _ = closed.try_send(());
+                }
+                Order::Pause => {
+                    if let Some(work) = &mut work {
+                        work.kept.take_if(|kept| !kept.source.keeps_its_place());
+                        if let Some(kept) = &mut work.kept {
+                            kept.run_start = None;
+                        }
+                        work.last_reading = None;
+                    }
+                    (self.report)(SessionEvent::Paused);
+                }
+                Order::Wait => {}
             }
-            drop((run, token));
-            release_freed_memory();
-        });
-    }
-
-    /// Drains the feed until the end. Returns whether it got there within the CPU budget.
-    fn drain(&self, feed: &mut dyn Feed, end: Instant, opened: &Opened) -> bool {
-        let allowed = thread_time()
-            + self
-                .settings
-                .duration()
-                .mul_f64(self.settings.cpu_budget())
-                .max(LEAST_BUDGET);
-        while let Some(left) = end
-            .checked_duration_since(Instant::now())
-            .filter(|_| !self.is_interrupted())
-        {
-            self.sleep(Some(feed), left.min(feed.tick()));
-            let places = feed.poll();
-            if !places.is_empty() {
-                self.namer.open(places, self.depth(), opened.clone());
-            }
-            if thread_time() > allowed {
-                return false;
+            while !self.has_new_order() {
+                self.sleep(LONGEST_SLEEP);
             }
         }
+    }
+
+    fn take_on(&self, assignment: Arc<Assignment>, before: Option<Work>) -> Work {
+        match before {
+            Some(work) if work.assignment.has_same_events(&assignment) => {
+                Work { assignment, ..work }
+            }
+            other => Work {
+                tasks: assignment.new_tasks(&self.node),
+                assignment,
+                kept: None,
+                last_reading: other.and_then(|work| work.last_reading),
+            },
+        }
+    }
+
+    fn has_new_order(&self) -> bool {
+        // The last order before the channel closes is to stop.
+        self.orders.has_changed().unwrap_or(true)
+    }
+
+    /// Takes on a new assignment that needs no other events. Any other new order interrupts the work.
+    fn is_interrupted(&mut self, work: &mut Work) -> bool {
+        if !self.has_new_order() {
+            return false;
+        }
+        let order = self.orders.borrow_and_update().clone();
+        if let Order::Sample(assignment) = order
+            && assignment.has_same_events(&work.assignment)
+        {
+            work.assignment = assignment;
+            return false;
+        }
+        self.orders.mark_changed();
         true
     }
 
-    fn run_once(&self, carried: &mut Carried) {
-        if carried.feed.is_none() && carried.is_behind() {
-            let problem = Problem::degraded(
-                "a run was skipped, since the last two still wait for their names",
-                "lengthen `every`, or use `symbols: elf`",
-            );
-            return self.publisher.lock().idle(Some("skipped"), problem, true);
-        }
-        let mut feed = match carried
-            .feed
-            .take()
-            .map_or_else(|| open(&self.node, &self.config, &self.settings), Ok)
-        {
-            Ok(feed) => feed,
-            Err(Refusal { problem, busy }) => {
-                let result = if busy || problem.state == State::Unsupported {
-                    "skipped"
-                } else {
-                    "failed"
-                };
-                carried.cpu_times.take_if(|_| !busy);
-                return self.publisher.lock().idle(Some(result), problem, busy);
+    fn sleep(&self, time: Duration) {
+        self.heartbeat.beat();
+        wait([self.bell.fd()].into_iter(), time.min(LONGEST_SLEEP));
+        self.bell.silence();
+    }
+
+    /// Makes one run after another, until it is interrupted.
+    fn sample(&mut self, work: &mut Work) {
+        let mut slot = Instant::now();
+        let mut due = slot;
+        while !self.is_interrupted(work) {
+            if let Some(left) = due.checked_duration_since(Instant::now()) {
+                self.sleep(left);
+                continue;
             }
+            if catch_unwind(AssertUnwindSafe(|| self.run_once(work))).is_err() {
+                work.tasks = work.assignment.new_tasks(&self.node);
+                (self.report)(lost_to_a_panic());
+            }
+            // Each run starts at a random time within its slot, so that a fleet does not sample in step.
+            let settings = &work.assignment.settings;
+            slot = (slot + settings.every()).max(Instant::now());
+            due = slot + (settings.every() - settings.duration()).mul_f64(fastrand::f64());
+        }
+    }
+
+    fn now(&self, work: &Work, method: &Method) -> Moment {
+        let read = |clock| Rc::new(Reading::take(&self.node, &work.assignment, clock));
+        Moment {
+            instant: Instant::now(),
+            wall: SystemTime::now(),
+            reading: method.clock.map(read),
+        }
+    }
+
+    /// `None` if the source does not open, which is reported.
+    fn source_for_run(&self, work: &mut Work) -> Option<KeptSource> {
+        work.tasks.set_memory(work.assignment.task_memory);
+        if let Some(kept) = work.kept.take() {
+            return Some(kept);
+        }
+        let refusal = match source::open(&self.node, &work.assignment) {
+            Ok(source) => {
+                work.tasks.events_opened();
+                return Some(KeptSource {
+                    source,
+                    run_start: None,
+                });
+            }
+            Err(Refusal::Busy(problem)) => SessionEvent::Skipped(problem),
+            Err(Refusal::Failed(problem)) => SessionEvent::Failed(problem),
         };
-        let (started, start, throttled, opened) = (
-            Instant::now(),
-            SystemTime::now(),
-            self.throttled_times(),
-            Arc::default(),
+        (self.report)(refusal);
+        None
+    }
+
+    fn run_once(&mut self, work: &mut Work) {
+        let Some(KeptSource {
+            mut source,
+            run_start,
+        }) = self.source_for_run(work)
+        else {
+            return;
+        };
+        let method = source.method();
+        let start = run_start.unwrap_or_else(|| self.now(work, &method));
+        (self.report)(SessionEvent::Opened {
+            method: method.clone(),
+            problems: source.problems(),
+        });
+        let mut opened = Map::default();
+        let ending = self.drain(&mut *source, work, start.instant, &mut opened);
+        let goes_on =
+            ending == Ending::OnTime && is_continuous(&work.assignment) && source.is_whole();
+        let is_kept = goes_on || source.keeps_its_place();
+        if !is_kept {
+            source.stop();
+        }
+        let end = self.now(work, &method);
+        let mut run = source.end_run(&mut work.tasks, work.assignment.run_memory);
+        run.opened = opened;
+        describe_times(
+            &mut run.finished,
+            work.last_reading.as_deref(),
+            &start,
+            &end,
         );
-        let cpu_times = carried.cpu_times.take().or_else(|| self.cpu_times(&*feed));
-        self.publisher.lock().opened(feed.style(), feed.problems());
-        let mut within_budget = self.drain(&mut *feed, started + self.settings.duration(), &opened);
-        let continuous = self.settings.duration() == self.settings.every();
-        // A continuous session leaves no gap for slow names. Its run grows longer instead.
-        while continuous && within_budget && carried.is_behind() && !self.is_interrupted() {
-            within_budget = self.drain(
-                &mut *feed,
-                Instant::now() + self.settings.duration(),
-                &opened,
-            );
-        }
-        let goes_on = feed.keeps_its_place()
-            || (continuous && within_budget && !self.is_interrupted() && feed.is_whole());
-        if !goes_on {
-            feed.stop();
-        }
-        let duration = started.elapsed();
-        carried.cpu_times = self.cpu_times(&*feed);
-        let cpu = carried
-            .cpu_times
-            .as_ref()
-            .zip(cpu_times.as_ref())
-            .map(|(now, before)| growth(now, before))
-            .unwrap_or_default();
-        let clocks = Clocks {
-            cpu,
-            throttled: growth(&self.throttled_times(), &throttled),
-        };
-        let mut run = Run {
-            start,
-            duration,
-            ..feed.harvest()
-        };
-        if !within_budget {
-            run.tally.drop("cpu_budget", 1);
-            run.problems.push(Problem::degraded(
+        if ending == Ending::OverBudget {
+            run.finished.dropped.add("cpu_budget", 1);
+            run.finished.problems.push(Problem::degraded(
                 "the last run ended early, having used its CPU budget",
                 "raise `cpu_budget`, or narrow the session",
             ));
         }
-        carried.feed = Some(feed).filter(|_| goes_on);
-        self.publish(run, clocks, opened, carried.unnamed.clone());
+        work.last_reading = end.reading.clone();
+        if is_kept {
+            work.kept = Some(KeptSource {
+                source,
+                run_start: goes_on.then_some(end),
+            });
+        } else {
+            drop(source);
+        }
+        self.namer.name(run, work.assignment.symbol_depth());
     }
 
-    pub fn run(self) {
-        let (every, mut carried) = (self.settings.every(), Carried::default());
-        let (mut slot, mut due) = (Instant::now(), Instant::now());
-        while !self.controls.stop.load(Ordering::Relaxed) {
-            if self.controls.paused.load(Ordering::Relaxed) {
-                carried.feed.take_if(|feed| !feed.keeps_its_place());
-                carried.cpu_times = None;
-                self.publisher.lock().pause(true);
-                self.sleep(None, Duration::from_secs(3600));
-                self.publisher.lock().pause(false);
-                (slot, due) = (Instant::now(), Instant::now());
-            } else if let Some(left) = due.checked_duration_since(Instant::now()) {
-                self.sleep(None, left);
-            } else {
-                if catch_unwind(AssertUnwindSafe(|| self.run_once(&mut carried))).is_err() {
-                    self.publisher
-                        .lock()
-                        .idle(Some("failed"), panicked(), false);
-                }
-                // Each run starts at a random time within its slot, so that a fleet does not sample in step.
-                slot = (slot + every).max(Instant::now());
-                due = slot + (every - self.settings.duration()).mul_f64(fastrand::f64());
+    /// Polls the source until the run is over, and has each module opened when it is first hit.
+    fn drain(
+        &mut self,
+        source: &mut dyn SampleSource,
+        work: &mut Work,
+        started: Instant,
+        opened: &mut Map<ModuleId, Module>,
+    ) -> Ending {
+        let duration = work.assignment.settings.duration();
+        let budget_share = work.assignment.settings.cpu_budget();
+        let thread_time_before = thread_time();
+        loop {
+            if self.is_interrupted(work) {
+                return Ending::NewOrder;
+            }
+            let mut interval = source.poll_interval();
+            if let Some(left) = duration.checked_sub(started.elapsed()) {
+                interval = interval.min(left);
+                self.heartbeat.beat();
+            } else if !is_continuous(&work.assignment) || self.namer.is_idle() {
+                // A continuous session leaves no gap while the run before waits for names. Its run grows longer.
+                return Ending::OnTime;
+            }
+            wait(
+                source.wakeups().into_iter().chain([self.bell.fd()]),
+                interval,
+            );
+            self.bell.silence();
+            source.poll(&mut work.tasks);
+            for id in work.tasks.tables.take_newly_hit() {
+                let module = work.tasks.tables.module(id).clone();
+                let depth = work.assignment.symbol_depth();
+                opened.insert(id, self.store.open(module.key, module.cgroup, depth));
+            }
+            let budget = duration.max(started.elapsed()).mul_f64(budget_share);
+            if thread_time() - thread_time_before > budget.max(LEAST_BUDGET) {
+                return Ending::OverBudget;
             }
         }
     }
 }
 
-fn panicked() -> Problem {
-    Problem::new(
-        State::Failed,
-        "the last run was lost to a bug in the agent",
-        "report the panic in the log",
-    )
+fn is_continuous(assignment: &Assignment) -> bool {
+    assignment.settings.duration() == assignment.settings.every()
+}
+
+/// Fills in when a run took place, and how the cgroups' clocks grew before and during it.
+fn describe_times(run: &mut FinishedRun, previous: Option<&Reading>, start: &Moment, end: &Moment) {
+    run.time.start = start.wall;
+    run.time.duration = end.instant - start.instant;
+    run.time.lost = run.time.lost.min(run.time.duration);
+    if let (Some(start), Some(end)) = (&start.reading, &end.reading) {
+        run.cgroup_times = clocks::cgroup_times(previous, start, end);
+    }
+    if run.time.lost > run.time.duration.mul_f64(TOLERATED_LOSS) {
+        run.problems.push(Problem::degraded(
+            "samples were lost for part of the last run, since the buffers were not drained in time",
+            "give the agent more CPU time, or sample less often",
+        ));
+    }
 }

@@ -53,12 +53,6 @@ pub struct GenericEvent {
     pub config: u64,
 }
 
-/// Every generic name, with its attr type and config.
-pub fn generic_events() -> impl Iterator<Item = (String, u32, u64)> {
-    let events = GenericEvent::all().into_iter();
-    events.map(|event| (event.name, event.attr_type, event.config))
-}
-
 impl GenericEvent {
     pub fn all() -> Vec<Self> {
         let mut events = Vec::new();

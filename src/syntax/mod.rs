@@ -10,7 +10,7 @@ mod syscall;
 pub use cpus::CpuList;
 pub use event::{Body, EventSpec, Modifiers, Term};
 pub use formula::Formula;
-pub use generic::{GenericEvent, generic_events};
+pub use generic::GenericEvent;
 pub use glob::{NameGlob, PathGlob};
 pub use syscall::{Syscall, syscall_name};
 

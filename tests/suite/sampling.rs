@@ -1,5 +1,9 @@
 //! `cpu` sessions on the real kernel.
 
+mod cpu_seconds;
+mod greedy;
+mod selection;
+
 use crate::support::*;
 use crate::{config, session};
 
@@ -108,35 +112,6 @@ fn events_are_closed_between_runs_and_old_gauges_go() {
             .scrape_until("the gauges to go", |metrics| !metrics
                 .has("hot_function_samples", &[]))
             .has("function_cpu_seconds_total", &[])
-    );
-}
-
-#[test]
-fn a_session_narrows_itself_to_cgroups_or_processes() {
-    need!("root");
-    let top = Cgroup::new();
-    let (wanted, other) = (top.child("wanted"), top.child("other"));
-    let (_spinner, clock) = (
-        wanted.start(&[&work(), "spin", "60"]),
-        other.start(&[&work(), "calls", "60"]),
-    );
-    let sessions = [
-        session("cpu", &format!("name: a, cgroups: '{}'", wanted.path)),
-        session("cpu", &format!("name: b, processes: {}", clock.pid())),
-    ];
-    let agent = Agent::start(&config(&top, "", &sessions.join(", ")));
-    let sampled = |metrics: &Metrics, session| {
-        metrics.by("cgroup", "hot_function_samples", &[("session", session)])
-    };
-    let metrics = agent.scrape_until("both", |metrics| {
-        sampled(metrics, "a").len() == 2 && sampled(metrics, "b").len() == 2
-    });
-    assert_eq!(
-        [sampled(&metrics, "a")["/"], sampled(&metrics, "b")["/"]],
-        [
-            sampled(&metrics, "a")[&wanted.path],
-            sampled(&metrics, "b")[&other.path]
-        ]
     );
 }
 

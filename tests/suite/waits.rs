@@ -280,3 +280,51 @@ fn replay_reads_the_same_tracepoints_from_a_file_and_from_a_pipe() {
         );
     }
 }
+
+#[test]
+fn a_call_that_turns_slow_after_the_first_runs_gets_its_own_series() {
+    need!("root", "unshare");
+    let top = Cgroup::new();
+    let job = top.child("job");
+    let workload = job.start(&[&changes(), "slow-call"]);
+    let agent = Agent::traced(&config(&top, "", &session("syscall", "")));
+    let calls =
+        |metrics: &Metrics| metrics.by("syscall", "syscall_latency_seconds_count", &[job.label()]);
+    agent.scrape_until("a full top", |metrics| {
+        calls(metrics).contains_key("[other]")
+    });
+    let before = calls(&agent.after_run("syscall"));
+    workload.signal(Signal::USR1);
+    let after = calls(&agent.scrape_until("the slow call", |metrics| {
+        calls(metrics).contains_key("ppoll")
+    }));
+    assert!(
+        before.iter().all(|(name, count)| after[name] >= *count),
+        "{before:?} and then {after:?}"
+    );
+}
+
+#[test]
+fn two_children_of_one_cgroup_that_share_a_cpu_cause_no_wait_of_others() {
+    need!("root", "unshare", "taskset");
+    let _alone = alone();
+    let top = Cgroup::new();
+    let parent = top.child("parent");
+    let children = ["a", "b"].map(|name| parent.child(name));
+    let agent = Agent::traced(&config(&top, "", &session("runqueue", "")));
+    let spinners = children
+        .each_ref()
+        .map(|child| child.start(&["taskset", "-c", "0", &work(), "spin", "60"]));
+    until("three seconds of work", || parent.cpu_seconds() > 3.0);
+    drop(spinners);
+    let metrics = agent.after_run("runqueue");
+    let waited = metrics.get("runqueue_latency_seconds_sum", &[parent.label()]);
+    let caused = metrics.get("runqueue_caused_seconds_total", &[parent.label()]);
+    // Each child waits while the other runs, and both wait while any other task of the machine does.
+    let for_each_other = parent.cpu_seconds();
+    let for_others = waited - for_each_other;
+    assert!(
+        caused < for_each_other / 2.0 + 2.0 * for_others.max(0.0),
+        "{caused} s caused, {waited} s waited"
+    );
+}

@@ -164,10 +164,9 @@ impl Metrics {
                 .iter()
                 .any(|suffix| old.name.ends_with(suffix))
         }) {
-            // A function's counter starts again if it has been retired meanwhile.
-            let fell = now.get(&(&old.name, &old.labels)).is_some_and(|value| {
-                *value < old.value && old.name != "pmuscope_function_cpu_seconds_total"
-            });
+            let fell = now
+                .get(&(&old.name, &old.labels))
+                .is_some_and(|value| *value < old.value);
             assert!(!fell, "{old:?} fell to {}", now[&(&old.name, &old.labels)]);
         }
     }

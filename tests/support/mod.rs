@@ -164,6 +164,11 @@ pub fn work() -> String {
     })
 }
 
+/// The program of `fixtures/changes.c`.
+pub fn changes() -> String {
+    build("changes", "changes.c", r#"cc -O1 -o "$out" "$in""#)
+}
+
 /// The file addresses and sizes of a program's functions, as `nm` has them.
 pub fn symbol(program: &str, name: &str) -> (u64, u64) {
     let table = run(&["nm", "-S", program]);

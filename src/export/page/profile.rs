@@ -200,7 +200,7 @@ pub fn profile(profile: &Profile, cgroup: &str) -> impl Serialize {
     rows.sort_unstable_by(|a, b| {
         functions_on_stack(profile, a).cmp(functions_on_stack(profile, b))
     });
-    let (weight, _) = profile.weight;
+    let weight = profile.sample_type.name;
     ProfileView {
         total: total_weight(&rows),
         weight,

@@ -1,66 +1,130 @@
 //! `branch`: the branches that the hardware recorded before each sample, counted for the function that took them.
 
+use std::io;
+
 use perf_event_open_sys::bindings::*;
+use rustix::io::Errno;
 
-use super::{Decoder, Lane, Plan, Ranking, Setup, Sink, Style, cpu};
-use crate::config::{BranchFilter, SessionKind};
+use super::{Kind, Needs, cpu};
+use crate::config::{BranchFilter, Session, SessionKind};
 use crate::decode::record::{CpuMode, Sample};
-use crate::model::{Attr, Flag, Problem};
+use crate::model::{Attr, FoldedValue, Method, Problem, Ranking, SAMPLES, SampleType};
+use crate::sample::decoder::{Decoder, Sampler, Sink};
+use crate::sample::plan::{Plan, Setup};
+use crate::sample::recording::Recorded;
+use crate::sample::tally::{WEIGHT, one_sample};
 
-struct Branches;
+/// A sample with 32 branches is about this many times as large as one without.
+const SIZE_FACTOR: u64 = 13;
+/// A bit of a branch's flags.
+const MISPREDICTED: u64 = 1;
+const PRIVILEGE_LEVELS: u32 =
+    PERF_SAMPLE_BRANCH_USER | PERF_SAMPLE_BRANCH_KERNEL | PERF_SAMPLE_BRANCH_HV;
 
-impl Decoder for Branches {
+pub struct Branch;
+
+impl Kind for Branch {
+    fn word(&self) -> SessionKind {
+        SessionKind::Branch
+    }
+
+    fn needs(&self) -> Needs {
+        Needs {
+            code: true,
+            every_record: false,
+        }
+    }
+
+    fn plan(&self, setup: &Setup) -> Result<Plan, Problem> {
+        let mut plan = match &setup.settings.event {
+            Some(event) => cpu::plan_event(setup, event)?,
+            None => cpu::plan_generic_event(setup, "cycles")?,
+        };
+        for event in &mut plan.events {
+            event.attr.branch_sample_type = branch_sample_type(setup.settings).into();
+            event.attr = event.attr.sampling(PERF_SAMPLE_BRANCH_STACK);
+        }
+        plan.sampler = sampler(&plan.sampler.method.event, plan.sampler.method.period);
+        plan.bytes_per_second = plan.bytes_per_second.saturating_mul(SIZE_FACTOR);
+        Ok(plan.into())
+    }
+
+    fn explain(&self, error: &io::Error, general: Problem) -> Problem {
+        if Errno::from_io_error(error) == Some(Errno::OPNOTSUPP)
+            && general.cause.contains("lacks it")
+        {
+            return Problem::unsupported(
+                "the CPU does not record these branches",
+                "use a CPU with LBR or BRBE, and a `branch_filter` that it has",
+            );
+        }
+        general
+    }
+
+    fn take_event(&self, _recorded: &Recorded, attr: &Attr, name: &str) -> Option<Sampler> {
+        // The same hardware can keep a call stack instead, whose entries are not the last branches.
+        let is_call_stack = attr.branch_sample_type & u64::from(PERF_SAMPLE_BRANCH_CALL_STACK) != 0;
+        (attr.samples(PERF_SAMPLE_BRANCH_STACK) && !is_call_stack)
+            .then(|| sampler(name, attr.fixed_period()))
+    }
+}
+
+struct BranchDecoder;
+
+impl Decoder for BranchDecoder {
     fn sample(&mut self, _role: usize, sample: &Sample, sink: &mut Sink) {
-        let Some(leaf) = sink.owner(sample) else {
+        let Some(origin) = sink.origin(sample) else {
             return;
         };
+        let sampled = sink.sampled(origin);
         sink.tally.samples += 1;
-        for entry in sample.branches.0.as_chunks::<3>().0 {
+        let (entries, _) = sample.branches.0.as_chunks::<3>();
+        for entry in entries {
             let [from, to, flags] = entry.map(u64::from_le_bytes);
             // The hardware's stack may not be full.
-            if (from, to) != (0, 0) {
-                let spot = sink.tasks.spot(
-                    sample.task,
-                    if from >> 63 == 1 {
-                        CpuMode::Kernel
-                    } else {
-                        CpuMode::User
-                    },
-                    from,
-                );
-                sink.tally.add(leaf, &[spot], &[1, flags & 1, 0, 0, 0, 0]);
+            if (from, to) == (0, 0) {
+                continue;
             }
+            let mode = if from >> 63 == 1 {
+                CpuMode::Kernel
+            } else {
+                CpuMode::User
+            };
+            let location = sink.tasks.locate(origin, mode, from);
+            sink.tally
+                .stacks
+                .add(sampled, &[location], &one_sample(flags & MISPREDICTED));
         }
     }
 }
 
-fn lane(attr: &Attr, event: &str) -> Lane {
+fn sampler(event: &str, period: Option<u64>) -> Sampler {
     let ranking = |by, column| Ranking {
         by,
         column,
-        weight: (by, "count"),
+        sample_type: SampleType {
+            name: by,
+            unit: "count",
+            folded: FoldedValue::Weight,
+        },
     };
-    let style = Style {
-        kind: SessionKind::Branch,
+    let method = Method {
+        kind: Branch.word().word(),
         mechanism: "branch-stack",
         event: event.to_owned(),
-        period: (!attr.has(Flag::Freq)).then_some(attr.period),
-        rankings: vec![ranking("taken", 0), ranking("mispredicts", 1)],
+        period,
+        rankings: vec![ranking("taken", SAMPLES), ranking("mispredicts", WEIGHT)],
         busiest: Some(32),
-        ..Style::default()
+        ..Method::default()
     };
-    Lane {
-        style,
-        decoder: Box::new(Branches),
+    Sampler {
+        kind: &Branch,
+        method,
+        decoder: Box::new(BranchDecoder),
     }
 }
 
-pub fn recorded(attr: &Attr, event: &str) -> Option<Lane> {
-    let call_stack = attr.branch_sample_type & u64::from(PERF_SAMPLE_BRANCH_CALL_STACK) != 0;
-    (attr.samples(PERF_SAMPLE_BRANCH_STACK) && !call_stack).then(|| lane(attr, event))
-}
-
-fn bit(filter: &BranchFilter) -> u32 {
+fn filter_bit(filter: &BranchFilter) -> u32 {
     match filter {
         BranchFilter::Any => PERF_SAMPLE_BRANCH_ANY,
         BranchFilter::AnyCall => PERF_SAMPLE_BRANCH_ANY_CALL,
@@ -78,31 +142,14 @@ fn bit(filter: &BranchFilter) -> u32 {
     }
 }
 
-pub fn plan(setup: &Setup) -> Result<Plan, Problem> {
-    let mut plan = setup.settings.event.as_ref().map_or_else(
-        || cpu::plan_generic(setup, "cycles"),
-        |event| cpu::plan_event(setup, event),
-    )?;
-    let mut filter = setup
-        .settings
-        .branch_filter
-        .iter()
-        .flat_map(|list| list.iter())
-        .map(bit)
-        .fold(0, |all, bit| all | bit);
+fn branch_sample_type(settings: &Session) -> u32 {
+    let mut bits = 0;
+    for filter in settings.branch_filter.iter().flat_map(|list| list.iter()) {
+        bits |= filter_bit(filter);
+    }
     // As in perf, levels alone mean any branch at those levels.
-    if filter & !(PERF_SAMPLE_BRANCH_USER | PERF_SAMPLE_BRANCH_KERNEL | PERF_SAMPLE_BRANCH_HV) == 0
-    {
-        filter |= PERF_SAMPLE_BRANCH_ANY;
+    if bits & !PRIVILEGE_LEVELS == 0 {
+        bits |= PERF_SAMPLE_BRANCH_ANY;
     }
-    for probe in &mut plan.probes {
-        probe.attr = Attr {
-            branch_sample_type: filter.into(),
-            ..probe.attr
-        }
-        .sampling(PERF_SAMPLE_BRANCH_STACK);
-        plan.lane = lane(&probe.attr, &plan.lane.style.event);
-    }
-    plan.rate *= 13;
-    Ok(plan)
+    bits
 }

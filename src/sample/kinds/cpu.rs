@@ -1,32 +1,78 @@
 //! `cpu`: where an event, by default CPU time, is spent.
 
+use std::time::Duration;
+
 use perf_event_open_sys::bindings::*;
 
-use super::{Decoder, Lane, Plan, Probe, Ranking, Setup, Sink, Style};
+use super::{Kind, Needs};
 use crate::config::{Session, SessionKind};
 use crate::decode::record::Sample;
 use crate::kernel::Target;
-use crate::model::{Attr, Flag, Problem};
-use crate::sample::space::Spot;
-use crate::sample::tally::weighing;
+use crate::model::{
+    Attr, CgroupClock, CpuTime, Flag, FoldedValue, Method, Problem, Ranking, SampleType,
+};
+use crate::sample::decoder::{Decoder, Sampler, Sink};
+use crate::sample::plan::{EventPlan, Plan, PlannedEvent, Setup};
+use crate::sample::recording::Recorded;
+use crate::sample::tally::{WEIGHT, one_sample};
 use crate::syntax::EventSpec;
+use crate::tasks::Location;
 
-const FREQUENCY: u64 = 99;
+const DEFAULT_FREQUENCY: u64 = 99;
+/// With a fixed period the rate is not known, so the buffers are sized for this.
+const ASSUMED_FREQUENCY: u64 = 10_000;
+const SAMPLE_BYTES: u64 = 64;
+const SAMPLE_BYTES_WITH_STACK: u64 = 320;
 
-struct Cpu {
-    stacks: bool,
-    stack: Vec<Spot>,
+pub struct Cpu;
+
+impl Kind for Cpu {
+    fn word(&self) -> SessionKind {
+        SessionKind::Cpu
+    }
+
+    fn needs(&self) -> Needs {
+        Needs {
+            code: true,
+            every_record: false,
+        }
+    }
+
+    fn plan(&self, setup: &Setup) -> Result<Plan, Problem> {
+        if let Some(event) = &setup.settings.event {
+            return Ok(plan_event(setup, event)?.into());
+        }
+        if let Ok(cycles) = plan_generic_event(setup, "cycles")
+            && cycles.events.iter().any(|event| opens(setup, event))
+            && crate::count::self_test(setup.node).is_ok()
+        {
+            return Ok(cycles.into());
+        }
+        Ok(plan_generic_event(setup, "cpu-clock")?.into())
+    }
+
+    fn take_event(&self, recorded: &Recorded, attr: &Attr, name: &str) -> Option<Sampler> {
+        Some(sampler(attr, name, &recorded.settings(self.word())))
+    }
 }
 
-impl Decoder for Cpu {
+struct CpuDecoder {
+    with_callers: bool,
+    stack: Vec<Location>,
+}
+
+impl Decoder for CpuDecoder {
     #[inline]
     fn sample(&mut self, _role: usize, sample: &Sample, sink: &mut Sink) {
-        let Some(leaf) = sink.owner(sample) else {
+        let Some(origin) = sink.origin(sample) else {
             return;
         };
-        sink.stack(sample, self.stacks, &mut self.stack);
+        sink.read_stack(origin, sample, self.with_callers, &mut self.stack);
+        let sampled = sink.sampled(origin);
         sink.tally.samples += 1;
-        sink.tally.add(leaf, &self.stack, &weighing(sample.period));
+        sink.tally
+            .stacks
+            .add(sampled, &self.stack, &one_sample(sample.period));
     }
 }
 
@@ -34,148 +80,162 @@ fn is_clock(attr: &Attr) -> bool {
     attr.pmu == PERF_TYPE_SOFTWARE && attr.config[0] <= PERF_COUNT_SW_TASK_CLOCK.into()
 }
 
-pub fn lane(attr: &Attr, event: &str, settings: &Session) -> Lane {
-    let cycles =
-        attr.pmu == PERF_TYPE_HARDWARE && attr.config[0] as u32 == PERF_COUNT_HW_CPU_CYCLES;
-    let weight = if is_clock(attr) {
+/// The upper half of `config` may name a core type's PMU.
+fn is_cycles(attr: &Attr) -> bool {
+    attr.pmu == PERF_TYPE_HARDWARE && attr.config[0] as u32 == PERF_COUNT_HW_CPU_CYCLES
+}
+
+/// The part of a cgroup's CPU time that the event's samples describe, if they describe any.
+fn described_time(attr: &Attr, settings: &Session) -> Option<CpuTime> {
+    let scope = settings.scope();
+    // Samples of some processes or CPUs say nothing of a cgroup's whole time.
+    if !(is_clock(attr) || is_cycles(attr)) || scope.cpus.is_some() || !scope.processes.is_empty() {
+        return None;
+    }
+    match (attr.has(Flag::ExcludeUser), attr.has(Flag::ExcludeKernel)) {
+        (false, false) => Some(CpuTime::All),
+        (false, true) => Some(CpuTime::User),
+        (true, false) => Some(CpuTime::Kernel),
+        (true, true) => None,
+    }
+}
+
+fn time_per_sample(attr: &Attr) -> Option<Duration> {
+    match (is_clock(attr), attr.has(Flag::Freq)) {
+        (false, _) => None,
+        (true, false) => Some(Duration::from_nanos(attr.period)),
+        (true, true) => Duration::from_secs(1).checked_div(attr.period.try_into().ok()?),
+    }
+}
+
+fn sampler(attr: &Attr, event: &str, settings: &Session) -> Sampler {
+    let (name, unit) = if is_clock(attr) {
         ("cpu", "nanoseconds")
+    } else if is_cycles(attr) {
+        ("cycles", "count")
     } else {
-        (if cycles { "cycles" } else { "events" }, "count")
+        ("events", "count")
     };
-    let style = Style {
-        kind: SessionKind::Cpu,
+    let method = Method {
+        kind: Cpu.word().word(),
         mechanism: if attr.is_hardware() {
             "pmu"
         } else {
             "software"
         },
         event: event.to_owned(),
-        period: (!attr.has(Flag::Freq)).then_some(attr.period),
+        period: attr.fixed_period(),
+        time_per_sample: time_per_sample(attr),
         rankings: vec![Ranking {
             by: "event",
-            column: 1,
-            weight,
+            column: WEIGHT,
+            sample_type: SampleType {
+                name,
+                unit,
+                folded: FoldedValue::Samples,
+            },
         }],
-        cpu_time: cycles || is_clock(attr),
+        clock: described_time(attr, settings).map(CgroupClock::Cpu),
         busiest: Some(64),
-        ..Style::default()
+        ..Method::default()
     };
-    Lane {
-        style,
-        decoder: Box::new(Cpu {
-            stacks: settings.stacks(),
-            stack: Vec::new(),
-        }),
+    let decoder = CpuDecoder {
+        with_callers: settings.stacks(),
+        stack: Vec::new(),
+    };
+    Sampler {
+        kind: &Cpu,
+        method,
+        decoder: Box::new(decoder),
     }
 }
 
-/// The probes that sample an event as often as the settings ask.
-pub fn plan_event(setup: &Setup, event: &EventSpec) -> Result<Plan, Problem> {
-    let settings = setup.settings;
-    let asked = settings
+/// The frequency that the settings ask for, as far as the kernel allows it.
+fn allowed_frequency(setup: &Setup, problems: &mut Vec<Problem>) -> u64 {
+    let asked = setup
+        .settings
         .frequency
         .as_ref()
-        .map_or(FREQUENCY, |frequency| frequency.get());
-    let frequency = setup
-        .node
-        .host
-        .sysctl("perf_event_max_sample_rate")
-        .map_or(asked, |most| asked.min(most.max(1) as u64));
-    let mut problems = Vec::new();
-    if frequency < asked {
+        .map_or(DEFAULT_FREQUENCY, |frequency| frequency.get());
+    let most = setup.node.host.sysctl("perf_event_max_sample_rate");
+    let allowed = most.map_or(asked, |most| asked.min(most.max(1) as u64));
+    if allowed < asked {
         problems.push(Problem::degraded(
-            format!("the kernel allows only {frequency} samples a second"),
+            format!("the kernel allows only {allowed} samples a second"),
             "raise kernel.perf_event_max_sample_rate",
         ));
     }
-    let fields = PERF_SAMPLE_IP
-        | PERF_SAMPLE_PERIOD
-        | if settings.stacks() {
-            PERF_SAMPLE_CALLCHAIN
-        } else {
-            0
-        };
-    let probe = |found: crate::events::Resolved| {
-        let mut attr = match &settings.period {
-            // With the period among its fields, a software event is sampled at every occurrence.
-            Some(period) => Attr {
-                period: period.get(),
-                ..found.attr
-            }
-            .sampling(fields & !PERF_SAMPLE_PERIOD),
-            None => Attr {
-                period: frequency,
-                ..found.attr
-            }
-            .with(&[Flag::Freq])
-            .sampling(fields),
-        };
-        if is_clock(&attr) {
-            attr = attr.with(&[Flag::ExcludeIdle]);
+    allowed
+}
+
+fn sampling_attr(mut attr: Attr, settings: &Session, frequency: u64) -> Attr {
+    match &settings.period {
+        // With the period among its fields, a software event would be sampled at every occurrence.
+        Some(period) => attr.period = period.get(),
+        None => {
+            attr.period = frequency;
+            attr = attr.with(&[Flag::Freq]).sampling(PERF_SAMPLE_PERIOD);
         }
-        Probe {
-            attr,
+    }
+    if settings.stacks() {
+        attr = attr.sampling(PERF_SAMPLE_CALLCHAIN);
+    }
+    if is_clock(&attr) {
+        attr = attr.with(&[Flag::ExcludeIdle]);
+    }
+    attr.sampling(PERF_SAMPLE_IP)
+}
+
+/// Samples an event as often as the settings ask. A chip with several core types has an event for each.
+pub fn plan_event(setup: &Setup, event: &EventSpec) -> Result<EventPlan, Problem> {
+    let settings = setup.settings;
+    let mut problems = Vec::new();
+    let frequency = allowed_frequency(setup, &mut problems);
+    let resolved = setup.resolver.resolve(event);
+    let mut events = Vec::new();
+    for found in resolved.map_err(|problem| problem.about(&event.label))? {
+        events.push(PlannedEvent {
+            attr: sampling_attr(found.attr, settings, frequency),
             cpus: found.home.cpus().cloned(),
-            ..Probe::default()
-        }
-    };
-    let probes: Vec<_> = setup
-        .resolver
-        .resolve(event)
-        .map_err(|problem| problem.about(&event.label))?
-        .into_iter()
-        .map(probe)
-        .collect();
-    let rate = if settings.period.is_some() {
-        10_000
+            ..PlannedEvent::default()
+        });
+    }
+    let samples_per_second = if settings.period.is_some() {
+        ASSUMED_FREQUENCY
     } else {
         frequency
-    } * if settings.stacks() { 320 } else { 64 };
-    Ok(Plan {
-        lane: lane(
-            &probes
-                .first()
-                .map_or_else(Attr::default, |probe| probe.attr),
-            &event.label,
-            settings,
-        ),
-        probes,
-        rate,
+    };
+    let sample_bytes = if settings.stacks() {
+        SAMPLE_BYTES_WITH_STACK
+    } else {
+        SAMPLE_BYTES
+    };
+    let attr = events.first().map(|event| event.attr).unwrap_or_default();
+    Ok(EventPlan {
+        sampler: sampler(&attr, &event.label, settings),
+        events,
+        bytes_per_second: samples_per_second.saturating_mul(sample_bytes),
         problems,
     })
 }
 
-pub fn plan_generic(setup: &Setup, name: &str) -> Result<Plan, Problem> {
-    plan_event(
-        setup,
-        &name
-            .parse()
-            .map_err(|cause: String| Problem::unsupported(cause, "name an `event`"))?,
-    )
+pub fn plan_generic_event(setup: &Setup, name: &str) -> Result<EventPlan, Problem> {
+    let event = name
+        .parse()
+        .map_err(|cause: String| Problem::unsupported(cause, "name an `event`"))?;
+    plan_event(setup, &event)
 }
 
-pub fn plan(setup: &Setup) -> Result<Plan, Problem> {
-    if let Some(event) = &setup.settings.event {
-        return plan_event(setup, event);
-    }
-    let opens = |probe: &Probe| {
-        let cpu = setup
-            .node
-            .host
-            .online()
-            .within(probe.cpus.as_ref())
-            .iter()
-            .next();
-        cpu.is_some_and(|cpu| {
-            setup
-                .node
-                .kernel
-                .open(&probe.attr.with(&[Flag::Disabled]), Target::Cpu(cpu), None)
-                .is_ok()
-        })
+/// Tries an event on the first CPU that has it.
+fn opens(setup: &Setup, event: &PlannedEvent) -> bool {
+    let cpus = setup.node.host.online().within(event.cpus.as_ref());
+    let Some(cpu) = cpus.iter().next() else {
+        return false;
     };
-    let cycles = plan_generic(setup, "cycles").ok().filter(|plan| {
-        plan.probes.iter().any(opens) && crate::count::self_test(setup.node).is_ok()
-    });
-    cycles.map_or_else(|| plan_generic(setup, "cpu-clock"), Ok)
+    let attr = event.attr.with(&[Flag::Disabled]);
+    setup
+        .node
+        .kernel
+        .open(&attr, Target::Cpu(cpu), None)
+        .is_ok()
 }

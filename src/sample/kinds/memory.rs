@@ -1,58 +1,146 @@
 //! `memory`: which code waits on memory, at which level and for how long. SPE, IBS and PEBS meet here.
 
+mod events;
+mod spe;
+
 use perf_event_open_sys::bindings::*;
 use strum::VariantArray;
 
-use super::{Decoder, Lane, Ranking, Recorded, Sink, Style};
+use super::{Kind, Needs};
 use crate::config::{Mode, Operation, RankBy, Session, SessionKind};
 use crate::decode::data_source;
 use crate::decode::record::{CpuMode, Sample};
-use crate::model::{Access, Attr, Family, Flag, Labels, Level, Op, Scale};
-use crate::sample::leaves::LeafId;
-use crate::sample::space::Spot;
+use crate::model::{
+    Access, Attr, Family, FoldedValue, Labels, LatencyColumns, Level, Method, Op, OwnerId, Problem,
+    Ranking, SAMPLES, SampleType, Scale, Weights,
+};
+use crate::sample::aux_stream::{AuxSetup, AuxStream};
+use crate::sample::decoder::{Decoder, Sampler, Sink};
+use crate::sample::plan::{Plan, Setup};
+use crate::sample::recording::Recorded;
+use crate::sample::stack_counts::CellId;
 use crate::sample::tally::{Slot, Tally};
+use crate::tasks::Location;
 
-const FLAGS: [Family; 5] = [
+/// The columns of [`Weights`].
+const LATENCY: usize = 1;
+const LLC_MISSES: usize = 2;
+const TLB_WALKS: usize = 3;
+const MISPREDICTS: usize = 4;
+const WITH_LATENCY: usize = 5;
+
+/// The first slots count the operations that have a flag, in this order.
+const FLAG_FAMILIES: [Family; 5] = [
     Family::MemoryTlbWalks,
     Family::MemoryRemote,
     Family::MemoryContended,
     Family::MemorySaturated,
     Family::MemoryMispredicts,
 ];
-/// The slots are the flags, the operations, and then each operation's levels.
-const OPERATIONS: Slot = 8;
-const LEVELS: Slot = 16;
+/// Then comes a slot for each operation, and then for each operation a block with a slot for each level.
+const FIRST_OPERATION_SLOT: Slot = 8;
+const LEVEL_SLOTS: Slot = 16;
 
-/// Counts operations that are like `access`, each with a cell and a latency of its own.
+/// The counters that start at 0, since the hardware can always tell.
+const ZEROED_FOR_SPE: &[Family] = &[
+    Family::MemoryTlbWalks,
+    Family::MemoryRemote,
+    Family::MemoryContended,
+    Family::MemorySaturated,
+];
+const ZEROED_FOR_X86: &[Family] = &[
+    Family::MemoryTlbWalks,
+    Family::MemoryRemote,
+    Family::MemoryContended,
+];
+/// SPE ignores the low byte of its period.
+const SPE_PERIOD_BITS: u64 = !0xFF;
+
+#[derive(Clone, Copy, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
+enum Mechanism {
+    Spe,
+    Ibs,
+    Pebs,
+}
+
+pub struct Memory;
+
+impl Kind for Memory {
+    fn word(&self) -> SessionKind {
+        SessionKind::Memory
+    }
+
+    fn needs(&self) -> Needs {
+        Needs {
+            code: true,
+            every_record: false,
+        }
+    }
+
+    fn plan(&self, setup: &Setup) -> Result<Plan, Problem> {
+        Ok(events::plan(setup)?.into())
+    }
+
+    fn take_event(&self, recorded: &Recorded, attr: &Attr, name: &str) -> Option<Sampler> {
+        let metadata = recorded.metadata;
+        let has_accesses = attr.samples(PERF_SAMPLE_DATA_SRC)
+            && attr.samples(PERF_SAMPLE_WEIGHT | PERF_SAMPLE_WEIGHT_STRUCT);
+        let mechanism = match metadata.pmus.get(&attr.pmu).map(|name| &**name) {
+            _ if metadata.spe_pmus.contains(&attr.pmu) => Mechanism::Spe,
+            _ if !has_accesses => return None,
+            Some("ibs_op") => Mechanism::Ibs,
+            _ => Mechanism::Pebs,
+        };
+        let period = match mechanism {
+            Mechanism::Spe => attr.fixed_period().map(|period| period & SPE_PERIOD_BITS),
+            Mechanism::Ibs | Mechanism::Pebs => attr.fixed_period(),
+        };
+        // perf writes 1 where the hardware chose the period itself.
+        let period = period.filter(|period| *period > 1);
+        Some(sampler(
+            mechanism,
+            name,
+            period,
+            Op::VARIANTS,
+            &recorded.settings(self.word()),
+        ))
+    }
+}
+
+/// One sampled operation, among others that differ from it only in these.
+#[derive(Clone, Copy)]
+struct SampledOperation {
+    cell: CellId,
+    latency: u64,
+}
+
+/// Counts operations that are all like `access`.
 #[inline]
-pub fn count(
+fn count(
     tally: &mut Tally,
-    leaf: LeafId,
+    owner: OwnerId,
     access: &Access,
-    each: impl Iterator<Item = (usize, u64)> + Clone,
+    operations: impl Iterator<Item = SampledOperation> + Clone,
 ) {
-    let timed = access.latency.is_some() && matches!(access.op, Op::Load | Op::Store);
-    let [missed, walked, mispredicted] =
-        [access.llc_miss, access.tlb_walk, access.mispredicted].map(u64::from);
+    let has_latency = access.latency.is_some() && matches!(access.op, Op::Load | Op::Store);
+    let mut weights = Weights::default();
+    weights[SAMPLES] = 1;
+    weights[LLC_MISSES] = access.llc_miss.into();
+    weights[TLB_WALKS] = access.tlb_walk.into();
+    weights[MISPREDICTS] = access.mispredicted.into();
+    weights[WITH_LATENCY] = has_latency.into();
     let mut count = 0;
-    for (cell, latency) in each.clone() {
-        let weights = [
-            1,
-            if timed { latency } else { 0 },
-            missed,
-            walked,
-            mispredicted,
-            timed.into(),
-        ];
+    for operation in operations.clone() {
+        weights[LATENCY] = if has_latency { operation.latency } else { 0 };
         // No weight is over 32 bits, so one run's sums need no check for overflow.
-        tally.cells[cell]
-            .iter_mut()
-            .zip(weights)
-            .for_each(|(total, more)| *total = total.wrapping_add(more));
+        for (total, more) in tally.stacks.weights(operation.cell).iter_mut().zip(weights) {
+            *total = total.wrapping_add(more);
+        }
         count += 1;
     }
     tally.samples += count;
-    tally.count(leaf, OPERATIONS + access.op as Slot, count);
+    tally.count(owner, FIRST_OPERATION_SLOT + access.op as Slot, count);
     let flags = [
         access.tlb_walk,
         access.remote,
@@ -60,177 +148,176 @@ pub fn count(
         access.saturated,
         access.mispredicted,
     ];
-    (0..)
-        .zip(flags)
-        .filter(|(_, set)| *set)
-        .for_each(|(slot, _)| tally.count(leaf, slot, count));
-    if timed {
-        let histogram = tally.histogram(
-            leaf,
-            LEVELS * (1 + access.op as Slot) + access.level as Slot,
-            Scale::Cycles,
-        );
-        each.for_each(|(_, latency)| histogram.record(latency, 1));
+    for (slot, is_set) in (0..).zip(flags) {
+        if is_set {
+            tally.count(owner, slot, count);
+        }
+    }
+    if has_latency {
+        let slot = LEVEL_SLOTS * (1 + access.op as Slot) + access.level as Slot;
+        let histogram = tally.histogram(owner, slot, Scale::Cycles);
+        for operation in operations {
+            histogram.record(operation.latency, 1);
+        }
     }
 }
 
 /// Reads IBS and PEBS samples. IBS filters nothing in hardware, so the settings are applied here.
-struct Memory {
+struct MemoryDecoder {
+    mechanism: Mechanism,
     operations: Vec<Op>,
     mode: Mode,
     min_latency: u64,
-    stacks: bool,
-    stack: Vec<Spot>,
+    with_callers: bool,
+    stack: Vec<Location>,
 }
 
-impl Decoder for Memory {
+impl MemoryDecoder {
+    fn wants(&self, sample: &Sample, access: &Access) -> bool {
+        let is_wanted_mode = match self.mode {
+            Mode::All => true,
+            Mode::User => sample.mode == CpuMode::User,
+            Mode::Kernel => sample.mode != CpuMode::User,
+        };
+        is_wanted_mode && self.operations.contains(&access.op) && sample.weight >= self.min_latency
+    }
+}
+
+impl Decoder for MemoryDecoder {
     fn sample(&mut self, _role: usize, sample: &Sample, sink: &mut Sink) {
         let mut access = data_source::access(sample.data_source.unwrap_or(0), sample.weight);
-        (access.address, access.physical) = (
-            (sample.address != 0).then_some(sample.address),
-            (sample.physical != 0).then_some(sample.physical),
-        );
-        let mode = if sample.mode == CpuMode::User {
-            Mode::User
-        } else {
-            Mode::Kernel
+        access.address = (sample.address != 0).then_some(sample.address);
+        access.physical = (sample.physical != 0).then_some(sample.physical);
+        if !self.wants(sample, &access) {
+            return;
+        }
+        let Some(origin) = sink.origin(sample) else {
+            return;
         };
-        let wanted = self.operations.contains(&access.op)
-            && [Mode::All, mode].contains(&self.mode)
-            && sample.weight >= self.min_latency;
-        if let Some(leaf) = wanted.then(|| sink.owner(sample)).flatten() {
-            sink.stack(sample, self.stacks, &mut self.stack);
-            let cell = sink.tally.cell(leaf, &self.stack);
-            count(
-                sink.tally,
-                leaf,
-                &access,
-                std::iter::once((cell, access.latency.unwrap_or(0).into())),
-            );
-            if let Some((lines, spot)) = sink.tally.cachelines.as_mut().zip(self.stack.first()) {
-                lines.add(sample.task.map_or(0, |task| task.pid), *spot, &access);
-            }
+        sink.read_stack(origin, sample, self.with_callers, &mut self.stack);
+        let sampled = sink.sampled(origin);
+        let operation = SampledOperation {
+            cell: sink.tally.stacks.cell(sampled, &self.stack),
+            latency: access.latency.unwrap_or(0).into(),
+        };
+        count(
+            sink.tally,
+            origin.owner,
+            &access,
+            std::iter::once(operation),
+        );
+        if let (Some(lines), Some(location)) = (&mut sink.tally.cachelines, self.stack.first()) {
+            lines.add(sample.task.map_or(0, |task| task.pid), *location, &access);
         }
     }
 
     fn describe(&self, slot: Slot) -> Option<(Family, Labels)> {
-        let op = |index: Slot| {
-            Op::VARIANTS
-                .get(index as usize)
-                .map(|op| ("op", <&str>::from(op)))
-        };
-        Some(match slot {
-            ..OPERATIONS => (*FLAGS.get(slot as usize)?, Labels::default()),
-            OPERATIONS..LEVELS => (
-                Family::MemoryOperations,
-                Labels::new(&[op(slot - OPERATIONS)?]),
-            ),
-            _ => {
-                let level = Level::VARIANTS.get((slot % LEVELS) as usize)?;
-                (
-                    Family::MemoryLatency,
-                    Labels::new(&[op(slot / LEVELS - 1)?, ("level", level.into())]),
-                )
+        let op_label = |index: Slot| Some(("op", <&str>::from(Op::VARIANTS.get(index as usize)?)));
+        match slot {
+            ..FIRST_OPERATION_SLOT => Some((*FLAG_FAMILIES.get(slot as usize)?, Labels::default())),
+            FIRST_OPERATION_SLOT..LEVEL_SLOTS => {
+                let labels = Labels::new(&[op_label(slot - FIRST_OPERATION_SLOT)?]);
+                Some((Family::MemoryOperations, labels))
             }
-        })
+            _ => {
+                let level = Level::VARIANTS.get((slot % LEVEL_SLOTS) as usize)?;
+                let labels =
+                    Labels::new(&[op_label(slot / LEVEL_SLOTS - 1)?, ("level", level.into())]);
+                Some((Family::MemoryLatency, labels))
+            }
+        }
+    }
+
+    fn aux_stream(&self, setup: AuxSetup) -> Option<Box<dyn AuxStream>> {
+        match self.mechanism {
+            Mechanism::Spe => Some(Box::new(spe::SpeStream::new(setup))),
+            Mechanism::Ibs | Mechanism::Pebs => None,
+        }
     }
 }
 
 fn ranking(by: RankBy) -> Ranking {
-    let (column, unit) = match by {
-        RankBy::Samples => (0, "count"),
-        RankBy::Latency => (1, "cycles"),
-        RankBy::LlcMisses => (2, "count"),
-        RankBy::TlbWalks => (3, "count"),
-        RankBy::Mispredicts => (4, "count"),
+    let (column, name, unit) = match by {
+        RankBy::Samples => (SAMPLES, "operations", "count"),
+        RankBy::Latency => (LATENCY, by.word(), "cycles"),
+        RankBy::LlcMisses => (LLC_MISSES, by.word(), "count"),
+        RankBy::TlbWalks => (TLB_WALKS, by.word(), "count"),
+        RankBy::Mispredicts => (MISPREDICTS, by.word(), "count"),
     };
     Ranking {
         by: by.word(),
         column,
-        weight: (
-            if by == RankBy::Samples {
-                "operations"
-            } else {
-                by.word()
-            },
+        sample_type: SampleType {
+            name,
             unit,
-        ),
+            folded: FoldedValue::Weight,
+        },
     }
 }
 
-/// `operations` are those that count unless the settings say.
-pub fn lane(
-    mechanism: &'static str,
-    event: &str,
-    period: Option<u64>,
-    operations: &[Op],
-    settings: &Session,
-) -> Lane {
-    let op = |operation: &Operation| match operation {
+fn rankings(settings: &Session) -> Vec<Ranking> {
+    let Some(wanted) = &settings.rank_by else {
+        return vec![ranking(RankBy::Latency)];
+    };
+    let mut rankings = Vec::<Ranking>::new();
+    for by in wanted.iter() {
+        if rankings.iter().all(|known| known.by != by.word()) {
+            rankings.push(ranking(*by));
+        }
+    }
+    rankings
+}
+
+fn op_of(operation: &Operation) -> Op {
+    match operation {
         Operation::Load => Op::Load,
         Operation::Store => Op::Store,
         Operation::Branch => Op::Branch,
-    };
-    let mut rankings: Vec<Ranking> = Vec::new();
-    for by in settings
-        .rank_by
-        .as_ref()
-        .map_or(&[RankBy::Latency][..], |list| list)
-    {
-        rankings
-            .extend(Some(ranking(*by)).filter(|new| rankings.iter().all(|old| old.by != new.by)));
     }
-    let style = Style {
-        kind: SessionKind::Memory,
-        mechanism,
+}
+
+/// `default_operations` are those that count unless the settings say.
+fn sampler(
+    mechanism: Mechanism,
+    event: &str,
+    period: Option<u64>,
+    default_operations: &[Op],
+    settings: &Session,
+) -> Sampler {
+    let method = Method {
+        kind: Memory.word().word(),
+        mechanism: mechanism.into(),
         event: event.to_owned(),
         period,
-        rankings,
-        latency: Some((1, 5)),
-        zeroed: &FLAGS[..if mechanism == "spe" { 4 } else { 3 }],
+        rankings: rankings(settings),
+        latency: Some(LatencyColumns {
+            sum: LATENCY,
+            count: WITH_LATENCY,
+        }),
+        zeroed: match mechanism {
+            Mechanism::Spe => ZEROED_FOR_SPE,
+            Mechanism::Ibs | Mechanism::Pebs => ZEROED_FOR_X86,
+        },
         busiest: Some(24),
-        ..Style::default()
+        ..Method::default()
     };
-    let decoder = Memory {
-        operations: settings
-            .operations
-            .as_ref()
-            .map_or(operations.to_vec(), |list| list.iter().map(op).collect()),
+    let decoder = MemoryDecoder {
+        mechanism,
+        operations: match &settings.operations {
+            Some(operations) => operations.iter().map(op_of).collect(),
+            None => default_operations.to_vec(),
+        },
         mode: settings.mode.as_ref().map_or(Mode::All, |mode| mode.value),
         min_latency: settings
             .min_latency
             .as_ref()
             .map_or(0, |min| min.value.into()),
-        stacks: settings.stacks(),
+        with_callers: settings.stacks(),
         stack: Vec::new(),
     };
-    Lane {
-        style,
+    Sampler {
+        kind: &Memory,
+        method,
         decoder: Box::new(decoder),
     }
-}
-
-pub(super) fn recorded(recorded: &Recorded, attr: &Attr, event: &str) -> Option<Lane> {
-    let mechanism = match recorded.metadata.pmus.get(&attr.pmu).map(|name| &**name) {
-        _ if recorded.metadata.spe_pmus.contains(&attr.pmu) => "spe",
-        _ if !attr.samples(PERF_SAMPLE_DATA_SRC)
-            || !attr.samples(PERF_SAMPLE_WEIGHT | PERF_SAMPLE_WEIGHT_STRUCT) =>
-        {
-            return None;
-        }
-        Some("ibs_op") => "ibs",
-        _ => "pebs",
-    };
-    let period = (!attr.has(Flag::Freq) && attr.period > 1).then_some(if mechanism == "spe" {
-        attr.period & !0xFF
-    } else {
-        attr.period
-    });
-    Some(lane(
-        mechanism,
-        event,
-        period.filter(|period| *period > 0),
-        Op::VARIANTS,
-        &(recorded.settings)(SessionKind::Memory),
-    ))
 }

@@ -4,200 +4,231 @@
 
 use std::collections::VecDeque;
 
-use super::sched::{Leaving, RATE, Switch};
-use super::{Decoder, Found, Lane, Plan, Recorded, Setup, Sink, Style, field};
+use super::sched_switch::{BYTES_PER_SECOND, Leaving, Switch, SwitchFields};
+use super::{Kind, Needs};
 use crate::config::SessionKind;
 use crate::decode::record::Sample;
 use crate::decode::tracepoint::{Field, Format};
-use crate::model::{CpuId, Family, Labels, Map, Pid, Problem, Scale};
-use crate::sample::leaves::LeafId;
-use crate::sample::tally::Slot;
+use crate::model::{CgroupClock, CpuId, Family, Labels, Map, Method, OwnerId, Pid, Problem, Scale};
+use crate::sample::decoder::{Decoder, MAX_OPEN_PAIRS, Sampler, Sink};
+use crate::sample::plan::{EventPlan, Plan, Setup, required_field};
+use crate::sample::recording::{Recorded, RecordedSampler};
+use crate::sample::tally::{Slot, Tally};
 
 const LATENCY: Slot = 0;
 const CAUSED: Slot = 1;
 /// The turns on one CPU that a wait can be traced back through.
 const HISTORY: usize = 256;
+const IDLE_TASK: Pid = 0;
+
+pub struct Runqueue;
+
+impl Kind for Runqueue {
+    fn word(&self) -> SessionKind {
+        SessionKind::Runqueue
+    }
+
+    fn needs(&self) -> Needs {
+        Needs {
+            code: false,
+            every_record: true,
+        }
+    }
+
+    fn plan(&self, setup: &Setup) -> Result<Plan, Problem> {
+        let (switch, switch_format) = setup.tracepoint("sched", "sched_switch")?;
+        let (wakeup, wakeup_format) = setup.tracepoint("sched", "sched_wakeup")?;
+        let (wakeup_new, wakeup_new_format) = setup.tracepoint("sched", "sched_wakeup_new")?;
+        let plan = EventPlan {
+            sampler: sampler(&switch_format, &[&wakeup_format, &wakeup_new_format])?,
+            events: vec![switch, wakeup, wakeup_new],
+            bytes_per_second: BYTES_PER_SECOND,
+            problems: Vec::new(),
+        };
+        Ok(plan.into())
+    }
+
+    fn find_tracepoints(&self, recorded: &Recorded) -> Option<RecordedSampler> {
+        let switch = recorded.tracepoint("sched_switch")?;
+        let wakeup = recorded
+            .tracepoint("sched_wakeup")
+            .or_else(|| recorded.tracepoint("sched_waking"))?;
+        let mut events = vec![switch.event, wakeup.event];
+        let mut wakeup_formats = vec![wakeup.format];
+        if let Some(wakeup_new) = recorded.tracepoint("sched_wakeup_new") {
+            events.push(wakeup_new.event);
+            wakeup_formats.push(wakeup_new.format);
+        }
+        Some(RecordedSampler::named_for_kind(
+            sampler(switch.format, &wakeup_formats).ok()?,
+            events,
+        ))
+    }
+}
+
+fn sampler(switch: &Format, wakeups: &[&Format]) -> Result<Sampler, Problem> {
+    let woken = wakeups.iter().map(|format| required_field(format, "pid"));
+    let decoder = RunqueueDecoder {
+        switch: SwitchFields::new(switch)?,
+        woken: woken.collect::<Result<_, _>>()?,
+        waiting_since: Map::default(),
+        cpus: Map::default(),
+    };
+    let method = Method {
+        kind: Runqueue.word().word(),
+        mechanism: "tracepoint",
+        event: "sched:sched_switch".into(),
+        clock: Some(CgroupClock::Throttled),
+        zeroed: &[Family::RunqueueCaused],
+        ..Method::default()
+    };
+    Ok(Sampler {
+        kind: &Runqueue,
+        method,
+        decoder: Box::new(decoder),
+    })
+}
 
 /// One task's time on a CPU.
 struct Turn {
     start: u64,
     end: u64,
     /// `None` if the session leaves the task out.
-    leaf: Option<LeafId>,
+    owner: Option<OwnerId>,
+}
+
+/// The task that holds a CPU.
+struct Running {
+    tid: Pid,
+    since: u64,
+    /// When it began to wait for this turn, until that wait is credited.
+    waited_since: Option<u64>,
 }
 
 #[derive(Default)]
-struct Cpu {
+struct CpuHistory {
     /// Since the CPU was last idle, the oldest first.
     turns: VecDeque<Turn>,
-    /// The task that holds it and since when.
-    running: Option<(Pid, u64)>,
-    /// Since when that task had waited.
-    waited: Option<u64>,
+    running: Option<Running>,
 }
 
-impl Cpu {
-    /// Credits the running task's wait to it, and to each other cgroup for the part that it held the CPU.
-    fn credit(&mut self, waiter: Option<LeafId>, sink: &mut Sink) {
-        let Some((since, (_, until))) = self.waited.take().zip(self.running) else {
+impl CpuHistory {
+    /// Credits the running task's wait to it, and blames each other owner for the part that it held the CPU.
+    fn credit_wait(&mut self, waiter: Option<OwnerId>, tally: &mut Tally) {
+        let Some(running) = &mut self.running else {
             return;
         };
-        if let Some(leaf) = waiter {
-            sink.tally.samples += 1;
-            sink.tally
-                .histogram(leaf, LATENCY, Scale::Nanoseconds)
-                .record(until.saturating_sub(since), 1);
+        let Some(since) = running.waited_since.take() else {
+            return;
+        };
+        if let Some(owner) = waiter {
+            tally.samples += 1;
+            let histogram = tally.histogram(owner, LATENCY, Scale::Nanoseconds);
+            histogram.record(running.since.saturating_sub(since), 1);
         }
-        for turn in self
-            .turns
-            .iter()
-            .rev()
-            .take_while(|turn| turn.end > since)
-            .filter(|turn| turn.leaf != waiter)
-        {
-            turn.leaf.inspect(|leaf| {
-                sink.tally.count(
-                    *leaf,
+        for turn in self.turns.iter().rev().take_while(|turn| turn.end > since) {
+            if let Some(holder) = turn.owner
+                && turn.owner != waiter
+            {
+                tally.blame(
+                    holder,
+                    waiter,
                     CAUSED,
                     turn.end.saturating_sub(turn.start.max(since)),
-                )
-            });
+                );
+            }
         }
+    }
+
+    /// Ends the turn of the task that the sample is of.
+    fn end_turn(&mut self, tid: Pid, sample: &Sample, sink: &mut Sink) {
+        let start = match &self.running {
+            Some(running) if running.tid == tid && tid != IDLE_TASK => running.since,
+            // It has held the CPU since before the first record.
+            None if tid != IDLE_TASK => 0,
+            // Whoever waited while this CPU was idle did not wait for those before.
+            _ => return self.turns.clear(),
+        };
+        let origin = sink.tasks.origin(sample.task, sample.cgroup, sample.cpu);
+        let owner = origin.map(|origin| origin.owner);
+        self.credit_wait(owner, sink.tally);
+        if self.turns.len() == HISTORY {
+            self.turns.pop_front();
+        }
+        self.turns.push_back(Turn {
+            start,
+            end: sample.time,
+            owner,
+        });
     }
 }
 
-struct Runqueue {
-    switch: Switch,
+struct RunqueueDecoder {
+    switch: SwitchFields,
     /// The woken task's field, for each role after the switch.
     woken: Vec<Field>,
-    waiting: Map<Pid, u64>,
-    cpus: Map<Option<CpuId>, Cpu>,
+    waiting_since: Map<Pid, u64>,
+    cpus: Map<Option<CpuId>, CpuHistory>,
 }
 
-impl Decoder for Runqueue {
-    fn sample(&mut self, role: usize, sample: &Sample, sink: &mut Sink) {
-        if let Some(field) = role.checked_sub(1).and_then(|index| self.woken.get(index)) {
-            field
-                .read(sample.raw)
-                .inspect(|tid| _ = self.waiting.entry(*tid as Pid).or_insert(sample.time));
-            return;
-        }
-        let Some((previous, leaving, next)) = self.switch.read(sample.raw) else {
-            return;
-        };
-        let cpu = self.cpus.entry(sample.cpu).or_default();
-        match cpu
-            .running
-            .filter(|(tid, _)| *tid == previous && previous != 0)
-        {
-            Some((_, start)) => {
-                let leaf = sink.tasks.leaf(sample.task, sample.cgroup, sample.cpu);
-                cpu.credit(leaf, sink);
-                if cpu.turns.len() == HISTORY {
-                    cpu.turns.pop_front();
-                }
-                cpu.turns.push_back(Turn {
-                    start,
-                    end: sample.time,
-                    leaf,
-                });
-            }
-            // Whoever waited while this CPU was idle did not wait for those before.
-            None => {
-                cpu.turns.clear();
-                let first = (cpu.running.is_none() && previous != 0)
-                    .then(|| sink.tasks.leaf(sample.task, sample.cgroup, sample.cpu));
-                cpu.turns.extend(first.map(|leaf| Turn {
-                    start: 0,
-                    end: sample.time,
-                    leaf,
-                }));
-            }
-        }
-        // A task can be woken while it still runs, which starts no wait.
-        if leaving == Leaving::Preempted && previous != 0 {
-            self.waiting.insert(previous, sample.time);
+impl RunqueueDecoder {
+    fn start_wait(&mut self, tid: Pid, time: u64, tally: &mut Tally) {
+        if self.waiting_since.len() < MAX_OPEN_PAIRS {
+            self.waiting_since.entry(tid).or_insert(time);
         } else {
-            self.waiting.remove(&previous);
+            tally.dropped.add("open_pairs", 1);
         }
-        (cpu.running, cpu.waited) = (Some((next, sample.time)), self.waiting.remove(&next));
     }
 
-    fn unpair(&mut self) -> Option<usize> {
-        Some(
-            self.waiting.drain().count()
-                + self
-                    .cpus
-                    .drain()
-                    .filter(|(_, cpu)| cpu.waited.is_some())
-                    .count(),
-        )
+    fn switch(&mut self, switch: &Switch, sample: &Sample, sink: &mut Sink) {
+        // A task can be woken while it still runs, which starts no wait.
+        self.waiting_since.remove(&switch.previous);
+        if switch.leaving == Leaving::Preempted && switch.previous != IDLE_TASK {
+            self.start_wait(switch.previous, sample.time, sink.tally);
+        }
+        let cpu = self.cpus.entry(sample.cpu).or_default();
+        cpu.end_turn(switch.previous, sample, sink);
+        cpu.running = Some(Running {
+            tid: switch.next,
+            since: sample.time,
+            waited_since: self.waiting_since.remove(&switch.next),
+        });
     }
+}
 
-    fn settle(&mut self, _time: u64, sink: &mut Sink) {
-        for (id, cpu) in &mut self.cpus {
-            let task = cpu.running.map(|(tid, _)| sink.tasks.task(tid));
-            let leaf = sink.tasks.leaf(task, None, *id);
-            cpu.credit(leaf, sink);
+impl Decoder for RunqueueDecoder {
+    fn sample(&mut self, role: usize, sample: &Sample, sink: &mut Sink) {
+        if role == 0 {
+            if let Some(switch) = self.switch.read(sample.raw) {
+                self.switch(&switch, sample, sink);
+            }
+        } else if let Some(tid) = self.woken[role - 1].read(sample.raw) {
+            self.start_wait(tid as Pid, sample.time, sink.tally);
         }
     }
 
     fn describe(&self, slot: Slot) -> Option<(Family, Labels)> {
-        Some((
-            if slot == LATENCY {
-                Family::RunqueueLatency
-            } else {
-                Family::RunqueueCaused
-            },
-            Labels::default(),
-        ))
+        let family = match slot {
+            LATENCY => Family::RunqueueLatency,
+            _ => Family::RunqueueCaused,
+        };
+        Some((family, Labels::default()))
     }
-}
 
-/// The formats are the switch's and then the wake-ups'.
-fn lane(formats: &[Format]) -> Result<Lane, Problem> {
-    let woken = formats[1..]
-        .iter()
-        .map(|format| field(format, "pid"))
-        .collect::<Result<_, _>>()?;
-    let style = Style {
-        kind: SessionKind::Runqueue,
-        mechanism: "tracepoint",
-        event: "sched:sched_switch".into(),
-        zeroed: &[Family::RunqueueCaused],
-        ..Style::default()
-    };
-    Ok(Lane {
-        style,
-        decoder: Box::new(Runqueue {
-            switch: Switch::new(&formats[0])?,
-            woken,
-            waiting: Map::default(),
-            cpus: Map::default(),
-        }),
-    })
-}
+    fn forget_open_pairs(&mut self) -> usize {
+        let running = self.cpus.drain().filter_map(|(_, cpu)| cpu.running);
+        let uncredited = running.filter(|running| running.waited_since.is_some());
+        uncredited.count() + self.waiting_since.drain().count()
+    }
 
-pub fn plan(setup: &Setup) -> Result<Plan, Problem> {
-    let (probes, formats) = setup.tracepoints(
-        "sched",
-        &["sched_switch", "sched_wakeup", "sched_wakeup_new"],
-    )?;
-    Ok(Plan {
-        lane: lane(&formats)?,
-        probes,
-        rate: RATE,
-        problems: Vec::new(),
-    })
-}
-
-pub fn recorded(recorded: &Recorded) -> Option<Found> {
-    let wakeup = recorded
-        .tracepoint("sched_wakeup")
-        .or_else(|| recorded.tracepoint("sched_waking"))?;
-    let (events, formats): (_, Vec<_>) = [recorded.tracepoint("sched_switch")?, wakeup]
-        .into_iter()
-        .chain(recorded.tracepoint("sched_wakeup_new"))
-        .unzip();
-    Some(("runqueue".into(), lane(&formats).ok()?, events))
+    fn end_run(&mut self, _time: u64, sink: &mut Sink) {
+        for (id, cpu) in &mut self.cpus {
+            let task = cpu
+                .running
+                .as_ref()
+                .map(|running| sink.tasks.task(running.tid));
+            let origin = sink.tasks.origin(task, None, *id);
+            cpu.credit_wait(origin.map(|origin| origin.owner), sink.tally);
+        }
+    }
 }

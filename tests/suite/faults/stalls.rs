@@ -1,4 +1,4 @@
-//! A counting thread that is stuck, and a reload that fails.
+//! Threads that are stuck, and a reload that fails.
 
 use std::sync::Arc;
 
@@ -102,4 +102,26 @@ fn a_reload_that_runs_out_of_descriptors_applies_nothing() {
     assert_eq!(sources.keys().collect::<Vec<_>>(), ["old"]);
     assert!(!after.has("build_info", &[("node", "renamed")]));
     assert_eq!(agent.process.perf_descriptors(), events);
+}
+
+#[test]
+fn a_stuck_session_fails_the_health_check_and_scrapes_go_on() {
+    let tree = Tree::arm(1, capture::MIDR);
+    let machine = Machine::new(6, |_| 100.0);
+    let sampling =
+        "counters: []\nsessions: [{kind: cpu, event: cpu-clock, duration: 50ms, every: 200ms}]";
+    let agent = tree.agent(&machine, sampling);
+    let stuck = machine.opened.lock();
+    pause(20_000);
+    until("ill health", || {
+        assert!(agent.scrape().has("sessions_total", &[("session", "cpu")]));
+        agent.get("/healthz", &[]).status == 503
+    });
+    let cause = text(&agent.get("/healthz", &[]).body);
+    assert!(
+        cause.contains("session \"cpu\" has made no progress"),
+        "{cause}"
+    );
+    drop(stuck);
+    agent.wait_for("/healthz");
 }

@@ -1,14 +1,24 @@
 //! Puts the records of all CPUs in time order.
 
+use std::ops::Range;
+
 /// Past this, the older half is released without waiting for stragglers.
 const MAX_BYTES: usize = 16 << 20;
 
 #[derive(Clone, Copy)]
 struct Entry {
     time: u64,
-    at: u32,
+    /// Where its bytes begin in [`Order::bytes`].
+    start: u32,
     len: u16,
     event: u16,
+}
+
+impl Entry {
+    fn range(&self) -> Range<usize> {
+        let start = self.start as usize;
+        start..start + usize::from(self.len)
+    }
 }
 
 #[derive(Default)]
@@ -25,7 +35,7 @@ impl Order {
     pub fn push(&mut self, time: u64, event: usize, record: &[u8]) {
         self.entries.push(Entry {
             time,
-            at: self.bytes.len() as u32,
+            start: self.bytes.len() as u32,
             len: record.len() as u16,
             event: event as u16,
         });
@@ -36,10 +46,11 @@ impl Order {
     /// If too much is waiting, the time up to which it should be released.
     #[inline]
     pub fn overflow(&mut self) -> Option<u64> {
-        (self.bytes.len() > MAX_BYTES).then(|| {
-            self.entries.sort_by_key(|entry| entry.time);
-            self.entries[self.entries.len() / 2].time
-        })
+        if self.bytes.len() <= MAX_BYTES {
+            return None;
+        }
+        self.entries.sort_by_key(|entry| entry.time);
+        Some(self.entries[self.entries.len() / 2].time)
     }
 
     /// Hands over the time, event and bytes of each record up to a time. Equal times keep their order.
@@ -47,20 +58,18 @@ impl Order {
         self.entries.sort_by_key(|entry| entry.time);
         let due = self.entries.partition_point(|entry| entry.time <= until);
         for entry in self.entries.drain(..due) {
-            each(
-                entry.time,
-                entry.event.into(),
-                &self.bytes[entry.at as usize..][..entry.len.into()],
-            );
+            each(entry.time, entry.event.into(), &self.bytes[entry.range()]);
         }
-        self.entries.sort_by_key(|entry| entry.at);
+        self.compact();
+    }
+
+    /// Moves the bytes of the records that still wait to the front.
+    fn compact(&mut self) {
+        self.entries.sort_by_key(|entry| entry.start);
         let mut end = 0;
         for entry in &mut self.entries {
-            self.bytes.copy_within(
-                entry.at as usize..entry.at as usize + usize::from(entry.len),
-                end,
-            );
-            entry.at = end as u32;
+            self.bytes.copy_within(entry.range(), end);
+            entry.start = end as u32;
             end += usize::from(entry.len);
         }
         self.bytes.truncate(end);
@@ -71,25 +80,28 @@ impl Order {
 mod tests {
     use super::*;
 
+    fn record_at(time: u64) -> Vec<u8> {
+        vec![time as u8; 8 + time as usize % 40]
+    }
+
     #[test]
     fn records_come_out_whole_and_in_order_over_many_rounds() {
-        let (mut rng, mut order, mut seen) =
-            (fastrand::Rng::with_seed(2), Order::default(), Vec::new());
+        let mut rng = fastrand::Rng::with_seed(2);
+        let mut order = Order::default();
+        let mut seen = Vec::new();
         for round in 0..=50u64 {
-            for time in (0..40)
-                .filter(|_| round < 50)
-                .map(|_| round * 100 + rng.u64(1..200))
-            {
-                order.push(time, 3, &vec![time as u8; 8 + time as usize % 40]);
+            let new_records = if round < 50 { 40 } else { 0 };
+            for _ in 0..new_records {
+                let time = round * 100 + rng.u64(1..200);
+                order.push(time, 3, &record_at(time));
             }
             order.release(round * 100 + 100, |time, event, bytes| {
-                assert_eq!(
-                    (event, bytes),
-                    (3, &vec![time as u8; 8 + time as usize % 40][..])
-                );
+                assert_eq!(event, 3);
+                assert_eq!(bytes, record_at(time));
                 seen.push(time);
             });
         }
-        assert!(seen.is_sorted() && seen.len() == 2000);
+        assert!(seen.is_sorted());
+        assert_eq!(seen.len(), 2000);
     }
 }

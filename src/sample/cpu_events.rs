@@ -1,0 +1,223 @@
+//! Opens one CPU's events for a session, with their ring and AUX buffer.
+
+use std::io;
+
+use perf_event_open_sys::bindings::*;
+use rustix::io::Errno;
+
+use super::aux_stream::AuxSetup;
+use super::kinds::Kind;
+use super::pipeline::{KnownEvent, Pipeline, Reader};
+use super::plan::{Output, PlannedEvent};
+use super::source::Refusal;
+use crate::kernel::{AuxBuffer, Control, Event, Node, Ring, Target};
+use crate::model::{Attr, CpuId, Flag, Problem};
+
+/// The fields that every sample needs.
+const COMMON_FIELDS: u32 =
+    PERF_SAMPLE_IDENTIFIER | PERF_SAMPLE_TID | PERF_SAMPLE_TIME | PERF_SAMPLE_CPU;
+
+/// The clock that stamps a session's records.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum RecordClock {
+    Monotonic,
+    /// perf's own, which is the only one that the times in AUX data convert to.
+    Perf,
+}
+
+#[derive(Clone, Copy)]
+pub struct BufferSizes {
+    pub ring: usize,
+    pub aux: usize,
+}
+
+pub struct Aux {
+    pub buffer: AuxBuffer,
+    /// The index of its stream in the pipeline.
+    pub stream: usize,
+}
+
+pub struct CpuEvents {
+    /// The planned events, each followed by its leader if it has one. The first owns the buffers.
+    pub sampling: Vec<Box<dyn Event>>,
+    /// It writes the records of mappings and tasks.
+    pub side_band: Box<dyn Event>,
+    /// It reports context switches, until the AUX stream turns out to name threads itself.
+    pub switches: Option<Box<dyn Event>>,
+    pub ring: Ring,
+    pub aux: Option<Aux>,
+    /// The time of its last record.
+    pub last_record: u64,
+}
+
+impl CpuEvents {
+    pub fn ring_owner(&self) -> &dyn Event {
+        &**self.sampling.first().unwrap_or(&self.side_band)
+    }
+
+    /// The events of a CPU that went offline stay dead after it is back, and their time stands still.
+    pub fn is_alive(&self) -> bool {
+        let time_enabled = || {
+            let mut words = [0; 2];
+            self.side_band.read(&mut words).ok()?;
+            Some(words[1])
+        };
+        let before = time_enabled();
+        time_enabled() != before
+    }
+}
+
+/// Leaves out what kernels before 5.7 and 5.1 refuse.
+fn for_old_kernel(mut attr: Attr) -> Attr {
+    attr.sample_type &= !u64::from(PERF_SAMPLE_CGROUP);
+    attr.without(Flag::Cgroup).without(Flag::Ksymbol)
+}
+
+fn dummy_event() -> Attr {
+    Attr {
+        read_format: PERF_FORMAT_TOTAL_TIME_ENABLED.into(),
+        ..Attr::software(PERF_COUNT_SW_DUMMY)
+    }
+}
+
+/// Opens events, and tells the pipeline of each.
+pub struct Opener<'a> {
+    pub node: &'a Node,
+    pub kind: &'static dyn Kind,
+    pub clock: RecordClock,
+    pub sizes: BufferSizes,
+    pub pipeline: &'a mut Pipeline,
+}
+
+impl Opener<'_> {
+    fn refusal(&self, attr: &Attr, error: &io::Error) -> Refusal {
+        let problem = self.kind.explain(error, self.node.explain(attr, error));
+        match Errno::from_io_error(error) {
+            Some(Errno::BUSY) => Refusal::Busy(problem),
+            _ => Refusal::Failed(problem),
+        }
+    }
+
+    /// An event with a `role` is one whose samples the decoder reads.
+    fn open_event(
+        &mut self,
+        attr: Attr,
+        role: Option<usize>,
+        cpu: CpuId,
+        leader: Option<&dyn Event>,
+    ) -> Result<Box<dyn Event>, Refusal> {
+        let mut attr = attr.sampling(COMMON_FIELDS).with(&[Flag::SampleIdAll]);
+        if self.clock == RecordClock::Monotonic {
+            attr.clockid = libc::CLOCK_MONOTONIC;
+            attr = attr.with(&[Flag::UseClockid]);
+        }
+        if leader.is_none() {
+            attr = attr.with(&[Flag::Disabled]);
+        }
+        let open = |attr: &Attr| self.node.kernel.open(attr, Target::Cpu(cpu), leader);
+        let mut opened_attr = attr;
+        let mut opened = open(&opened_attr);
+        if opened
+            .as_ref()
+            .is_err_and(|error| error.kind() == io::ErrorKind::InvalidInput)
+        {
+            opened_attr = for_old_kernel(attr);
+            opened = open(&opened_attr);
+        }
+        let event = opened.map_err(|error| self.refusal(&attr, &error))?;
+        let id = event.id().map_err(|error| self.refusal(&attr, &error))?;
+        let readers = Vec::from_iter(role.map(|role| Reader { sampler: 0, role }));
+        self.pipeline.events.add(
+            id,
+            KnownEvent {
+                attr: opened_attr,
+                readers,
+            },
+        );
+        Ok(event)
+    }
+
+    /// Opens a planned event, and returns it and then its leader.
+    fn open_planned(
+        &mut self,
+        planned: &PlannedEvent,
+        role: usize,
+        cpu: CpuId,
+    ) -> Result<Vec<Box<dyn Event>>, Refusal> {
+        let leader = match planned.leader {
+            Some(attr) => Some(self.open_event(attr, None, cpu, None)?),
+            None => None,
+        };
+        let attr = match planned.output {
+            Output::Ring => planned.attr.sampling(PERF_SAMPLE_CGROUP),
+            Output::Aux { .. } => planned.attr,
+        };
+        let event = self.open_event(attr, Some(role), cpu, leader.as_deref())?;
+        if let Some(filter) = &planned.filter {
+            let filtered = event.control(Control::Filter(filter));
+            filtered.map_err(|error| self.refusal(&attr, &error))?;
+        }
+        Ok([event].into_iter().chain(leader).collect())
+    }
+
+    fn open_side_band(&mut self, cpu: CpuId) -> Result<Box<dyn Event>, Refusal> {
+        let mut attr = dummy_event().with(&[Flag::Comm, Flag::CommExec, Flag::Task, Flag::Cgroup]);
+        if self.kind.needs().code {
+            attr = attr.with(&[Flag::Mmap, Flag::Mmap2, Flag::Ksymbol]);
+        }
+        self.open_event(attr, None, cpu, None)
+    }
+
+    /// Opens the planned events that this CPU has, each with its role. They are not yet enabled.
+    pub fn open(
+        &mut self,
+        cpu: CpuId,
+        planned: &[(usize, &PlannedEvent)],
+    ) -> Result<CpuEvents, Refusal> {
+        let mut sampling = Vec::new();
+        for (role, event) in planned {
+            sampling.extend(self.open_planned(event, *role, cpu)?);
+        }
+        let side_band = self.open_side_band(cpu)?;
+        let output = planned
+            .first()
+            .map_or(Output::Ring, |(_, event)| event.output);
+        let switches = match output {
+            Output::Aux { .. } => Some(self.open_event(
+                dummy_event().with(&[Flag::ContextSwitch]),
+                None,
+                cpu,
+                None,
+            )?),
+            Output::Ring => None,
+        };
+        let owner = &**sampling.first().unwrap_or(&side_band);
+        let ring =
+            Ring::map(owner, self.sizes.ring).map_err(|error| Problem::unmappable(&error))?;
+        for event in sampling.iter().chain([&side_band]).chain(&switches).skip(1) {
+            let redirected = event.control(Control::Output(owner.fd()));
+            redirected.map_err(|error| self.refusal(&dummy_event(), &error))?;
+        }
+        let mut aux = None;
+        if let Output::Aux { counter_bits } = output {
+            let buffer = AuxBuffer::map(owner, &ring, self.sizes.aux)
+                .map_err(|error| Problem::unmappable(&error))?;
+            let stream = self.pipeline.dispatcher.add_stream(AuxSetup {
+                cpu: Some(cpu),
+                thread: None,
+                midr: self.node.host.midr(cpu),
+                counter_bits,
+                time: ring.time_conversion(),
+            });
+            aux = stream.map(|stream| Aux { buffer, stream });
+        }
+        Ok(CpuEvents {
+            sampling,
+            side_band,
+            switches,
+            ring,
+            aux,
+            last_record: 0,
+        })
+    }
+}

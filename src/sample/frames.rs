@@ -1,0 +1,61 @@
+//! The distinct functions and frames of a run.
+
+use foldhash::fast::RandomState;
+use indexmap::IndexSet;
+
+use crate::model::{FinishedRun, Frame, Function, Map, Text};
+
+/// What makes two frames the same. So the processes that map one file share its frames.
+#[derive(PartialEq, Eq, Hash)]
+struct FrameKey {
+    function: u32,
+    address: u64,
+    path: Option<Text>,
+    build_id: Option<Text>,
+}
+
+#[derive(Default)]
+pub struct FrameTable {
+    functions: IndexSet<Function, RandomState>,
+    frames: Vec<Frame>,
+    indexes: Map<FrameKey, u32>,
+}
+
+impl FrameTable {
+    /// Returns the function's index.
+    pub fn add_function(&mut self, function: Function) -> u32 {
+        self.functions.insert_full(function).0 as u32
+    }
+
+    /// Returns the frame's index.
+    pub fn add_frame(&mut self, frame: Frame) -> u32 {
+        let key = FrameKey {
+            function: frame.function,
+            address: frame.address,
+            path: frame.path.clone(),
+            build_id: frame.build_id.clone(),
+        };
+        let next = self.frames.len() as u32;
+        let index = *self.indexes.entry(key).or_insert(next);
+        match self.frames.get_mut(index as usize) {
+            Some(known) if known.instruction.is_none() => known.instruction = frame.instruction,
+            Some(_) => {}
+            None => self.frames.push(frame),
+        }
+        index
+    }
+
+    pub fn frame(&self, index: u32) -> &Frame {
+        &self.frames[index as usize]
+    }
+
+    pub fn function_of(&self, frame: u32) -> &Function {
+        &self.functions[self.frame(frame).function as usize]
+    }
+
+    pub fn move_into(self, run: &mut FinishedRun) {
+        drop(self.indexes);
+        run.functions = self.functions.into_iter().collect();
+        run.frames = self.frames.into();
+    }
+}

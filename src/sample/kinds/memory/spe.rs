@@ -1,0 +1,197 @@
+//! One CPU's SPE stream, decoded as far as the records that say who ran, and with what code, have come.
+
+use std::num::NonZero;
+use std::ops::Range;
+
+use super::SampledOperation;
+use crate::decode::TimeConversion;
+use crate::decode::record::{CpuMode, Task};
+use crate::decode::spe::{Decoder, Field, Record};
+use crate::decode::spe_access::Dialect;
+use crate::model::{CpuId, Pid};
+use crate::sample::aux_stream::{AuxSetup, AuxStream, Backlog, Stretch, Untimed};
+use crate::sample::decoder::Sink;
+use crate::sample::stack_counts::CellId;
+use crate::tasks::Origin;
+
+/// Records are decoded this many at once, so that a word has a bit for each.
+const BATCH: usize = u64::BITS as usize;
+
+/// The places of the bits that are set.
+fn set_bits(mut bits: u64) -> impl Iterator<Item = usize> + Clone {
+    std::iter::from_fn(move || {
+        let place = NonZero::new(bits)?.trailing_zeros();
+        bits &= bits - 1;
+        Some(place as usize)
+    })
+}
+
+/// A bit for each record with this key. It is written so that the compiler makes vector instructions of it.
+fn records_with_key(keys: &[u32; BATCH], key: u32) -> u64 {
+    let is_same = keys.map(|other| u8::from(other == key));
+    let (groups, _) = is_same.as_chunks::<8>();
+    let mut bits = 0;
+    for group in groups.iter().rev() {
+        // The product gathers the lowest bits of eight bytes in its highest byte.
+        let gathered = u64::from_le_bytes(*group).wrapping_mul(0x0102_0408_1020_4080) >> 56;
+        bits = bits << 8 | gathered;
+    }
+    bits
+}
+
+/// Counts a batch of one thread. Its records have few distinct accesses, and each is interpreted once.
+fn count_batch(records: &[Record], dialect: &Dialect, origin: Origin, sink: &mut Sink) {
+    let sampled = sink.sampled(origin);
+    let mut keys = [0; BATCH];
+    let mut cells = [CellId::default(); BATCH];
+    for ((record, key), cell) in records.iter().zip(&mut keys).zip(&mut cells) {
+        let mode = if record.in_kernel() {
+            CpuMode::Kernel
+        } else {
+            CpuMode::User
+        };
+        let location = sink.tasks.locate(origin, mode, record.pc());
+        *key = Dialect::access_key(record);
+        *cell = sink.tally.stacks.cell(sampled, &[location]);
+        if let Some(lines) = &mut sink.tally.cachelines {
+            let pid = origin.task.map_or(0, |task| task.pid);
+            lines.add(pid, location, &dialect.access(record));
+        }
+    }
+    let mut uncounted = u64::MAX >> (BATCH - records.len());
+    while let Some(first) = set_bits(uncounted).next() {
+        let alike = uncounted & records_with_key(&keys, keys[first]);
+        uncounted &= !alike;
+        let operations = set_bits(alike).map(|index| SampledOperation {
+            cell: cells[index],
+            latency: records[index].get(Field::Total).unwrap_or(0),
+        });
+        super::count(
+            sink.tally,
+            origin.owner,
+            &dialect.access(&records[first]),
+            operations,
+        );
+    }
+}
+
+pub struct SpeStream {
+    cpu: Option<CpuId>,
+    /// The one thread that the stream follows, if it does.
+    thread: Option<Pid>,
+    /// Who holds the CPU, by the switch records so far.
+    running: Option<Task>,
+    names_threads: bool,
+    dialect: Dialect,
+    time: Option<TimeConversion>,
+    decoder: Decoder,
+    backlog: Backlog,
+    /// The last batch, and the part of it that is not yet counted.
+    records: Vec<Record>,
+    uncounted: Range<usize>,
+}
+
+impl SpeStream {
+    pub fn new(setup: AuxSetup) -> Self {
+        Self {
+            cpu: setup.cpu,
+            thread: setup.thread,
+            running: None,
+            names_threads: false,
+            dialect: Dialect::new(setup.midr, setup.counter_bits),
+            time: setup.time,
+            decoder: Decoder::default(),
+            backlog: Backlog::default(),
+            records: vec![Record::default(); BATCH],
+            uncounted: 0..0,
+        }
+    }
+
+    /// Decodes the next batch. Returns false if no whole record has come.
+    fn decode_batch(&mut self) -> bool {
+        loop {
+            let mut bytes = self.backlog.bytes();
+            self.uncounted = 0..self.decoder.fill(&mut bytes, &mut self.records);
+            self.backlog.leave(bytes.len());
+            if !self.uncounted.is_empty() {
+                return true;
+            }
+            match self.backlog.next_stretch() {
+                Some(Stretch::Continues) => {}
+                Some(Stretch::AfterBreak(position)) => self.decoder.restart(position),
+                None => return false,
+            }
+        }
+    }
+
+    #[inline]
+    fn time_of(&self, record: &Record) -> Option<u64> {
+        // `advance` is called with the largest time when every record is due.
+        Some(
+            self.time?
+                .nanoseconds(record.get(Field::Time)?)
+                .min(u64::MAX - 1),
+        )
+    }
+
+    /// How many of the uncounted records are due, and are like the first in their thread and in having a time.
+    fn due_alike(&self, until: u64, untimed: Untimed) -> usize {
+        let records = &self.records[self.uncounted.clone()];
+        let context = records[0].get(Field::Context);
+        let first_has_time = self.time_of(&records[0]).is_some();
+        let is_due_alike = |record: &&Record| {
+            let is_due = match self.time_of(record) {
+                Some(time) => first_has_time && time < until,
+                None => !first_has_time && untimed == Untimed::Count,
+            };
+            is_due && record.get(Field::Context) == context
+        };
+        records.iter().take_while(is_due_alike).count()
+    }
+}
+
+impl AuxStream for SpeStream {
+    fn backlog(&mut self) -> &mut Backlog {
+        &mut self.backlog
+    }
+
+    fn switch_to(&mut self, task: Option<Task>) {
+        self.running = task;
+    }
+
+    fn names_threads(&self) -> bool {
+        self.names_threads
+    }
+
+    fn advance(&mut self, until: u64, untimed: Untimed, sink: &mut Sink) {
+        while !self.uncounted.is_empty() || self.decode_batch() {
+            let count = self.due_alike(until, untimed);
+            if count == 0 {
+                return;
+            }
+            let due = &self.records[self.uncounted.start..][..count];
+            self.uncounted.start += count;
+            let tid = due[0]
+                .get(Field::Context)
+                .map(|tid| tid as Pid)
+                .or(self.thread);
+            self.names_threads |= tid.is_some();
+            let task = match tid {
+                Some(tid) => Some(sink.tasks.task(tid)),
+                // Without a time, a record cannot be placed between two switches.
+                None => self.running.filter(|_| self.time_of(&due[0]).is_some()),
+            };
+            if let Some(origin) = sink.origin_of(task, None, self.cpu) {
+                count_batch(due, &self.dialect, origin, sink);
+            }
+        }
+    }
+
+    fn end(&mut self) {
+        self.decoder.restart(0);
+    }
+
+    fn take_damaged(&mut self) -> u64 {
+        std::mem::take(&mut self.decoder.damaged)
+    }
+}

@@ -1,0 +1,311 @@
+//! Applies records that are in time order: samples go to the decoders, and the others to the tasks.
+
+use std::ops::Range;
+use std::path::PathBuf;
+
+use perf_event_open_sys::bindings::{
+    PERF_AUX_FLAG_COLLISION, PERF_AUX_FLAG_PARTIAL, PERF_AUX_FLAG_TRUNCATED,
+};
+
+use super::{KnownEvent, Reader};
+use crate::decode::record::{self, CpuMode, Record, Sample};
+use crate::model::{CpuId, FileId, Map, Mapping, Pid};
+use crate::sample::aux_stream::{AuxSetup, AuxStream, Untimed};
+use crate::sample::cachelines::CacheLines;
+use crate::sample::decoder::{Sampler, Sink, TaskZero};
+use crate::sample::naming::UnnamedRun;
+use crate::sample::tally::Tally;
+use crate::symbols::RecordedKernel;
+use crate::tasks::Tasks;
+
+const AUX_FLAG_REASONS: [(u32, &str); 3] = [
+    (PERF_AUX_FLAG_TRUNCATED, "aux_truncated"),
+    (PERF_AUX_FLAG_PARTIAL, "aux_partial"),
+    (PERF_AUX_FLAG_COLLISION, "aux_collision"),
+];
+
+/// What a recording says of its files and its kernel.
+pub struct RecordingFacts {
+    pub build_ids: Map<PathBuf, Vec<u8>>,
+    pub kernel: RecordedKernel,
+}
+
+struct Counting {
+    sampler: Sampler,
+    tally: Tally,
+}
+
+struct Stream {
+    cpu: Option<CpuId>,
+    /// The index of the sampler that it feeds.
+    sampler: usize,
+    reader: Box<dyn AuxStream>,
+}
+
+pub struct Dispatcher {
+    pub task_zero: TaskZero,
+    /// `None` for live records.
+    pub recording: Option<RecordingFacts>,
+    samplers: Vec<Counting>,
+    streams: Vec<Stream>,
+    /// Spans of time in which some CPU lost records. The last to start is the first.
+    coming_gaps: Vec<Range<u64>>,
+    /// The end of the gaps that have begun.
+    gap_end: u64,
+    kernel_changed: bool,
+    /// The time of the last record.
+    now: u64,
+}
+
+impl Dispatcher {
+    pub fn new(samplers: Vec<Sampler>, run_memory: usize) -> Self {
+        let counting = |sampler| Counting {
+            sampler,
+            tally: Tally::new(run_memory),
+        };
+        Self {
+            task_zero: TaskZero::default(),
+            recording: None,
+            samplers: samplers.into_iter().map(counting).collect(),
+            streams: Vec::new(),
+            coming_gaps: Vec::new(),
+            gap_end: 0,
+            kernel_changed: false,
+            now: 0,
+        }
+    }
+
+    pub fn watch_cachelines(&mut self, lines: &CacheLines) {
+        for counting in &mut self.samplers {
+            counting.tally.cachelines = Some(lines.clone());
+        }
+    }
+
+    /// Adds a stream for the first sampler that reads AUX buffers, and returns its index.
+    pub fn add_stream(&mut self, setup: AuxSetup) -> Option<usize> {
+        let mut samplers = self.samplers.iter().enumerate();
+        let stream = samplers.find_map(|(sampler, counting)| {
+            let reader = counting.sampler.decoder.aux_stream(setup)?;
+            Some(Stream {
+                cpu: setup.cpu,
+                sampler,
+                reader,
+            })
+        })?;
+        self.streams.push(stream);
+        Some(self.streams.len() - 1)
+    }
+
+    pub fn stream(&mut self, index: usize) -> &mut dyn AuxStream {
+        &mut *self.streams[index].reader
+    }
+
+    pub fn streams_of(&mut self, cpu: CpuId) -> impl Iterator<Item = &mut Box<dyn AuxStream>> {
+        let of_cpu = self
+            .streams
+            .iter_mut()
+            .filter(move |stream| stream.cpu == Some(cpu));
+        of_cpu.map(|stream| &mut stream.reader)
+    }
+
+    /// Decodes the AUX streams of one CPU, or of all, up to a time.
+    pub(super) fn advance_streams(
+        &mut self,
+        cpu: Option<CpuId>,
+        until: u64,
+        untimed: Untimed,
+        tasks: &mut Tasks,
+    ) {
+        for stream in &mut self.streams {
+            if cpu.is_none() || stream.cpu == cpu {
+                let tally = &mut self.samplers[stream.sampler].tally;
+                let mut sink = Sink {
+                    tasks,
+                    tally,
+                    task_zero: self.task_zero,
+                };
+                stream.reader.advance(until, untimed, &mut sink);
+            }
+        }
+    }
+
+    /// Notes that some records in a span of time are missing. No pair is matched across it.
+    pub fn note_gap(&mut self, gap: Range<u64>) {
+        let index = self
+            .coming_gaps
+            .partition_point(|later| later.start > gap.start);
+        self.coming_gaps.insert(index, gap);
+    }
+
+    /// What no one event lost is counted for the first sampler, so that it is counted once.
+    pub(super) fn count_drop(&mut self, readers: &[Reader], reason: &'static str, count: u64) {
+        let index = readers.first().map_or(0, |reader| reader.sampler);
+        if let Some(counting) = self.samplers.get_mut(index) {
+            counting.tally.dropped.add(reason, count);
+        }
+    }
+
+    fn forget_open_pairs(&mut self) {
+        for Counting { sampler, tally } in &mut self.samplers {
+            tally
+                .dropped
+                .add("open_pairs", sampler.decoder.forget_open_pairs() as u64);
+        }
+    }
+
+    #[inline]
+    pub(super) fn apply(&mut self, time: u64, event: &KnownEvent, bytes: &[u8], tasks: &mut Tasks) {
+        self.now = self.now.max(time);
+        while let Some(gap) = self.coming_gaps.pop_if(|gap| gap.start < time) {
+            self.gap_end = self.gap_end.max(gap.end);
+            self.forget_open_pairs();
+        }
+        match record::parse(&event.attr, bytes) {
+            Some(Record::Sample(sample)) => self.apply_sample(time, &event.readers, &sample, tasks),
+            Some(record) => self.apply_side_band(time, &event.readers, record, tasks),
+            None => self.count_drop(&event.readers, "damaged_records", 1),
+        }
+    }
+
+    #[inline]
+    fn apply_sample(&mut self, time: u64, readers: &[Reader], sample: &Sample, tasks: &mut Tasks) {
+        for reader in readers {
+            let Counting { sampler, tally } = &mut self.samplers[reader.sampler];
+            if time < self.gap_end && sampler.kind.needs().every_record {
+                tally.dropped.add("open_pairs", 1);
+            } else {
+                let mut sink = Sink {
+                    tasks,
+                    tally,
+                    task_zero: self.task_zero,
+                };
+                sampler.decoder.sample(reader.role, sample, &mut sink);
+            }
+        }
+    }
+
+    fn apply_side_band(
+        &mut self,
+        time: u64,
+        readers: &[Reader],
+        record: Record,
+        tasks: &mut Tasks,
+    ) {
+        if let Record::Mmap { .. } | Record::Comm { .. } | Record::Fork { .. } | Record::Exit(_) =
+            record
+        {
+            // What the streams hold from before this moment is of the tasks as they were.
+            self.advance_streams(None, time, Untimed::Wait, tasks);
+        }
+        match record {
+            Record::Mmap { pid, mode, mapping } => self.map(pid, mode, mapping, tasks),
+            Record::Comm { task, name, exec } => {
+                if exec {
+                    tasks.exec(task.pid);
+                }
+                tasks.rename(task, name);
+            }
+            Record::Fork { child, parent } => tasks.fork(child, parent),
+            Record::Exit(task) => tasks.exit(task),
+            Record::Switch {
+                cpu: Some(cpu),
+                running,
+                ..
+            } => {
+                self.advance_streams(Some(cpu), time, Untimed::Wait, tasks);
+                for stream in self.streams_of(cpu) {
+                    stream.switch_to(running);
+                }
+            }
+            Record::Lost(count) => {
+                self.count_drop(readers, "lost_records", count);
+                tasks.records_lost();
+            }
+            Record::LostSamples(count) => self.count_drop(readers, "lost_samples", count),
+            Record::Throttle => self.count_drop(readers, "throttled", 1),
+            Record::Aux { flags, .. } => {
+                for (flag, reason) in AUX_FLAG_REASONS {
+                    if flags & u64::from(flag) != 0 {
+                        self.count_drop(readers, reason, 1);
+                    }
+                }
+            }
+            Record::Cgroup { id, path } => tasks.tree().learn(id, path),
+            Record::KernelSymbol => self.kernel_changed = true,
+            Record::Sample(_) | Record::Switch { .. } | Record::Other => {}
+        }
+    }
+
+    fn map(&mut self, pid: Pid, mode: CpuMode, mut mapping: Mapping, tasks: &mut Tasks) {
+        match (mode, &mut self.recording) {
+            (CpuMode::User, recording) => {
+                if !matches!(mapping.file, FileId::Build(_))
+                    && let Some(recording) = recording
+                    && let Some(build_id) = recording.build_ids.get(&mapping.path)
+                {
+                    mapping.file = FileId::Build(build_id.clone());
+                }
+                tasks.map(pid, mapping);
+            }
+            (CpuMode::Kernel, Some(recording)) => {
+                // perf records where the kernel lay as a mapping that is named for one of its symbols.
+                let path = mapping.path.to_str().unwrap_or_default();
+                if let Some(symbol) = path.strip_prefix("[kernel.kallsyms]") {
+                    recording.kernel.anchor = Some((mapping.offset, symbol == "_stext"));
+                    if let FileId::Build(build_id) = mapping.file {
+                        recording.kernel.build_id = Some(build_id);
+                    }
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// Notes that no more records will come.
+    pub fn end_streams(&mut self) {
+        for stream in &mut self.streams {
+            stream.reader.end();
+        }
+    }
+
+    /// Ends each sampler's run at a record time, or else at the last record. The next runs get `run_memory` bytes.
+    pub fn end_runs(
+        &mut self,
+        end: Option<u64>,
+        run_memory: usize,
+        tasks: &mut Tasks,
+    ) -> Vec<UnnamedRun> {
+        for stream in &mut self.streams {
+            let dropped = &mut self.samplers[stream.sampler].tally.dropped;
+            dropped.add("damaged_records", stream.reader.take_damaged());
+        }
+        let mut runs = Vec::new();
+        for Counting { sampler, tally } in &mut self.samplers {
+            let mut sink = Sink {
+                tasks,
+                tally,
+                task_zero: self.task_zero,
+            };
+            sampler.decoder.end_run(end.unwrap_or(self.now), &mut sink);
+            let mut tally = std::mem::replace(tally, Tally::new(run_memory));
+            let measures = tally.take_measures(|slot| sampler.decoder.describe(slot));
+            let mut run = UnnamedRun::new(sampler.method.clone(), tally, &mut tasks.tables);
+            run.finished.measures = measures;
+            run.stack_resolver = sampler.decoder.stack_resolver();
+            run.kernel_changed = self.kernel_changed;
+            run.recorded_kernel = self.recording.as_ref().map(|facts| facts.kernel.clone());
+            runs.push(run);
+        }
+        self.kernel_changed = false;
+        let shortfall = tasks.end_run();
+        if let Some(first) = runs.first_mut() {
+            first.finished.add_shortfall(shortfall);
+        }
+        if tasks.tables.is_crowded() {
+            // The starts that wait for their ends hold ids of the old tables.
+            tasks.clear_tables();
+            self.forget_open_pairs();
+        }
+        runs
+    }
+}

@@ -1,0 +1,72 @@
+//! The one path of live and recorded records: into time order, through the tasks, to the decoders.
+
+mod dispatch;
+mod event_table;
+mod order;
+
+use perf_event_open_sys::bindings::PERF_RECORD_COMM;
+
+pub use dispatch::{Dispatcher, RecordingFacts};
+pub use event_table::{EventTable, KnownEvent, Reader};
+use order::Order;
+
+use super::aux_stream::Untimed;
+use crate::decode::record::{self, Record};
+use crate::tasks::Tasks;
+
+pub struct Pipeline {
+    pub events: EventTable,
+    pub dispatcher: Dispatcher,
+    order: Order,
+}
+
+impl Pipeline {
+    pub fn new(events: EventTable, dispatcher: Dispatcher) -> Self {
+        Self {
+            events,
+            dispatcher,
+            order: Order::default(),
+        }
+    }
+
+    /// The time of the newest record so far.
+    pub fn latest(&self) -> u64 {
+        self.order.latest
+    }
+
+    /// Takes in one of the kernel's records, and returns its time.
+    #[inline]
+    pub fn push(&mut self, bytes: &[u8], tasks: &mut Tasks) -> Option<u64> {
+        let Some(index) = self.events.index_of(bytes) else {
+            self.dispatcher.count_drop(&[], "damaged_records", 1);
+            return None;
+        };
+        let event = &self.events.events[index];
+        if let (PERF_RECORD_COMM, _) = record::header(bytes)?
+            && let Some(Record::Comm {
+                task, exec: true, ..
+            }) = record::parse(&event.attr, bytes)
+        {
+            tasks.expect_exec(task.pid);
+        }
+        // perf gives the records that it makes up one of these two times.
+        let time = record::time(&event.attr, bytes).filter(|time| ![0, u64::MAX].contains(time));
+        match time {
+            Some(time) => self.order.push(time, index, bytes),
+            None => self.dispatcher.apply(0, event, bytes, tasks),
+        }
+        if let Some(until) = self.order.overflow() {
+            self.release(until, Untimed::Wait, tasks);
+        }
+        time
+    }
+
+    /// Processes all records up to a time.
+    pub fn release(&mut self, until: u64, untimed: Untimed, tasks: &mut Tasks) {
+        self.order.release(until, |time, index, bytes| {
+            self.dispatcher
+                .apply(time, &self.events.events[index], bytes, tasks);
+        });
+        self.dispatcher.advance_streams(None, until, untimed, tasks);
+    }
+}

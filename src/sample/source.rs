@@ -1,0 +1,89 @@
+//! An open source of samples: a session's perf events, or whatever its kind reads instead.
+
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use super::kinds;
+use super::live::LiveEvents;
+use super::naming::UnnamedRun;
+use super::plan::{Plan, Setup};
+use super::session::Assignment;
+use crate::events::Resolver;
+use crate::kernel::Node;
+use crate::model::{Method, Problem, SessionEvent};
+use crate::tasks::Tasks;
+
+/// Dropping it closes it.
+pub trait SampleSource {
+    fn method(&self) -> Method;
+
+    /// What works less well than the config asks.
+    fn problems(&self) -> Vec<Problem>;
+
+    /// Descriptors that turn readable when [`Self::poll`] is wanted early.
+    fn wakeups(&self) -> Vec<BorrowedFd<'_>> {
+        Vec::new()
+    }
+
+    /// The longest wait until the next poll.
+    fn poll_interval(&self) -> Duration;
+
+    /// Takes in what has arrived.
+    fn poll(&mut self, tasks: &mut Tasks);
+
+    /// Stops sampling, before the last run is ended.
+    fn stop(&mut self) {}
+
+    /// Ends a run. Unless the source was stopped, the next has begun, and may take `run_memory` bytes.
+    fn end_run(&mut self, tasks: &mut Tasks, run_memory: usize) -> UnnamedRun;
+
+    /// Whether it still covers all that opening it anew would.
+    fn is_whole(&mut self) -> bool {
+        true
+    }
+
+    /// Whether it must stay open between runs, since a new one would count the same again.
+    fn keeps_its_place(&self) -> bool {
+        false
+    }
+}
+
+/// Why a source did not open.
+pub enum Refusal {
+    /// Another tool holds the PMU.
+    Busy(Problem),
+    Failed(Problem),
+}
+
+impl From<Problem> for Refusal {
+    fn from(problem: Problem) -> Self {
+        Self::Failed(problem)
+    }
+}
+
+pub fn open(node: &Node, assignment: &Assignment) -> Result<Box<dyn SampleSource>, Refusal> {
+    let setup = Setup {
+        node,
+        resolver: &Resolver::new(&node.host, &assignment.config.event_files),
+        settings: &assignment.settings,
+        run_memory: assignment.run_memory,
+    };
+    match kinds::of(assignment.settings.kind).plan(&setup)? {
+        Plan::Events(plan) => Ok(Box::new(LiveEvents::open(&setup, *plan)?)),
+        Plan::Source(source) => Ok(source),
+    }
+}
+
+/// Opens a session's source and closes it again.
+pub fn try_out(node: &Node, assignment: &Assignment) -> SessionEvent {
+    match open(node, assignment) {
+        Ok(mut source) => {
+            source.poll(&mut assignment.new_tasks(node));
+            SessionEvent::Opened {
+                method: source.method(),
+                problems: source.problems(),
+            }
+        }
+        Err(Refusal::Busy(problem) | Refusal::Failed(problem)) => SessionEvent::Failed(problem),
+    }
+}

@@ -1,0 +1,248 @@
+//! A run's samples by owner, thread and stack, within a budget of bytes that the owners share.
+//!
+//! An owner that has had its share still has its samples counted. They lose their thread and their callers first,
+//! and then their address.
+
+use std::hash::{Hash, Hasher};
+
+use foldhash::fast::RandomState;
+use indexmap::{IndexMap, IndexSet};
+
+use crate::model::{FairBudget, OwnerId, Priority, Set, Shortfall, Weights, add_weights};
+use crate::tasks::{Location, ThreadId};
+
+/// These include what each thing becomes when the run is named and published.
+const CELL_BYTES: usize = 300;
+const CELL_BYTES_PER_FRAME: usize = size_of::<u32>();
+const CALLERS_BYTES: usize = 64;
+const LOCATION_BYTES: usize = 448;
+
+/// The first two lists of callers.
+const NO_CALLERS: u32 = 0;
+const LOST_CALLERS: u32 = 1;
+
+/// Whose sample it is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Sampled {
+    pub owner: OwnerId,
+    pub thread: ThreadId,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Key {
+    sampled: Sampled,
+    /// An index into [`StackCounts::callers`].
+    callers: u32,
+    location: Location,
+}
+
+/// Two words take the hasher one multiplication.
+impl Hash for Key {
+    #[inline]
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        let owner = u64::from(self.sampled.owner.0) << 52;
+        let thread = u64::from(self.sampled.thread.0) << 36;
+        let module = u64::from(self.location.module.0) << 20;
+        state.write_u64(self.location.offset);
+        state.write_u64(owner ^ thread ^ module ^ u64::from(self.callers));
+    }
+}
+
+/// The samples that share an owner, a thread and a stack.
+pub struct Cell<'a> {
+    pub sampled: Sampled,
+    pub location: Location,
+    pub callers: &'a [Location],
+    pub weights: Weights,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct CellId(usize);
+
+pub struct StackCounts {
+    cells: IndexMap<Key, Weights, RandomState>,
+    callers: IndexSet<Box<[Location]>, RandomState>,
+    /// Every location of every stack.
+    locations: Set<Location>,
+    budget: FairBudget,
+    shortfall: Shortfall,
+}
+
+impl StackCounts {
+    pub fn new(bytes: usize) -> Self {
+        let fixed: [&[Location]; 2] = [&[], &[Location::GAP]];
+        Self {
+            cells: IndexMap::default(),
+            callers: fixed.into_iter().map(Box::from).collect(),
+            locations: Set::default(),
+            budget: FairBudget::new(bytes),
+            shortfall: Shortfall::default(),
+        }
+    }
+
+    /// The cell of a stack, whose innermost frame is the first.
+    #[inline(always)]
+    pub fn cell(&mut self, sampled: Sampled, stack: &[Location]) -> CellId {
+        let (location, callers) = match stack {
+            [] => (Location::UNKNOWN, stack),
+            [innermost, callers @ ..] => (*innermost, callers),
+        };
+        let known_callers = match callers {
+            [] => Some(NO_CALLERS),
+            _ => self.callers.get_index_of(callers).map(|index| index as u32),
+        };
+        if let Some(callers) = known_callers
+            && let Some(index) = self.cells.get_index_of(&Key {
+                sampled,
+                callers,
+                location,
+            })
+        {
+            return CellId(index);
+        }
+        self.new_cell(sampled, location, callers, known_callers)
+    }
+
+    #[inline]
+    pub fn weights(&mut self, cell: CellId) -> &mut Weights {
+        &mut self.cells[cell.0]
+    }
+
+    #[inline]
+    pub fn add(&mut self, sampled: Sampled, stack: &[Location], weights: &Weights) {
+        let cell = self.cell(sampled, stack);
+        add_weights(self.weights(cell), weights);
+    }
+
+    fn bytes_of_new_locations(&self, locations: &[Location]) -> usize {
+        let is_new = |location: &&Location| !self.locations.contains(location);
+        locations.iter().filter(is_new).count() * LOCATION_BYTES
+    }
+
+    #[cold]
+    fn new_cell(
+        &mut self,
+        sampled: Sampled,
+        location: Location,
+        callers: &[Location],
+        known_callers: Option<u32>,
+    ) -> CellId {
+        let mut bytes = CELL_BYTES + CELL_BYTES_PER_FRAME * callers.len();
+        bytes += self.bytes_of_new_locations(&[location]);
+        if known_callers.is_none() {
+            bytes += CALLERS_BYTES + size_of_val(callers) + self.bytes_of_new_locations(callers);
+        }
+        if !self.budget.take(sampled.owner, bytes, Priority::Low) {
+            return self.coarse_cell(sampled.owner, location, callers);
+        }
+        let callers = known_callers.unwrap_or_else(|| {
+            self.locations.extend(callers);
+            self.callers.insert_full(callers.into()).0 as u32
+        });
+        self.insert(Key {
+            sampled,
+            callers,
+            location,
+        })
+    }
+
+    /// The cell for a sample of an owner that has had its share.
+    fn coarse_cell(&mut self, owner: OwnerId, location: Location, callers: &[Location]) -> CellId {
+        let mut key = Key {
+            sampled: Sampled {
+                owner,
+                thread: ThreadId::UNKNOWN,
+            },
+            callers: NO_CALLERS,
+            location,
+        };
+        if callers.is_empty() {
+            self.shortfall.dropped.add("thread_limit", 1);
+        } else {
+            self.shortfall.dropped.add("stack_limit", 1);
+            self.locations.insert(Location::GAP);
+            key.callers = LOST_CALLERS;
+        }
+        let bytes = CELL_BYTES + self.bytes_of_new_locations(&[location]);
+        if !self.cells.contains_key(&key) && !self.budget.take(owner, bytes, Priority::High) {
+            self.shortfall.dropped.add("address_limit", 1);
+            self.shortfall.complain(
+                "a cgroup's samples hit more addresses than fit its share of memory, so some are [unknown]",
+                "shorten `duration`, or sample less often; other cgroups are not affected",
+            );
+            key.location = Location::UNKNOWN;
+        }
+        self.insert(key)
+    }
+
+    fn insert(&mut self, key: Key) -> CellId {
+        self.locations.insert(key.location);
+        let entry = self.cells.entry(key);
+        let index = entry.index();
+        entry.or_default();
+        CellId(index)
+    }
+
+    pub fn take_shortfall(&mut self) -> Shortfall {
+        std::mem::take(&mut self.shortfall)
+    }
+
+    pub fn locations(&self) -> &Set<Location> {
+        &self.locations
+    }
+
+    pub fn cells(&self) -> impl ExactSizeIterator<Item = Cell<'_>> {
+        self.cells.iter().map(|(key, weights)| Cell {
+            sampled: key.sampled,
+            location: key.location,
+            callers: &self.callers[key.callers as usize],
+            weights: *weights,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::SAMPLES;
+    use crate::sample::tally::one_sample;
+    use crate::tasks::ModuleId;
+
+    #[test]
+    fn an_owner_with_endless_stacks_keeps_its_weight_and_leaves_room_for_another() {
+        let at = |offset| Location {
+            module: ModuleId(9),
+            offset,
+        };
+        let of = |owner| Sampled {
+            owner: OwnerId(owner),
+            thread: ThreadId(owner),
+        };
+        let mut counts = StackCounts::new(1 << 20);
+        for index in 0..10_000 {
+            counts.add(of(1), &[at(index), at(index + 1_000_000)], &one_sample(7));
+        }
+        counts.add(of(2), &[at(50_000), at(50_001)], &one_sample(7));
+        assert!(counts.locations().len() * LOCATION_BYTES < 1 << 20);
+        let greedy = || {
+            counts
+                .cells()
+                .filter(|cell| cell.sampled.owner == OwnerId(1))
+        };
+        assert_eq!(greedy().map(|cell| cell.weights[1]).sum::<u64>(), 70_000);
+        let samples_where = |test: fn(&Cell) -> bool| -> u64 {
+            greedy()
+                .filter(test)
+                .map(|cell| cell.weights[SAMPLES])
+                .sum()
+        };
+        let truncated = samples_where(|cell| cell.callers == [Location::GAP]);
+        let unknown = samples_where(|cell| cell.location == Location::UNKNOWN);
+        assert!(0 < unknown && unknown < truncated);
+        let modest = counts.cells().last().unwrap();
+        assert_eq!((modest.sampled, modest.callers), (of(2), &[at(50_001)][..]));
+        let dropped = counts.take_shortfall().dropped;
+        assert_eq!(dropped.get("stack_limit"), truncated);
+        assert_eq!(dropped.get("address_limit"), unknown);
+    }
+}

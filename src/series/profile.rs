@@ -1,0 +1,51 @@
+//! The profile of a run, with only the cgroups that the config lets be seen.
+
+use super::scopes::{Disclosure, Scopes};
+use crate::identity::Directory;
+use crate::model::{FinishedRun, Map, Profile, Row, SAMPLES, Text};
+
+/// `None` if the run names no functions.
+pub fn of_run(session: &Text, run: &FinishedRun) -> Option<Profile> {
+    let ranking = run.method.rankings.first()?;
+    let mut rows = Vec::with_capacity(run.stacks.len());
+    for samples in &run.stacks {
+        rows.push(Row {
+            cgroup: run.owners[samples.owner.index()].cgroup.clone(),
+            thread: samples.thread.clone(),
+            stack: samples.stack.clone(),
+            own: samples.own,
+            samples: samples.weights[SAMPLES],
+            weight: samples.weights[ranking.column],
+        });
+    }
+    Some(Profile {
+        session: session.clone(),
+        sample_type: ranking.sample_type,
+        start: run.time.start,
+        duration: run.time.covered(),
+        functions: run.functions.clone(),
+        frames: run.frames.clone(),
+        rows,
+        excluded: Vec::new(),
+    })
+}
+
+/// Takes out the rows that the session leaves out, and the names of excluded cgroups.
+pub fn restrict(profile: &mut Profile, scopes: &Scopes, directory: &Directory) {
+    let mut disclosures = Map::<Option<Text>, Disclosure>::default();
+    profile.rows.retain_mut(|row| {
+        let disclosure = disclosures
+            .entry(row.cgroup.clone())
+            .or_insert_with(|| scopes.disclosure(directory, row.cgroup.as_ref()));
+        if let Disclosure::Excluded { ancestor } = disclosure {
+            row.cgroup = ancestor.clone();
+            row.thread = None;
+        }
+        *disclosure != Disclosure::LeftOut
+    });
+    for (cgroup, disclosure) in disclosures {
+        if disclosure != Disclosure::Named {
+            profile.excluded.extend(cgroup);
+        }
+    }
+}

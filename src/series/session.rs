@@ -1,0 +1,311 @@
+//! All series of one session, over all its runs.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::all_cgroups::{AllCgroups, Room};
+use super::cgroup::{Gauges, Update};
+use super::functions::RunFunctions;
+use super::scopes::Scopes;
+use super::{Now, Status, profile};
+use crate::config::{Config, OneOrMany, Session};
+use crate::host::Tree;
+use crate::identity::Directory;
+use crate::model::{
+    Block, Counts, Family, FinishedRun, Labels, Profile, Report, Series, SessionEvent, State, Text,
+    Tier, Totals, Value,
+};
+
+/// The gauges and the profile of a run go when this many periods have passed without another.
+const FRESH_PERIODS: u32 = 3;
+/// The lines that are kept free for the session's own series, which grow in number with the reasons for drops.
+const OWN_LINES: usize = 16;
+
+/// Where a session's runs come from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Input {
+    Live,
+    /// Its gauges never grow old, and all its cgroups are shown.
+    Recording,
+}
+
+struct LastRun {
+    ended: Instant,
+    profile: Option<Arc<Profile>>,
+    named_ratio: Option<f64>,
+}
+
+/// What the cgroups' blocks were made from. They are made again when any of it changes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct BlockInputs {
+    directory_generation: u64,
+    cgroups: usize,
+    gauges: Gauges,
+}
+
+pub struct SessionSeries {
+    name: Text,
+    /// The `session` label.
+    labels: Labels,
+    input: Input,
+    settings: Session,
+    config: Arc<Config>,
+    scopes: Scopes,
+    directory: Arc<Directory>,
+    status: Status,
+    /// The counters of the session's own work.
+    own: Totals,
+    /// What its runs measured that belongs to no cgroup.
+    unowned: Totals,
+    cgroups: AllCgroups,
+    last_run: Option<LastRun>,
+    blocks: Vec<Arc<Block>>,
+    block_inputs: Option<BlockInputs>,
+}
+
+impl SessionSeries {
+    pub fn new(
+        name: &str,
+        directory: Arc<Directory>,
+        settings: &Session,
+        config: Arc<Config>,
+        now: Now,
+    ) -> Self {
+        let linger = config.cgroups.linger.0;
+        let mut series = Self {
+            name: name.into(),
+            labels: Labels::new(&[("session", name)]),
+            input: Input::Live,
+            settings: settings.clone(),
+            scopes: Scopes::new(&config.cgroups, settings),
+            cgroups: AllCgroups::new(directory.clone(), linger, &config.limits, now.instant),
+            config,
+            directory,
+            status: Status::default(),
+            own: Totals::default(),
+            unowned: Totals::default(),
+            last_run: None,
+            blocks: Vec::new(),
+            block_inputs: None,
+        };
+        for result in ["ok", "skipped", "failed"] {
+            series.count_runs(result, 0.0);
+        }
+        series
+    }
+
+    /// Takes on new settings. The totals go on, unless the session has become one of another kind.
+    pub fn configure(&mut self, settings: &Session, config: Arc<Config>, now: Now) {
+        let is_same_kind = settings.kind == self.settings.kind;
+        self.settings = settings.clone();
+        self.scopes = Scopes::new(&config.cgroups, settings);
+        self.config = config;
+        if !is_same_kind {
+            self.forget_runs(now);
+            self.status.method = None;
+        }
+        let linger = self.config.cgroups.linger.0;
+        self.cgroups.select(&self.scopes, linger, now.instant);
+        let last_run = self.last_run.as_mut();
+        if let Some(profile) = last_run.and_then(|run| run.profile.as_mut()) {
+            profile::restrict(Arc::make_mut(profile), &self.scopes, &self.directory);
+        }
+        self.block_inputs = None;
+        self.refresh(now);
+    }
+
+    fn forget_runs(&mut self, now: Now) {
+        let linger = self.config.cgroups.linger.0;
+        self.cgroups = AllCgroups::new(
+            self.directory.clone(),
+            linger,
+            &self.config.limits,
+            now.instant,
+        );
+        self.unowned = Totals::default();
+        self.last_run = None;
+    }
+
+    fn count_runs(&mut self, result: &str, count: f64) {
+        let labels = self.labels.and(&[("result", result)]);
+        self.own.add(Family::Sessions, labels, count);
+    }
+
+    /// `lines` is what `limits.series` leaves for this session.
+    pub fn note(&mut self, event: &SessionEvent, lines: usize, now: Now) {
+        if let SessionEvent::Finished(run) = event
+            && run.method.kind != self.settings.kind.word()
+        {
+            // It was still being named when a reload changed the session's kind.
+            return;
+        }
+        self.status.note(event);
+        match event {
+            SessionEvent::Finished(run) => self.add_run(run, lines, now),
+            SessionEvent::Failed(problem) if problem.state != State::Unsupported => {
+                self.count_runs("failed", 1.0);
+                self.own.dropped(&self.name, "failed_runs", 1);
+            }
+            SessionEvent::Failed(_) | SessionEvent::Skipped(_) => self.count_runs("skipped", 1.0),
+            SessionEvent::Opened { .. } | SessionEvent::Paused => {}
+        }
+        self.refresh(now);
+    }
+
+    fn add_run(&mut self, run: &FinishedRun, lines: usize, now: Now) {
+        if run.counts == Counts::FromTheBeginning {
+            self.forget_runs(now);
+        }
+        self.retire_cgroups(now);
+        let by_default = run.method.busiest.filter(|_| self.input == Input::Live);
+        let room = Room {
+            limits: &self.config.limits,
+            busiest: self.settings.busiest.or(by_default).unwrap_or(usize::MAX),
+            lines: lines.saturating_sub(OWN_LINES),
+        };
+        let update = Update {
+            run,
+            functions: RunFunctions::new(run, &self.settings),
+            settings: &self.settings,
+            labels: &self.labels,
+            now,
+        };
+        let shortfall = self.cgroups.add(&update, &self.scopes, &room);
+        self.status.add_problems(shortfall.problems);
+        for (reason, count) in run.dropped.iter().chain(shortfall.dropped.iter()) {
+            self.own.dropped(&self.name, reason, count);
+        }
+        self.add_own_totals(run);
+        let mut profile = profile::of_run(&self.name, run);
+        if let Some(profile) = &mut profile {
+            profile::restrict(profile, &self.scopes, &self.directory);
+        }
+        self.last_run = Some(LastRun {
+            ended: now.instant,
+            named_ratio: profile.as_ref().and_then(Profile::named_ratio),
+            profile: profile.map(Arc::new),
+        });
+        self.block_inputs = None;
+    }
+
+    fn add_own_totals(&mut self, run: &FinishedRun) {
+        self.count_runs("ok", 1.0);
+        let start = run.time.start;
+        let amounts = [
+            (Family::SessionSamples, run.samples as f64),
+            (
+                Family::SessionActiveSeconds,
+                run.time.covered().as_secs_f64(),
+            ),
+        ];
+        for (family, amount) in amounts {
+            let labels = self.labels.clone();
+            self.own
+                .merge(family, labels, &Value::Number(amount), start);
+        }
+        for measure in run.measures.iter().filter(|one| one.owner.is_none()) {
+            let labels = self.labels.joined(&measure.labels);
+            self.unowned
+                .merge(measure.family, labels, &measure.value, start);
+        }
+    }
+
+    fn retire_cgroups(&mut self, now: Now) {
+        let early = self.cgroups.retire(self.config.limits.cgroups, now.instant);
+        self.own
+            .dropped(&self.name, "lingering_limit", early as u64);
+    }
+
+    /// Does what the passing of time and changes to the node's cgroups call for. Returns whether the report changed.
+    pub fn refresh(&mut self, now: Now) -> bool {
+        let directory_generation = self.directory.generation();
+        self.retire_cgroups(now);
+        let fresh_for = self.settings.every().saturating_mul(FRESH_PERIODS);
+        if self.input == Input::Live {
+            self.last_run
+                .take_if(|run| now.instant - run.ended >= fresh_for);
+        }
+        let inputs = BlockInputs {
+            directory_generation,
+            cgroups: self.cgroups.count(),
+            gauges: match self.last_run {
+                Some(_) => Gauges::Fresh,
+                None => Gauges::Stale,
+            },
+        };
+        if self.block_inputs == Some(inputs) {
+            return false;
+        }
+        self.block_inputs = Some(inputs);
+        self.blocks = match &self.status.method {
+            Some(method) => self.cgroups.blocks(method, inputs.gauges),
+            None => Vec::new(),
+        };
+        true
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn was_tried(&self) -> bool {
+        self.status.was_tried()
+    }
+
+    /// The lines that it needs of `limits.series`. Those of cgroups that have ended give way to others.
+    pub fn lines(&self) -> usize {
+        let needed = |block: &&Arc<Block>| block.tier != Tier::Lingering;
+        let blocks = self.blocks.iter().filter(needed);
+        OWN_LINES + blocks.map(|block| block.lines()).sum::<usize>()
+    }
+
+    fn own_series(&self) -> Vec<Series> {
+        let mut series: Vec<_> = self.own.series().chain(self.unowned.series()).collect();
+        let mut gauge = |family, labels, value| series.push(Series::gauge(family, labels, value));
+        if let Some(ratio) = self.last_run.as_ref().and_then(|run| run.named_ratio) {
+            gauge(Family::SessionNamed, self.labels.clone(), ratio);
+        }
+        if let Some(method) = &self.status.method {
+            let labels = self.labels.and(&[
+                ("kind", method.kind),
+                ("mechanism", method.mechanism),
+                ("event", &method.event),
+            ]);
+            gauge(Family::SessionInfo, labels, 1.0);
+            if let Some(period) = method.period {
+                gauge(Family::SessionPeriod, self.labels.clone(), period as f64);
+            }
+        }
+        series
+    }
+
+    pub fn report(&self) -> Report {
+        let mut blocks = self.blocks.clone();
+        blocks.push(Arc::new(Block::unowned(Tier::Health, self.own_series())));
+        let kind = self.settings.kind.word();
+        Report {
+            source: self.status.source(self.name.clone(), kind),
+            blocks,
+            profile: self.last_run.as_ref().and_then(|run| run.profile.clone()),
+        }
+    }
+}
+
+/// The series of a recording's one run. Unless the config selects some, all its cgroups are published.
+pub fn report_recording(
+    name: &str,
+    settings: &Session,
+    config: &Config,
+    run: FinishedRun,
+) -> Report {
+    let directory = Arc::new(Directory::new(Arc::new(Tree::of_recording())));
+    let mut config = config.clone();
+    let everything = || OneOrMany("/**".parse().into_iter().collect());
+    config.cgroups.include.get_or_insert_with(everything);
+    config.limits.new_series_per_hour = usize::MAX;
+    let now = Now::read();
+    let mut series = SessionSeries::new(name, directory, settings, Arc::new(config), now);
+    series.input = Input::Recording;
+    series.note(&SessionEvent::Finished(Arc::new(run)), usize::MAX, now);
+    series.report()
+}

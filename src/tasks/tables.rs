@@ -1,0 +1,258 @@
+//! Small ids for the owners, modules and threads that samples have hit, so that counting a sample copies no text.
+
+use std::sync::Arc;
+
+use crate::host::Tree;
+use crate::model::{
+    CgroupId, FairBudget, Function, Map, OwnerId, Priority, SampleOwner, Text, Thread,
+};
+use crate::symbols::ModuleKey;
+
+const MAX_OWNERS: usize = 1 << 16;
+/// What a module takes beside its path: its entry here, its mapping, and its handle in the store.
+const MODULE_BYTES: usize = 384;
+const THREAD_BYTES: usize = 160;
+/// With more entries than this in a table, most are of processes and cgroups that have ended.
+const CROWDED: usize = 8192;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ModuleId(pub u32);
+
+impl ModuleId {
+    pub const UNKNOWN: Self = Self(0);
+    pub const KERNEL: Self = Self(1);
+    pub const GUEST: Self = Self(2);
+    /// No code: frames are missing.
+    pub const GAP: Self = Self(3);
+    /// No code: a mark that a kind puts among the frames, and takes out again when the run is named.
+    pub const MARK: Self = Self(4);
+}
+
+/// A code address that no longer depends on where a process mapped it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Location {
+    pub module: ModuleId,
+    pub offset: u64,
+}
+
+impl Location {
+    pub const UNKNOWN: Self = Self {
+        module: ModuleId::UNKNOWN,
+        offset: 0,
+    };
+    pub const GAP: Self = Self {
+        module: ModuleId::GAP,
+        offset: 0,
+    };
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ThreadId(pub u32);
+
+impl ThreadId {
+    pub const UNKNOWN: Self = Self(0);
+}
+
+/// An id that is remembered outside the tables. It is good until they are cleared.
+#[derive(Clone, Copy, Debug)]
+pub struct Cached<T> {
+    generation: u32,
+    id: T,
+}
+
+/// A module, and the cgroup whose sample first hit it.
+#[derive(Clone, Debug)]
+pub struct ModuleUse {
+    pub key: ModuleKey,
+    pub cgroup: Option<CgroupId>,
+}
+
+#[derive(Default)]
+struct OwnerEntry {
+    owner: SampleOwner,
+    cgroup: Option<CgroupId>,
+}
+
+/// Ids stay good from one run to the next, since a wait that began in one can end in another.
+pub struct Tables {
+    tree: Arc<Tree>,
+    generation: u32,
+    memory: usize,
+    budget: FairBudget,
+    owners: Vec<OwnerEntry>,
+    owners_by_id: Map<(Option<CgroupId>, Option<u32>), OwnerId>,
+    /// The owners whose cgroups the tree does not know.
+    owners_by_path: Map<SampleOwner, OwnerId>,
+    modules: Vec<ModuleUse>,
+    /// For each module, whether this run has hit it.
+    is_hit: Vec<bool>,
+    newly_hit: Vec<ModuleId>,
+    threads: Vec<Option<Arc<Thread>>>,
+}
+
+impl Tables {
+    pub fn new(tree: Arc<Tree>, memory: usize) -> Self {
+        let fixed = [
+            ModuleKey::Opaque(Function::UNKNOWN.into()),
+            ModuleKey::Kernel,
+            ModuleKey::Opaque("[guest]".into()),
+            ModuleKey::Opaque(Function::TRUNCATED.into()),
+            ModuleKey::Opaque("[mark]".into()),
+        ];
+        Self {
+            tree,
+            generation: 0,
+            memory,
+            budget: FairBudget::new(memory),
+            owners: vec![OwnerEntry::default()],
+            owners_by_id: Map::from_iter([((None, None), OwnerId::NODE)]),
+            owners_by_path: Map::default(),
+            is_hit: vec![true; fixed.len()],
+            modules: fixed.map(|key| ModuleUse { key, cgroup: None }).into(),
+            newly_hit: Vec::new(),
+            threads: vec![None],
+        }
+    }
+
+    /// Forgets every id.
+    pub(super) fn clear(&mut self, memory: usize) {
+        *self = Self {
+            generation: self.generation.wrapping_add(1),
+            ..Self::new(self.tree.clone(), memory)
+        };
+    }
+
+    /// Whether the next run should start with empty tables.
+    pub fn is_crowded(&self) -> bool {
+        let longest = self
+            .owners
+            .len()
+            .max(self.modules.len())
+            .max(self.threads.len());
+        longest > CROWDED || self.budget.free() < self.memory / 2
+    }
+
+    pub(super) fn cache<T>(&self, id: T) -> Cached<T> {
+        Cached {
+            generation: self.generation,
+            id,
+        }
+    }
+
+    #[inline]
+    pub(super) fn cached<T>(&self, cached: Option<Cached<T>>) -> Option<T> {
+        let current = cached.filter(|cached| cached.generation == self.generation)?;
+        Some(current.id)
+    }
+
+    fn add_owner(&mut self, owner: SampleOwner, cgroup: Option<CgroupId>) -> Option<OwnerId> {
+        if self.owners.len() >= MAX_OWNERS {
+            return None;
+        }
+        self.owners.push(OwnerEntry { owner, cgroup });
+        Some(OwnerId(self.owners.len() as u32 - 1))
+    }
+
+    /// `None` if there are too many owners.
+    #[inline]
+    pub fn owner_by_id(
+        &mut self,
+        cgroup: Option<CgroupId>,
+        processor: Option<u32>,
+    ) -> Option<OwnerId> {
+        if let Some(known) = self.owners_by_id.get(&(cgroup, processor)) {
+            return Some(*known);
+        }
+        let owner = SampleOwner {
+            cgroup: cgroup.and_then(|id| self.tree.path(id)),
+            processor,
+        };
+        let id = self.add_owner(owner, cgroup)?;
+        self.owners_by_id.insert((cgroup, processor), id);
+        Some(id)
+    }
+
+    pub(super) fn owner_by_path(
+        &mut self,
+        cgroup: Option<Text>,
+        processor: Option<u32>,
+    ) -> Option<OwnerId> {
+        if let Some(known) = cgroup.as_ref().and_then(|path| self.tree.get(path)) {
+            return self.owner_by_id(Some(known.id), processor);
+        }
+        let owner = SampleOwner { cgroup, processor };
+        if let Some(known) = self.owners_by_path.get(&owner) {
+            return Some(*known);
+        }
+        let id = self.add_owner(owner.clone(), None)?;
+        self.owners_by_path.insert(owner, id);
+        Some(id)
+    }
+
+    /// All owners, with the paths of cgroups that were too new to have one at first.
+    pub fn owners(&mut self) -> Vec<SampleOwner> {
+        for entry in &mut self.owners {
+            if entry.owner.cgroup.is_none() {
+                entry.owner.cgroup = entry.cgroup.and_then(|id| self.tree.path(id));
+            }
+        }
+        let owner = |entry: &OwnerEntry| entry.owner.clone();
+        self.owners.iter().map(owner).collect()
+    }
+
+    /// `None` if the owner has had its share of the memory.
+    pub fn add_module(&mut self, key: ModuleKey, owner: OwnerId) -> Option<ModuleId> {
+        let path_bytes = match &key {
+            ModuleKey::File { mapping, .. } => mapping.path.capacity(),
+            _ => 0,
+        };
+        if !self
+            .budget
+            .take(owner, MODULE_BYTES + path_bytes, Priority::High)
+        {
+            return None;
+        }
+        let cgroup = self.owners[owner.index()].cgroup;
+        self.modules.push(ModuleUse { key, cgroup });
+        self.is_hit.push(false);
+        Some(ModuleId(self.modules.len() as u32 - 1))
+    }
+
+    pub fn module(&self, id: ModuleId) -> &ModuleUse {
+        &self.modules[id.0 as usize]
+    }
+
+    #[inline]
+    pub(super) fn hit(&mut self, module: ModuleId) {
+        let is_hit = &mut self.is_hit[module.0 as usize];
+        if !*is_hit {
+            *is_hit = true;
+            self.newly_hit.push(module);
+        }
+    }
+
+    /// The modules that this run has hit for the first time since the last call.
+    pub fn take_newly_hit(&mut self) -> Vec<ModuleId> {
+        std::mem::take(&mut self.newly_hit)
+    }
+
+    pub(super) fn end_run(&mut self) {
+        self.newly_hit.clear();
+        self.is_hit.fill(false);
+    }
+
+    /// Whether the owner may add a thread. Threads give way to modules, since a name matters more.
+    pub(super) fn reserve_thread(&mut self, owner: OwnerId) -> bool {
+        self.budget.take(owner, THREAD_BYTES, Priority::Low)
+    }
+
+    pub(super) fn add_thread(&mut self, thread: Thread) -> ThreadId {
+        self.threads.push(Some(Arc::new(thread)));
+        ThreadId(self.threads.len() as u32 - 1)
+    }
+
+    /// All threads, by their ids.
+    pub fn threads(&self) -> Vec<Option<Arc<Thread>>> {
+        self.threads.clone()
+    }
+}
