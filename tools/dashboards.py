@@ -183,7 +183,8 @@ def functions() -> list[Panel]:
     return [
         Panel("Top functions over the time range", "CPU time over all chosen pods. Pick `Today` for today's.", "s",
               {"": top(f"increase({seconds}[$__range])", by)}, "table", links=lines),
-        Panel("CPU by function", "In cores. `[other]` is all that lies outside each cgroup's top.", "short",
+        Panel("CPU by function",
+              "In cores. `[other]` lies outside each cgroup's top, and `[unsampled]` is time that no run saw.", "short",
               {"{{function}} ({{module}})": top(f"rate({seconds}{RUNS})", by)}),
         Panel("Largest shares in the last run", "Of each cgroup's own samples.", "percentunit",
               {"": f"topk(20, max by (node, {OWNER}, {by}) ({shares}))"}, "table", links=lines),
