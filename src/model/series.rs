@@ -51,7 +51,8 @@ impl Labels {
     }
 
     pub fn get(&self, key: &str) -> Option<&str> {
-        self.iter().find(|pair| pair.0 == key).map(|pair| pair.1)
+        let (_, value) = self.iter().find(|(own_key, _)| *own_key == key)?;
+        Some(value)
     }
 }
 

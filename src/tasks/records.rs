@@ -33,7 +33,9 @@ impl Tasks {
     pub fn exec(&mut self, pid: Pid) {
         match self.coming_execs.get_mut(&pid) {
             Some(count) if *count > 1 => *count -= 1,
-            _ => _ = self.coming_execs.remove(&pid),
+            _ => {
+                self.coming_execs.remove(&pid);
+            }
         }
         self.process(pid).exec();
         self.recent = RecentRange::NONE;

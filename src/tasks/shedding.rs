@@ -103,7 +103,9 @@ impl Tasks {
                 process.space = AddressSpace::default();
                 process.mappings = Mappings::Shed { until };
             }
-            _ => _ = self.processes.remove(&pid),
+            _ => {
+                self.processes.remove(&pid);
+            }
         }
     }
 

@@ -8,7 +8,8 @@ use crate::model::{
 };
 use crate::symbols::ModuleKey;
 
-const MAX_OWNERS: usize = 1 << 16;
+/// What an owner takes beside its path: its entries here, and in the finished run.
+const OWNER_BYTES: usize = 160;
 /// What a module takes beside its path: its entry here, its mapping, and its handle in the store.
 const MODULE_BYTES: usize = 384;
 const THREAD_BYTES: usize = 160;
@@ -146,14 +147,16 @@ impl Tables {
     }
 
     fn add_owner(&mut self, owner: SampleOwner, cgroup: Option<CgroupId>) -> Option<OwnerId> {
-        if self.owners.len() >= MAX_OWNERS {
+        // A workload can make cgroups without end, so all owners together get the share of one.
+        let bytes = OWNER_BYTES + owner.cgroup.as_ref().map_or(0, |path| path.len());
+        if !self.budget.take(OwnerId::NODE, bytes, Priority::Low) {
             return None;
         }
         self.owners.push(OwnerEntry { owner, cgroup });
         Some(OwnerId(self.owners.len() as u32 - 1))
     }
 
-    /// `None` if there are too many owners.
+    /// `None` if there is no memory for another owner.
     #[inline]
     pub fn owner_by_id(
         &mut self,

@@ -208,3 +208,18 @@ fn threads_without_end_are_bounded_too() {
     assert!(tasks.threads.len() * shedding::THREAD_BYTES <= MEMORY.processes);
     assert_eq!(program(&mut tasks, 7).unwrap(), "/greedy");
 }
+
+#[test]
+fn endless_cgroups_with_long_paths_count_for_the_node_and_leave_room_for_files() {
+    let mut tasks = recorded_tasks();
+    for id in 1..10_000 {
+        tasks.tree().learn(CgroupId(id), &[b'x'; 4000]);
+        tasks.origin(Some(task(1)), Some(CgroupId(id)), None);
+    }
+    let owners = tasks.tables.owners();
+    assert!(owners.len() * 4000 < MEMORY.tables);
+    tasks.map(1, file_at(0x1000, "/bin/a"));
+    assert_eq!(program(&mut tasks, 1).as_deref(), Some("/bin/a"));
+    let shed = tasks.end_run().dropped.get("owner_limit");
+    assert_eq!(shed as usize, 10_000 - owners.len());
+}

@@ -140,6 +140,8 @@ fn functions_that_take_turns_in_a_top_of_one_keep_their_totals() {
     let job = top.child("job");
     let sampling = "{kind: cpu, event: cpu-clock, frequency: 999, top: 1, duration: 200ms, every: 200ms, cpu_budget: 100%}";
     let agent = Agent::start(&config(&top, "", sampling));
+    // The first run waits longest for its names, and so the second grows longer than a turn.
+    agent.after_run("cpu");
     job.run(&[&changes(), "turns"]);
     let seconds = seconds(&agent.after_run("cpu"), &job);
     for turn in 0..5 {
@@ -196,7 +198,8 @@ fn the_time_for_which_the_agent_was_stopped_is_not_active_time() {
     agent.process.signal(Signal::CONT);
     pause(200);
     agent.process.signal(Signal::USR1);
-    let metrics = agent.scrape_until("the run", |metrics| metrics.runs("cpu") == 1.0);
+    agent.scrape_until("the run", |metrics| metrics.runs("cpu") == 1.0);
+    let metrics = agent.fresh();
     let sampled = metrics.sum("hot_function_samples", &[job.label()]) / 1999.0;
     let seconds = seconds(&metrics, &job);
     assert!(

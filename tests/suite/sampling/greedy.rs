@@ -24,21 +24,23 @@ fn run_beside_neighbour(
     let hostile = top.child("hostile");
     let neighbour = top.child("neighbour");
     let sampling =
-        format!("{{name: s, stacks: true, cpu_budget: 100%, duration: 4s, every: 4s, {sampling}}}");
+        format!("{{name: s, stacks: true, cpu_budget: 100%, duration: 3s, every: 3s, {sampling}}}");
     let agent = Agent::traced(&config(&top, "", &sampling));
     let _neighbour = neighbour.start(&[&work(), neighbour_mode, "1e6"]);
+    agent.scrape_until("the first run", |metrics| metrics.runs("s") > 0.0);
     let mut workload = hostile.start(&[&greedy, mode]);
     let mut line = String::new();
     let mut output = BufReader::new(workload.0.stdout.take().unwrap());
     output.read_line(&mut line).unwrap();
     assert_eq!(line, "done\n");
-    let folded = agent.text(&format!(
-        "/profiles/s?format=folded&cgroup={}",
-        neighbour.path
-    ));
-    assert!(folded.contains(expected), "{folded}");
-    let runs = agent.fresh().runs("s");
-    let metrics = agent.scrape_until("the last run", |metrics| metrics.runs("s") > runs);
+    let profile = format!("/profiles/s?format=folded&cgroup={}", neighbour.path);
+    let mut metrics = agent.fresh();
+    for _ in 0..2 {
+        let runs = metrics.runs("s");
+        metrics = agent.scrape_until("another run", |metrics| metrics.runs("s") > runs);
+        let folded = agent.text(&profile);
+        assert!(folded.contains(expected), "{folded}");
+    }
     let peak = agent.process.mebibytes("VmHWM");
     eprintln!(
         "{mode}: {peak:.0} MiB, dropped {:?}",
