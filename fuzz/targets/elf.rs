@@ -1,35 +1,54 @@
 //! ELF files: symbol tables, Go tables, PLTs, MiniDebugInfo, DWARF, unwind tables and code.
 #![no_main]
 
+use std::sync::{Arc, LazyLock};
+
 use pmuscope::config::SymbolDepth;
 use pmuscope::host::Host;
-use pmuscope::symbols::{Settings, Symbolizer};
+use pmuscope::model::Mapping;
+use pmuscope::symbols::{ModuleKey, ModuleRequest, ModuleStore, NameRequest, Settings};
+
+static STORE: LazyLock<ModuleStore> = LazyLock::new(|| {
+    let settings = Settings {
+        memory: 1 << 20,
+        debug_dirs: Vec::new(),
+        symfs: Some("/".into()),
+    };
+    ModuleStore::start(Host::under("/".as_ref()).into(), settings).unwrap()
+});
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    // Return rules are read only from a C library.
     let file = tempfile::Builder::new()
         .prefix("libc.so")
         .tempfile()
         .unwrap();
     std::fs::write(&file, bytes).unwrap();
-    let settings = Settings {
-        memory: 24 << 20,
-        debug_dirs: Vec::new(),
-        symfs: None,
+    let key = ModuleKey::File {
+        mapping: Arc::new(Mapping {
+            path: file.path().into(),
+            ..Mapping::default()
+        }),
+        lineage: Vec::new(),
     };
-    let mut symbolizer = Symbolizer::new(Host::under(file.path()).into(), settings);
-    let Ok(module) = symbolizer.open_file(file.path()) else {
-        return;
-    };
+    let module = STORE.open(key, None, SymbolDepth::Dwarf);
     let offsets: Vec<_> = (0..0x1400).step_by(0x50).collect();
-    module.c_library_returns(&offsets);
-    for symbol in symbolizer.lookup(&module, &offsets, SymbolDepth::Dwarf) {
-        assert!(
-            symbol
-                .range
-                .is_none_or(|(start, end)| (start..end).contains(&symbol.file_address))
-        );
-        symbol
-            .range
-            .map(|range| symbolizer.disassemble(&module, range, 4));
+    STORE.inspect(&module, &offsets, &offsets[offsets.len() - 4..]);
+    let names = STORE.name(NameRequest {
+        modules: vec![ModuleRequest {
+            module,
+            disassemble: offsets.clone(),
+            offsets,
+        }],
+        depth: SymbolDepth::Dwarf,
+        deadline: None,
+        kernel_changed: false,
+        recorded_kernel: None,
+        return_rules: true,
+    });
+    for symbol in &names.modules[0].symbols {
+        if let Some((start, end)) = symbol.range {
+            assert!((start..end).contains(&symbol.file_address));
+        }
     }
 });

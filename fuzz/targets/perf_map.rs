@@ -1,26 +1,31 @@
-//! A JIT's perf map.
+//! A JIT's perf map, read in two halves as it grows.
 #![no_main]
 
-use pmuscope::config::SymbolDepth::Elf;
+use std::io::Write;
+
+use pmuscope::config::SymbolDepth;
 use pmuscope::host::Host;
-use pmuscope::symbols::{Place, Settings, Symbolizer};
+use pmuscope::symbols::{ModuleKey, ModuleStore, Settings};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let root = tempfile::tempdir().unwrap();
     std::fs::create_dir(root.path().join("tmp")).unwrap();
-    std::fs::write(root.path().join("tmp/perf-1.map"), bytes).unwrap();
+    let mut file = std::fs::File::create(root.path().join("tmp/perf-1.map")).unwrap();
     let settings = Settings {
         memory: 1 << 20,
         debug_dirs: Vec::new(),
         symfs: Some(root.path().into()),
     };
-    let mut symbolizer = Symbolizer::new(Host::under(root.path()).into(), settings);
-    let module = symbolizer.open(&Place::Jit(1), Elf);
-    for symbol in symbolizer.lookup(&module, &[0, 0x1008, 0x2000, u64::MAX], Elf) {
-        assert!(
-            symbol
-                .range
-                .is_none_or(|(start, end)| (start..end).contains(&symbol.file_address))
-        );
+    let store = ModuleStore::start(Host::under(root.path()).into(), settings).unwrap();
+    let module = store.open(ModuleKey::Jit(1), None, SymbolDepth::Elf);
+    let (first, second) = bytes.split_at(bytes.len() / 2);
+    for half in [first, second] {
+        file.write_all(half).unwrap();
+        let inspection = store.inspect(&module, &[0, 0x1008, 0x2000, u64::MAX], &[]);
+        for symbol in inspection.symbols {
+            if let Some((start, end)) = symbol.range {
+                assert!((start..end).contains(&symbol.file_address));
+            }
+        }
     }
 });

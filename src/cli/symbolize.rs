@@ -1,14 +1,15 @@
 //! `symbolize`: all that is known of some addresses.
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::{Failure, Outcome};
-use crate::config::{Config, SymbolDepth::Dwarf};
+use crate::config::{Config, SymbolDepth};
 use crate::host::Host;
-use crate::model::{Line, Pid, printable};
-use crate::symbols::{Instruction, ModuleKey, OpenModule, Settings, Symbol, Symbolizer};
+use crate::model::{Line, Mapping, Pid, printable};
+use crate::symbols::{Instruction, ModuleKey, ModuleStore, Settings, Symbol};
 
 /// One command may read far more DWARF than the agent should hold.
 const MEMORY: usize = 2 << 30;
@@ -41,8 +42,12 @@ pub struct Symbolize {
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// In hexadecimal, with or without 0x
-    #[arg(required = true, value_name = "ADDR", value_parser = |text: &str| u64::from_str_radix(text.to_lowercase().trim_start_matches("0x"), 16))]
+    #[arg(required = true, value_name = "ADDR", value_parser = parse_address)]
     addresses: Vec<u64>,
+}
+
+fn parse_address(text: &str) -> Result<u64, std::num::ParseIntError> {
+    u64::from_str_radix(text.to_lowercase().trim_start_matches("0x"), 16)
 }
 
 struct Answer {
@@ -51,24 +56,40 @@ struct Answer {
     code: Vec<Instruction>,
 }
 
-/// A module, and the addresses in it with what its tables know them by.
-type Batch = (OpenModule, Vec<(u64, u64)>);
+/// The addresses that lie in one module.
+struct Batch {
+    key: ModuleKey,
+    addresses: Vec<u64>,
+    /// What to add to an address to get its offset in the module.
+    shift: u64,
+}
 
-fn place(line: &Line) -> String {
-    format!(
-        "{}:{}",
-        line.file.as_deref().unwrap_or("?"),
-        line.line.map_or("?".into(), |line| line.to_string())
-    )
+fn hex(number: u64) -> String {
+    format!("{number:#x}")
+}
+
+fn file_and_line(line: &Line) -> String {
+    let file = line.file.as_deref().unwrap_or("?");
+    match line.line {
+        Some(number) => format!("{file}:{number}"),
+        None => format!("{file}:?"),
+    }
+}
+
+fn instruction_json(instruction: &Instruction) -> serde_json::Value {
+    let line = instruction.line.clone().unwrap_or_default();
+    serde_json::json!({
+        "file_address": hex(instruction.file_address),
+        "bytes": instruction.bytes,
+        "text": instruction.text,
+        "file": line.file,
+        "line": line.line,
+    })
 }
 
 impl Answer {
     fn json(&self) -> serde_json::Value {
-        let (symbol, hex) = (&self.symbol, |number: u64| format!("{number:#x}"));
-        let instruction = |one: &Instruction| {
-            let line = one.line.clone().unwrap_or_default();
-            serde_json::json!({"file_address": hex(one.file_address), "bytes": one.bytes, "text": one.text, "file": line.file, "line": line.line})
-        };
+        let symbol = &self.symbol;
         serde_json::json!({
             "address": hex(self.address),
             "file_address": hex(symbol.file_address),
@@ -78,219 +99,190 @@ impl Answer {
             "function": symbol.function,
             "mangled": symbol.mangled,
             "offset": symbol.offset(),
-            "start": symbol.range.map(|range| hex(range.0)),
-            "end": symbol.range.map(|range| hex(range.1)),
+            "start": symbol.range.map(|(start, _)| hex(start)),
+            "end": symbol.range.map(|(_, end)| hex(end)),
             "file": symbol.lines.first().map(|line| &line.file),
             "line": symbol.lines.first().map(|line| line.line),
             "first_line": symbol.first_line,
             "frames": symbol.lines,
-            "instructions": self.code.iter().map(instruction).collect::<Vec<_>>(),
+            "instructions": self.code.iter().map(instruction_json).collect::<Vec<_>>(),
         })
     }
 
     fn write(&self, out: &mut impl Write) -> io::Result<()> {
-        let symbol = &self.symbol;
-        let name = symbol
-            .function
-            .as_ref()
-            .zip(symbol.offset())
-            .map_or("[unknown]".into(), |(name, offset)| {
-                format!("{name}+{offset:#x}")
-            });
+        let name = match (&self.symbol.function, self.symbol.offset()) {
+            (Some(function), Some(offset)) => format!("{function}+{offset:#x}"),
+            _ => "[unknown]".into(),
+        };
         writeln!(out, "{:#x} {}", self.address, printable(&name))?;
-        let mut fields = vec![
-            ("module", Some(symbol.module.to_string())),
-            ("file address", Some(format!("{:#x}", symbol.file_address))),
-        ];
-        fields.extend(
-            [
-                ("mangled", &symbol.mangled),
-                ("root", &symbol.root),
-                ("build id", &symbol.build_id),
-            ]
-            .map(|(key, text)| (key, text.as_deref().map(str::to_owned))),
-        );
-        fields.push((
-            "range",
-            symbol
-                .range
-                .map(|(start, end)| format!("{start:#x}..{end:#x}")),
-        ));
-        fields.push(("first line", symbol.first_line.map(|line| line.to_string())));
-        for (index, line) in symbol.lines.iter().enumerate() {
-            fields.push((
-                if index == 0 { "source" } else { "inlined at" },
-                Some(format!(
-                    "{} in {}",
-                    place(line),
-                    line.function.as_deref().unwrap_or("?")
-                )),
-            ));
+        self.write_fields(out)?;
+        self.write_code(out)
+    }
+
+    fn write_fields(&self, out: &mut impl Write) -> io::Result<()> {
+        let symbol = &self.symbol;
+        let mut field = |key: &str, value: &str| writeln!(out, "  {key:<13} {}", printable(value));
+        field("module", &symbol.module)?;
+        field("file address", &hex(symbol.file_address))?;
+        if let Some(mangled) = &symbol.mangled {
+            field("mangled", mangled)?;
         }
-        fields
-            .into_iter()
-            .filter_map(|(key, value)| Some((key, value?)))
-            .try_for_each(|(key, value)| writeln!(out, "  {key:<13} {}", printable(&value)))?;
-        let mut shown = None;
-        for one in &self.code {
-            if let Some(line) = one
-                .line
-                .as_ref()
-                .map(place)
-                .filter(|line| shown.replace(line.clone()).as_ref() != Some(line))
+        if let Some(root) = &symbol.root {
+            field("root", root)?;
+        }
+        if let Some(build_id) = &symbol.build_id {
+            field("build id", build_id)?;
+        }
+        if let Some((start, end)) = symbol.range {
+            field("range", &format!("{start:#x}..{end:#x}"))?;
+        }
+        if let Some(line) = symbol.first_line {
+            field("first line", &line.to_string())?;
+        }
+        for (index, line) in symbol.lines.iter().enumerate() {
+            let key = if index == 0 { "source" } else { "inlined at" };
+            let function = line.function.as_deref().unwrap_or("?");
+            field(key, &format!("{} in {function}", file_and_line(line)))?;
+        }
+        Ok(())
+    }
+
+    fn write_code(&self, out: &mut impl Write) -> io::Result<()> {
+        let mut last_heading = String::new();
+        for instruction in &self.code {
+            if let Some(heading) = instruction.line.as_ref().map(file_and_line)
+                && heading != last_heading
             {
-                writeln!(out, "  {}", printable(&line))?;
+                writeln!(out, "  {}", printable(&heading))?;
+                last_heading = heading;
             }
-            writeln!(
-                out,
-                "  {} {:#x}  {:<22} {}",
-                if one.file_address == symbol.file_address {
-                    "=>"
-                } else {
-                    "  "
-                },
-                one.file_address,
-                one.bytes,
-                one.text
-            )?;
+            let address = instruction.file_address;
+            let is_asked = address == self.symbol.file_address;
+            let marker = if is_asked { "=>" } else { "  " };
+            let Instruction { bytes, text, .. } = instruction;
+            writeln!(out, "  {marker} {address:#x}  {bytes:<22} {text}")?;
         }
         Ok(())
     }
 }
 
+/// Splits sorted addresses by the mapping that they lie in.
+fn batches_in_process(pid: Pid, mappings: &[Mapping], addresses: &[u64]) -> Vec<Batch> {
+    let is_kernel = |address: u64| address >> 63 == 1;
+    let mapping_at = |address: u64| {
+        let mut mappings = mappings.iter();
+        mappings.find(|mapping| (mapping.start..mapping.end).contains(&address))
+    };
+    let in_one_module =
+        |a: &u64, b: &u64| mapping_at(*a) == mapping_at(*b) && is_kernel(*a) == is_kernel(*b);
+    let mut batches = Vec::new();
+    for addresses in addresses.chunk_by(in_one_module) {
+        let mut shift = 0;
+        let key = match mapping_at(addresses[0]) {
+            Some(mapping) if mapping.is_anonymous() => ModuleKey::Jit(pid),
+            Some(mapping) => {
+                shift = mapping.offset.wrapping_sub(mapping.start);
+                ModuleKey::File {
+                    mapping: Arc::new(mapping.clone()),
+                    lineage: vec![pid],
+                }
+            }
+            None if is_kernel(addresses[0]) => ModuleKey::Kernel,
+            None => ModuleKey::Opaque("[unmapped]".into()),
+        };
+        batches.push(Batch {
+            key,
+            addresses: addresses.to_vec(),
+            shift,
+        });
+    }
+    batches
+}
+
 impl Symbolize {
-    fn batches(&self, host: &Host, symbolizer: &mut Symbolizer) -> Result<Vec<Batch>, String> {
+    fn batches(&self, host: &Host) -> Result<Vec<Batch>, String> {
         let mut addresses = self.addresses.clone();
         addresses.sort_unstable();
-        let same = || {
-            addresses
-                .iter()
-                .map(|address| (*address, *address))
-                .collect()
-        };
-        let pid = match (&self.target.elf, self.target.pid) {
-            (Some(path), _) => {
-                return Ok(vec![(
-                    symbolizer
-                        .open_file(path)
-                        .map_err(|error| format!("{}: {error}", path.display()))?,
-                    same(),
-                )]);
+        addresses.dedup();
+        let key = match (&self.target.elf, self.target.pid) {
+            // Like firmware, such a file is asked by its own addresses.
+            (Some(path), _) => ModuleKey::Firmware(Some(path.clone())),
+            (None, None) => ModuleKey::Kernel,
+            (None, Some(pid)) => {
+                let mappings = host
+                    .mappings(pid)
+                    .map_err(|error| format!("process {pid}: {error}"))?;
+                return Ok(batches_in_process(pid, &mappings, &addresses));
             }
-            (None, None) => return Ok(vec![(symbolizer.open(&ModuleKey::Kernel, Dwarf), same())]),
-            (None, Some(pid)) => pid,
         };
-        let mappings = host
-            .mappings(pid)
-            .map_err(|error| format!("process {pid}: {error}"))?;
-        let holder = |address: &u64| {
-            mappings
-                .iter()
-                .find(|mapping| (mapping.start..mapping.end).contains(address))
-        };
-        let batch = |addresses: &[u64]| {
-            let (place, shift) = match holder(&addresses[0]) {
-                Some(mapping) if mapping.is_anonymous() => (ModuleKey::Jit(pid), 0),
-                Some(mapping) => (
-                    ModuleKey::File {
-                        mapping: Arc::new(mapping.clone()),
-                        lineage: vec![pid],
-                    },
-                    mapping.offset.wrapping_sub(mapping.start),
-                ),
-                None if addresses[0] >> 63 == 1 => (ModuleKey::Kernel, 0),
-                None => (ModuleKey::Opaque("[unmapped]".into()), 0),
-            };
-            (
-                symbolizer.open(&place, Dwarf),
-                addresses
-                    .iter()
-                    .map(|address| (*address, address.wrapping_add(shift)))
-                    .collect(),
-            )
-        };
-        Ok(addresses
-            .chunk_by(|a, b| holder(a) == holder(b) && a >> 63 == b >> 63)
-            .map(batch)
-            .collect())
+        Ok(vec![Batch {
+            key,
+            addresses,
+            shift: 0,
+        }])
     }
 
-    fn code(symbolizer: &mut Symbolizer, module: &OpenModule, symbol: &Symbol) -> Vec<Instruction> {
-        let mut code = symbol
-            .range
-            .and_then(|range| symbolizer.disassemble(module, range, usize::MAX))
-            .unwrap_or_default();
-        let symbols = symbolizer.lookup_addresses(
-            module,
-            &code.iter().map(|one| one.file_address).collect::<Vec<_>>(),
-            Dwarf,
-        );
-        code.iter_mut()
-            .zip(symbols)
-            .for_each(|(one, symbol)| one.line = symbol.lines.into_iter().next());
-        if code.is_empty() {
-            tracing::warn!(
-                "no instructions at {:#x}: only functions in x86-64 and arm64 files are disassembled",
-                symbol.file_address
-            );
+    fn answers(
+        &self,
+        store: &ModuleStore,
+        batches: Vec<Batch>,
+    ) -> Result<BTreeMap<u64, Answer>, String> {
+        let mut answers = BTreeMap::new();
+        let mut problems = Vec::new();
+        for batch in batches {
+            let module = store.open(batch.key, None, SymbolDepth::Dwarf);
+            let offset = |address: &u64| address.wrapping_add(batch.shift);
+            let offsets: Vec<_> = batch.addresses.iter().map(offset).collect();
+            let disassemble = if self.asm { &offsets[..] } else { &[] };
+            let inspection = store.inspect(&module, &offsets, disassemble);
+            for problem in inspection.problems {
+                if self.target.elf.is_some() && !module.is_open() {
+                    return Err(problem.cause);
+                }
+                if !problems.contains(&problem) {
+                    tracing::warn!("{problem}");
+                    problems.push(problem);
+                }
+            }
+            let mut listings = inspection.listings.into_iter();
+            for (address, symbol) in batch.addresses.into_iter().zip(inspection.symbols) {
+                let code = listings.next().unwrap_or_default();
+                if self.asm && code.is_empty() {
+                    tracing::warn!(
+                        "no instructions at {:#x}: only functions in x86-64 and arm64 files are disassembled",
+                        symbol.file_address
+                    );
+                }
+                let answer = Answer {
+                    address,
+                    symbol,
+                    code,
+                };
+                answers.insert(address, answer);
+            }
         }
-        code
+        Ok(answers)
     }
 
     pub fn run(self, out: &mut impl Write) -> Outcome {
-        let (config, host) = (
-            Config::load(self.config.as_deref()).map_err(Failure::Input)?,
-            Arc::new(Host::under("/".as_ref())),
-        );
-        let mut symbolizer = Symbolizer::new(
-            host.clone(),
-            Settings {
-                memory: MEMORY,
-                ..Settings::live(&config)
-            },
-        );
-        let mut answers = std::collections::BTreeMap::new();
-        for (module, pairs) in self
-            .batches(&host, &mut symbolizer)
-            .map_err(Failure::Input)?
-        {
-            let keys: Vec<_> = pairs.iter().map(|pair| pair.1).collect();
-            let symbols = if self.target.elf.is_some() {
-                symbolizer.lookup_addresses(&module, &keys, Dwarf)
-            } else {
-                symbolizer.lookup(&module, &keys, Dwarf)
-            };
-            for ((address, _), symbol) in pairs.into_iter().zip(symbols) {
-                let code = if self.asm {
-                    Self::code(&mut symbolizer, &module, &symbol)
-                } else {
-                    Vec::new()
-                };
-                answers.insert(
-                    address,
-                    Answer {
-                        address,
-                        symbol,
-                        code,
-                    },
-                );
+        let config = Config::load(self.config.as_deref()).map_err(Failure::Input)?;
+        let host = Arc::new(Host::under("/".as_ref()));
+        let batches = self.batches(&host).map_err(Failure::Input)?;
+        let settings = Settings {
+            memory: MEMORY,
+            ..Settings::live(&config)
+        };
+        let store = ModuleStore::start(host, settings)?;
+        let answers = self.answers(&store, batches).map_err(Failure::Input)?;
+        let in_order = self.addresses.iter().map(|address| &answers[address]);
+        if self.json {
+            let array: serde_json::Value = in_order.map(Answer::json).collect();
+            writeln!(out, "{array:#}")?;
+        } else {
+            for answer in in_order {
+                answer.write(out)?;
             }
         }
-        symbolizer
-            .take_problems()
-            .iter()
-            .for_each(|problem| tracing::warn!("{problem}"));
-        let mut answers = self
-            .addresses
-            .iter()
-            .filter_map(|address| answers.get(address));
-        if self.json {
-            return Ok(writeln!(
-                out,
-                "{:#}",
-                answers.map(Answer::json).collect::<serde_json::Value>()
-            )?);
-        }
-        Ok(answers.try_for_each(|answer| answer.write(out))?)
+        Ok(())
     }
 }

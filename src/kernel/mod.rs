@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 mod bell;
+mod inode;
 mod linux;
 mod refusal;
 mod ring;
@@ -11,6 +12,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 pub use bell::{Bell, wait};
+pub use inode::inode_generation;
 pub use linux::{Linux, keep_heap_small, release_freed_memory};
 pub use ring::{AuxBuffer, Ring};
 

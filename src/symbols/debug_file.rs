@@ -1,92 +1,114 @@
 //! Finds the separate debug file of a stripped one, by build id or debuglink.
 
 use std::ffi::OsStr;
+use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use super::elf::Elf;
 use super::image::Image;
-use super::root::Root;
+use super::root::{Root, open_regular};
 use crate::decode::Reader;
 
-const SYSTEM: &str = "/usr/lib/debug";
+const SYSTEM_FOLDER: &str = "/usr/lib/debug";
+const MAX_DEBUGLINK: u64 = 4096;
 /// The largest file that is checked by its CRC.
 const MAX_CHECKED: u64 = 1 << 30;
 
-/// The debug file's name and CRC.
-fn debuglink(elf: &Elf) -> Option<(PathBuf, u32)> {
-    let link = elf.content_within(elf.section(".gnu_debuglink")?, 4096)?;
-    let name = Reader(&link).c_string();
-    Some((
-        Path::new(OsStr::from_bytes(name)).file_name()?.into(),
-        Reader::at(&link, (name.len() + 1).next_multiple_of(4)).u32()?,
-    ))
+struct DebugLink {
+    name: PathBuf,
+    crc: u32,
+}
+
+fn debuglink(elf: &Elf) -> Option<DebugLink> {
+    let content = elf.content_within(elf.section(".gnu_debuglink")?, MAX_DEBUGLINK)?;
+    let name = Reader(&content).c_string();
+    Some(DebugLink {
+        name: Path::new(OsStr::from_bytes(name)).file_name()?.into(),
+        crc: Reader::at(&content, (name.len() + 1).next_multiple_of(4)).u32()?,
+    })
 }
 
 fn crc(image: &Image) -> u32 {
     let mut hasher = crc32fast::Hasher::new();
-    image
-        .pieces(0, image.size(), 1)
-        .for_each(|piece| hasher.update(&piece));
+    for piece in image.pieces(0, image.size(), 1) {
+        hasher.update(&piece);
+    }
     hasher.finalize()
 }
 
-/// Looks in the configured folders, then in the file's own root, then on the host. Only a file that matches is taken.
-pub fn find(elf: &Elf, debug_dirs: &[PathBuf]) -> Option<Image> {
-    let link = debuglink(elf);
-    let folder = elf.image.path.parent().unwrap_or(Path::new("/"));
-    let by_id = elf.build_id.as_ref().map(|id| {
-        PathBuf::from(format!(
-            ".build-id/{}/{}.debug",
-            hex::encode(&id[..1]),
-            hex::encode(&id[1..])
-        ))
-    });
-    let names = || link.iter().map(|link| &link.0);
-    let mirrored = names().map(|name| folder.strip_prefix("/").unwrap_or(folder).join(name));
-    let in_debug_dir: Vec<_> = by_id
-        .into_iter()
-        .chain(mirrored)
-        .chain(names().cloned())
-        .collect();
-    let beside = names().flat_map(|name| [folder.join(name), folder.join(".debug").join(name)]);
-    let in_own_root: Vec<_> = in_debug_dir
-        .iter()
-        .map(|path| Path::new(SYSTEM).join(path))
-        .chain(beside)
-        .collect();
+struct Search<'a> {
+    stripped: &'a Elf<'a>,
+    link: Option<DebugLink>,
+}
 
-    let matches = |image: &Image| match (&elf.build_id, Elf::parse(image)) {
-        (_, None) => false,
-        (Some(id), Some(debug)) => debug.build_id.as_ref() == Some(id),
-        (None, _) => {
-            image.size() <= MAX_CHECKED && link.as_ref().is_some_and(|link| link.1 == crc(image))
+impl Search<'_> {
+    fn own_folder(&self) -> &Path {
+        self.stripped.image.path.parent().unwrap_or(Path::new("/"))
+    }
+
+    /// Where the file may lie within a folder of debug files.
+    fn relative_paths(&self) -> Vec<PathBuf> {
+        let mut paths = Vec::new();
+        if let Some(id) = &self.stripped.build_id {
+            let (first, rest) = (hex::encode(&id[..1]), hex::encode(&id[1..]));
+            paths.push(format!(".build-id/{first}/{rest}.debug").into());
         }
-    };
-    let accept = |file| {
-        Image::of_file(file, PathBuf::new(), None)
-            .ok()
-            .filter(|image| image.key != elf.image.key && matches(image))
-    };
-    // The operator's folders may hold symlinks to anywhere. Only the part that a container chose must not climb.
-    let plain = |path: &&PathBuf| {
-        path.components()
-            .all(|part| matches!(part, std::path::Component::Normal(_)))
-    };
-    let in_folder = |folder: &Path| {
-        in_debug_dir
+        if let Some(link) = &self.link {
+            let folder = self.own_folder();
+            paths.push(folder.strip_prefix("/").unwrap_or(folder).join(&link.name));
+            paths.push(link.name.clone());
+        }
+        paths
+    }
+
+    /// Takes the file only if it belongs to the stripped one.
+    fn accept(&self, file: File) -> Option<Image> {
+        let image = Image::of_file(file, PathBuf::new(), None).ok()?;
+        if image.key == self.stripped.image.key {
+            return None;
+        }
+        let build_id = Elf::parse(&image, self.stripped.memory)?.build_id;
+        let matches = match &self.stripped.build_id {
+            Some(id) => build_id.as_ref() == Some(id),
+            None => image.size() <= MAX_CHECKED && self.link.as_ref()?.crc == crc(&image),
+        };
+        matches.then_some(image)
+    }
+
+    /// The operator's folders may hold symlinks to anywhere. Only the part that a container chose must not climb.
+    fn in_folder(&self, folder: &Path) -> Option<Image> {
+        let stays_inside = |path: &PathBuf| {
+            path.components()
+                .all(|part| matches!(part, Component::Normal(_)))
+        };
+        let mut paths = self.relative_paths().into_iter().filter(stays_inside);
+        paths.find_map(|path| self.accept(open_regular(&folder.join(path)).ok()?))
+    }
+
+    fn in_root(&self, root: &Root) -> Option<Image> {
+        let in_system_folder = |path| Path::new(SYSTEM_FOLDER).join(path);
+        let relative = self.relative_paths().into_iter();
+        let mut paths: Vec<_> = relative.map(in_system_folder).collect();
+        if let Some(link) = &self.link {
+            paths.push(self.own_folder().join(&link.name));
+            paths.push(self.own_folder().join(".debug").join(&link.name));
+        }
+        paths
             .iter()
-            .filter(plain)
-            .find_map(|path| accept(super::root::open_regular(&folder.join(path)).ok()?))
-    };
-    let in_root = |root: &Root| {
-        in_own_root
-            .iter()
-            .find_map(|path| accept(root.open(path).ok()?))
+            .find_map(|path| self.accept(root.open(path).ok()?))
+    }
+}
+
+/// Looks in the configured folders, then in the file's own root, then on the host.
+pub fn find(elf: &Elf, debug_dirs: &[PathBuf]) -> Option<Image> {
+    let search = Search {
+        stripped: elf,
+        link: debuglink(elf),
     };
     debug_dirs
         .iter()
-        .find_map(|folder| in_folder(folder))
-        .or_else(|| in_root(elf.image.root.as_ref()?))
-        .or_else(|| in_folder(SYSTEM.as_ref()))
+        .find_map(|folder| search.in_folder(folder))
+        .or_else(|| search.in_root(elf.image.root.as_ref()?))
+        .or_else(|| search.in_folder(SYSTEM_FOLDER.as_ref()))
 }

@@ -18,6 +18,22 @@ impl Write for Capped {
     }
 }
 
+fn demangle_bare(name: &str) -> Option<String> {
+    let mut out = Capped(String::new());
+    // A C++ name with no parameters reads as Rust too, so old-style Rust must show its hash.
+    let may_be_rust = name.starts_with("_R") || name.contains("17h");
+    if may_be_rust && let Ok(rust) = rustc_demangle::try_demangle(name) {
+        write!(out, "{rust:#}").ok()?;
+    } else if name.starts_with("_Z") {
+        let options = cpp_demangle::DemangleOptions::new().no_return_type();
+        let symbol = cpp_demangle::Symbol::new(name).ok()?;
+        symbol.structured_demangle(&mut out, &options).ok()?;
+    } else {
+        return None;
+    }
+    Some(out.0)
+}
+
 /// A name that does not demangle loses only its version.
 pub fn demangle(name: &Text) -> Text {
     let (bare, suffix) = name.split_at(name.find('@').unwrap_or(name.len()));
@@ -25,25 +41,12 @@ pub fn demangle(name: &Text) -> Text {
     let is_version = suffix
         .trim_start_matches('@')
         .starts_with(|first: char| first.is_ascii_uppercase());
-    let suffix = if is_version { "" } else { suffix };
-    let mut out = Capped(String::new());
-    // A C++ name with no parameters reads as Rust too, so old-style Rust must show its hash.
-    let rust = rustc_demangle::try_demangle(bare)
-        .ok()
-        .filter(|_| bare.starts_with("_R") || bare.contains("17h"));
-    let done = match rust {
-        Some(rust) => write!(out, "{rust:#}").is_ok(),
-        None if bare.starts_with("_Z") => cpp_demangle::Symbol::new(bare).is_ok_and(|symbol| {
-            symbol
-                .structured_demangle(
-                    &mut out,
-                    &cpp_demangle::DemangleOptions::new().no_return_type(),
-                )
-                .is_ok()
-        }),
-        None => false,
-    };
-    [if done { &out.0 } else { bare }, suffix].concat().into()
+    match demangle_bare(bare) {
+        Some(plain) if is_version => plain.into(),
+        Some(plain) => (plain + suffix).into(),
+        None if is_version => bare.into(),
+        None => name.clone(),
+    }
 }
 
 #[cfg(test)]

@@ -13,36 +13,28 @@ pub struct Instruction {
     pub line: Option<Line>,
 }
 
-/// The first instruction's length and text. One that is not known shows as `(unknown)`.
+const UNKNOWN: &str = "(unknown)";
+const ARM64_LENGTH: usize = 4;
+
+/// The first instruction's length and text.
 fn decode(arch: Arch, code: &[u8]) -> Option<(usize, String)> {
-    let (decoded, unit) = match arch {
-        Arch::X86_64 => {
-            let decoded = yaxpeax_x86::amd64::InstDecoder::default()
-                .decode_slice(code)
-                .ok();
-            (
-                decoded.map(|instruction| {
-                    (
-                        instruction.len().to_const() as usize,
-                        instruction.to_string(),
-                    )
-                }),
-                1,
-            )
-        }
+    match arch {
+        Arch::X86_64 => match yaxpeax_x86::amd64::InstDecoder::default().decode_slice(code) {
+            Ok(decoded) => Some((decoded.len().to_const() as usize, decoded.to_string())),
+            Err(_) => Some((1, UNKNOWN.into())),
+        },
         Arch::Arm64 => {
-            let decoded = yaxpeax_arm::armv8::a64::InstDecoder::default()
-                .decode(&mut U8Reader::new(code))
-                .ok();
-            (decoded.map(|instruction| (4, instruction.to_string())), 4)
+            let decoder = yaxpeax_arm::armv8::a64::InstDecoder::default();
+            match decoder.decode(&mut U8Reader::new(code)) {
+                Ok(decoded) => Some((ARM64_LENGTH, decoded.to_string())),
+                Err(_) => Some((ARM64_LENGTH, UNKNOWN.into())),
+            }
         }
-        _ => return None,
-    };
-    decoded
-        .or_else(|| Some((unit, "(unknown)".into())))
-        .filter(|(len, _)| *len <= code.len())
+        Arch::Arm32 | Arch::Other => None,
+    }
 }
 
+/// The instructions in some code that starts at `address`.
 pub fn disassemble(
     arch: Arch,
     mut code: &[u8],

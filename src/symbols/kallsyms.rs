@@ -1,129 +1,187 @@
 //! The running kernel's functions: its own, its modules' and BPF programs.
 
+use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::ops::Range;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use super::table::{Found, Table};
+use super::budget::Reservation;
+use super::table::Table;
+use super::{RecordedKernel, elf, locate};
 use crate::host::Host;
-use crate::model::{Problem, Text};
+use crate::model::Problem;
 
 /// kallsyms gives no sizes. Outside the kernel's own text and its modules, nothing is taken to be longer than this.
-const MAX_LOOSE: u64 = 256 << 10;
+const MAX_DYNAMIC_FUNCTION: u64 = 256 << 10;
+/// How long kallsyms is trusted for BPF programs, when no change was reported.
+const DYNAMIC_CODE_AGE: Duration = Duration::from_secs(10);
 
 #[derive(Debug)]
 pub struct Kallsyms {
     /// A name is followed by a tab and its module, as in the file.
-    table: Table,
+    pub table: Table,
+    /// From `_stext` to `_etext`.
     pub text: Range<u64>,
-    /// The addresses of `_text` and `_stext`, by which a recording says where the kernel lay.
-    pub anchors: [u64; 2],
-    pub modules: Vec<Range<u64>>,
-    pub read: Instant,
+    /// The address of `_text`.
+    image_start: u64,
+    modules: Vec<Range<u64>>,
+    /// Until when dynamic code, such as BPF programs, is taken to lie where it lay.
+    trusted_until: Instant,
 }
 
 /// Where the loaded modules lie.
-pub fn modules(host: &Host) -> Vec<Range<u64>> {
+fn modules(host: &Host) -> Vec<Range<u64>> {
     let range = |line: &str| {
         let fields: Vec<_> = line.split(' ').collect();
-        let start = crate::syntax::number(fields.get(5)?)?;
-        Some(start..start.checked_add(fields[1].parse().ok()?)?)
+        let [_name, size, _users, _dependencies, _state, address, ..] = fields[..] else {
+            return None;
+        };
+        let start = crate::syntax::number(address)?;
+        Some(start..start.checked_add(size.parse().ok()?)?)
     };
-    std::fs::read_to_string(host.proc.join("modules"))
-        .unwrap_or_default()
-        .lines()
-        .filter_map(range)
-        .collect()
+    let list = std::fs::read_to_string(host.proc.join("modules")).unwrap_or_default();
+    list.lines().filter_map(range).collect()
+}
+
+struct Row<'a> {
+    address: u64,
+    kind: &'a str,
+    name: &'a str,
+}
+
+impl<'a> Row<'a> {
+    fn parse(line: &'a str) -> Option<Self> {
+        let mut fields = line.trim_end().splitn(3, ' ');
+        Some(Self {
+            address: u64::from_str_radix(fields.next()?, 16).ok()?,
+            kind: fields.next()?,
+            name: fields.next()?,
+        })
+    }
+
+    fn is_function(&self) -> bool {
+        // `__pfx_` names the padding before a function.
+        let is_marker = self.name.starts_with("__pfx_")
+            || self.name.starts_with('$')
+            || self.name.ends_with("text_start");
+        matches!(self.kind, "t" | "T" | "w" | "W") && !is_marker
+    }
+}
+
+fn hidden(cause: &str) -> Problem {
+    Problem::degraded(
+        format!("kernel functions show as [unknown]: {cause}"),
+        "grant CAP_SYSLOG, with kernel.kptr_restrict at most 1",
+    )
+}
+
+pub fn another_kernel() -> Problem {
+    Problem::degraded(
+        "kernel functions show as [unknown]: the recording is of another kernel",
+        "replay it on that kernel",
+    )
+}
+
+pub fn is_running(host: &Host, recorded: &RecordedKernel) -> bool {
+    let Some(id) = &recorded.build_id else {
+        let system = rustix::system::uname();
+        return recorded.release.as_deref().map(str::as_bytes) == Some(system.release().to_bytes());
+    };
+    let notes = std::fs::read(host.sys.join("kernel/notes")).unwrap_or_default();
+    elf::build_id(&notes, 4).is_some_and(|running| locate::same_build(id, &running))
 }
 
 impl Kallsyms {
-    pub fn load(host: &Host) -> Result<Self, Problem> {
-        let hidden = |cause: &str| {
-            Problem::degraded(
-                format!("kernel functions show as [unknown]: {cause}"),
-                "grant CAP_SYSLOG, with kernel.kptr_restrict at most 1",
-            )
-        };
-        let file = std::fs::File::open(host.proc.join("kallsyms"))
+    /// `None` if `memory` has no room for it.
+    pub fn load(host: &Host, memory: &Reservation) -> Result<Option<Self>, Problem> {
+        let file = File::open(host.proc.join("kallsyms"))
             .map_err(|error| hidden(&format!("kallsyms: {error}")))?;
-        let (mut reader, mut line) = (BufReader::with_capacity(64 << 10, file), String::new());
-        let (mut table, mut starts, mut marks) = (Table::default(), Vec::new(), [0; 3]);
+        let mut kallsyms = Self {
+            table: Table::default(),
+            text: 0..0,
+            image_start: 0,
+            modules: modules(host),
+            trusted_until: Instant::now() + DYNAMIC_CODE_AGE,
+        };
+        let Some(mut addresses) = kallsyms.add_rows(file, memory) else {
+            return Ok(None);
+        };
+        if addresses.iter().all(|address| *address == 0) {
+            return Err(hidden("kallsyms hides their addresses"));
+        }
+        addresses.sort_unstable();
+        kallsyms.set_sizes(&addresses);
+        drop(addresses);
+        kallsyms.table.finish();
+        Ok(Some(kallsyms))
+    }
+
+    /// Returns the addresses of all symbols, functions or not.
+    fn add_rows(&mut self, file: File, memory: &Reservation) -> Option<Vec<u64>> {
+        let mut reader = BufReader::with_capacity(64 << 10, file);
+        let mut line = String::new();
+        let mut addresses = Vec::new();
         while reader.read_line(&mut line).is_ok_and(|len| len > 0) {
-            let mut fields = line.trim_end().splitn(3, ' ');
-            if let (Some(Ok(address)), Some(kind), Some(name)) = (
-                fields.next().map(|hex| u64::from_str_radix(hex, 16)),
-                fields.next(),
-                fields.next(),
-            ) {
-                starts.push(address);
-                match ["_text", "_stext", "_etext"]
-                    .iter()
-                    .position(|mark| *mark == name)
-                {
-                    Some(mark) => marks[mark] = address,
-                    // `__pfx_` names the padding before a function.
-                    None if "tTwW".contains(kind)
-                        && !name.starts_with("__pfx_")
-                        && !name.starts_with('$')
-                        && !name.ends_with("text_start") =>
-                    {
-                        table.add(address, 1, name.as_bytes());
+            if let Some(row) = Row::parse(&line) {
+                memory.take(size_of_val(&row.address))?;
+                addresses.push(row.address);
+                match row.name {
+                    "_text" => self.image_start = row.address,
+                    "_stext" => self.text.start = row.address,
+                    "_etext" => self.text.end = row.address,
+                    name if row.is_function() => {
+                        self.table.add(row.address, 0, name.as_bytes(), memory)?;
                     }
-                    None => {}
+                    _ => {}
                 }
             }
             line.clear();
         }
-        if starts.iter().all(|address| *address == 0) {
-            return Err(hidden("kallsyms hides their addresses"));
-        }
-        starts.sort_unstable();
-        let (text, modules) = (marks[1]..marks[2], modules(host));
-        for entry in &mut table.entries {
-            let next = starts
-                .get(starts.partition_point(|start| *start <= entry.start))
-                .copied()
-                .unwrap_or(u64::MAX);
-            let home = [&text]
-                .into_iter()
-                .chain(&modules)
-                .find(|range| range.contains(&entry.start));
-            let end = home.map_or(entry.start.saturating_add(MAX_LOOSE), |range| range.end);
-            entry.size = (next.min(end) - entry.start).try_into().unwrap_or(0);
-        }
-        table.finish();
-        Ok(Self {
-            table,
-            text,
-            anchors: [marks[0], marks[1]],
-            modules,
-            read: Instant::now(),
-        })
+        Some(addresses)
     }
 
-    pub fn bytes(&self) -> usize {
-        self.table.bytes()
+    /// A function ends at the next symbol, or with the text or module that it lies in.
+    fn set_sizes(&mut self, addresses: &[u64]) {
+        for entry in &mut self.table.entries {
+            let after = addresses.partition_point(|address| *address <= entry.start);
+            let next = addresses.get(after).copied().unwrap_or(u64::MAX);
+            let mut regions = std::iter::once(&self.text).chain(&self.modules);
+            let limit = match regions.find(|region| region.contains(&entry.start)) {
+                Some(region) => region.end,
+                None => entry.start.saturating_add(MAX_DYNAMIC_FUNCTION),
+            };
+            entry.size = (next.min(limit) - entry.start).try_into().unwrap_or(0);
+        }
+    }
+
+    /// Dynamic code came or went.
+    pub fn note_change(&mut self) {
+        self.trusted_until = Instant::now();
     }
 
     /// Whether code at this address may have come or gone with no trace in the list of modules.
-    pub fn is_loose(&self, address: u64) -> bool {
-        !self.text.contains(&address)
-            && !self.modules.iter().any(|module| module.contains(&address))
+    fn is_dynamic(&self, address: &u64) -> bool {
+        !self.text.contains(address) && !self.modules.iter().any(|module| module.contains(address))
     }
 
-    /// The function, and its module in brackets unless it is the kernel's own.
-    pub fn find(&self, address: u64) -> Option<(Found, Option<Text>)> {
-        let found = self.table.find(address, None)?;
-        Some(match found.name.split_once('\t') {
-            Some((name, module)) => (
-                Found {
-                    name: name.into(),
-                    ..found
-                },
-                Some(module.into()),
-            ),
-            None => (found, None),
-        })
+    /// Whether it still holds for these addresses.
+    pub fn is_current(&self, host: &Host, addresses: &[u64]) -> bool {
+        let is_trusted = Instant::now() < self.trusted_until;
+        self.modules == modules(host)
+            && (is_trusted || !addresses.iter().any(|address| self.is_dynamic(address)))
+    }
+
+    /// What to add to a recording's kernel addresses to get this kernel's, if it is the same kernel.
+    pub fn shift_from(&self, recorded: &RecordedKernel) -> Option<u64> {
+        let (address, is_stext) = recorded.anchor?;
+        let anchor = if is_stext {
+            self.text.start
+        } else {
+            self.image_start
+        };
+        let shift = anchor.wrapping_sub(address);
+        // Without a build id, only the same release at the same address passes for the same kernel.
+        (recorded.build_id.is_some() || shift == 0).then_some(shift)
     }
 }
 
@@ -131,44 +189,38 @@ impl Kallsyms {
 mod tests {
     use super::*;
 
-    fn load(kallsyms: &str) -> Result<Kallsyms, Problem> {
+    fn load(kallsyms: &str) -> Result<Option<Kallsyms>, Problem> {
         let root = crate::host::fake_root([
             ("proc/kallsyms", kallsyms),
             ("proc/modules", "ext4 256 0 - Live 0x9000\n"),
         ]);
-        Kallsyms::load(&Host::under(root.path()))
+        Kallsyms::load(&Host::under(root.path()), &Reservation::of(1 << 20))
     }
 
     #[test]
     fn a_function_ends_with_its_text_or_module() {
-        let table = load("1000 T _stext\n1000 T first\n1100 t last\n1200 T _etext\n9000 t read_dir\t[ext4]\n800000 t bpf_prog_1_x\t[bpf]\n").unwrap();
-        let name = |address| {
-            table
-                .find(address)
-                .map(|(found, module)| format!("{}{}", found.name, module.unwrap_or_default()))
-        };
-        let names = [0x1000, 0x11ff, 0x1200, 0x90ff, 0x9100, 0x80_0010, 0x90_0000].map(name);
-        assert_eq!(
-            names.each_ref().map(Option::as_deref),
-            [
-                Some("first"),
-                Some("last"),
-                None,
-                Some("read_dir[ext4]"),
-                None,
-                Some("bpf_prog_1_x[bpf]"),
-                None
-            ]
-        );
+        let rows = "1000 T _stext\n1000 T first\n1100 t last\n1200 T _etext\n\
+                    9000 t read_dir\t[ext4]\n800000 t bpf_prog_1_x\t[bpf]\n";
+        let table = load(rows).unwrap().unwrap().table;
+        for (address, expected) in [
+            (0x1000, Some("first")),
+            (0x11ff, Some("last")),
+            (0x1200, None),
+            (0x90ff, Some("read_dir\t[ext4]")),
+            (0x9100, None),
+            (0x80_0010, Some("bpf_prog_1_x\t[bpf]")),
+            (0x90_0000, None),
+        ] {
+            let name = table
+                .entry(address)
+                .and_then(|entry| table.name(entry, None));
+            assert_eq!(name.as_deref(), expected);
+        }
     }
 
     #[test]
     fn hidden_addresses_give_a_reason() {
-        assert!(
-            load("0000 T _stext\n0000 T first\n")
-                .unwrap_err()
-                .remedy
-                .contains("CAP_SYSLOG")
-        );
+        let problem = load("0000 T _stext\n0000 T first\n").unwrap_err();
+        assert!(problem.remedy.contains("CAP_SYSLOG"));
     }
 }

@@ -1,132 +1,239 @@
 //! Finds the very file that a process mapped, or none.
 
-use std::ffi::OsStr;
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::{self, ErrorKind};
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use rustix::time::{ClockId, clock_gettime};
+
+use super::budget::Reservation;
 use super::elf::Elf;
-use super::image::Image;
-use super::root::{Root, open_regular};
-use crate::host::Host;
-use crate::model::{FileId, Mapping, Pid};
+use super::image::{Image, device_of};
+use super::root::{RegularFile, Root};
+use crate::host::{Host, ProcessInfo};
+use crate::model::{FileId, Inode, Mapping, Pid};
 
-/// The path as it was before the file was deleted.
-pub fn plain_path(mapping: &Mapping) -> &Path {
-    let bytes = mapping.path.as_os_str().as_bytes();
-    OsStr::from_bytes(bytes.strip_suffix(b" (deleted)").unwrap_or(bytes)).as_ref()
-}
+const OVERLAYFS: u32 = 0x794c_7630;
+const BTRFS: u32 = 0x9123_683e;
+const BCACHEFS: u32 = 0xca45_1a4e;
+/// On these, `stat` gives another device number than a mapping has.
+const RENUMBERING_FILE_SYSTEMS: [u32; 3] = [OVERLAYFS, BTRFS, BCACHEFS];
+/// The length of the build ids that perf records.
+const RECORDED_BUILD_ID: usize = 20;
+/// File times and start times are both cut to a clock tick.
+const CLOCK_SLACK: Duration = Duration::from_millis(20);
+/// How many of a process's descriptors are searched for its perf map.
+const SEARCHED_DESCRIPTORS: usize = 1024;
 
-/// Old perf pads build ids with zeros to 20 bytes, and cuts longer ones.
+/// Old perf pads build ids with zeros, and cuts longer ones.
 pub fn same_build(recorded: &[u8], actual: &[u8]) -> bool {
-    (0..20).all(|index| recorded.get(index).unwrap_or(&0) == actual.get(index).unwrap_or(&0))
+    (0..RECORDED_BUILD_ID)
+        .all(|index| recorded.get(index).unwrap_or(&0) == actual.get(index).unwrap_or(&0))
 }
 
-fn has_build(image: &Image, id: &[u8]) -> bool {
-    Elf::parse(image)
-        .and_then(|elf| elf.build_id)
-        .is_some_and(|actual| same_build(id, &actual))
-}
-
-fn is_mapped_file(file: &File, mapping: &Mapping) -> bool {
-    file.metadata().is_ok_and(
-        |metadata| !matches!(mapping.file, FileId::Inode(inode) if inode.number != metadata.ino()),
-    )
-}
-
-/// `lineage` is the process and then its ancestors, whose root serves once it has exited.
-pub fn live(host: &Host, lineage: &[Pid], mapping: &Mapping) -> io::Result<Image> {
-    let (path, pid) = (plain_path(mapping), lineage.first().copied().unwrap_or(0));
-    let mut denied = false;
-    let mut attempt = |opened: io::Result<File>, root: Option<Arc<Root>>| {
-        let file = opened
-            .inspect_err(|error| denied |= error.kind() == ErrorKind::PermissionDenied)
-            .ok()?;
-        let image = is_mapped_file(&file, mapping)
-            .then(|| Image::of_file(file, path.into(), root).ok())??;
-        (!matches!(&mapping.file, FileId::Build(id) if !has_build(&image, id))).then_some(image)
-    };
-    let root_of = |pid: Pid| Root::new(&host.process_file(pid, "root")).map(Arc::new);
-    let own = root_of(pid).ok();
-    // These links reach even a deleted file. The first needs CAP_CHECKPOINT_RESTORE.
-    let links = [
-        format!("map_files/{:x}-{:x}", mapping.start, mapping.end),
-        "exe".into(),
-    ];
-    let roots = own
-        .clone()
-        .into_iter()
-        .chain(lineage.iter().skip(1).filter_map(|pid| root_of(*pid).ok()));
-    let found = roots
-        .chain(std::iter::once_with(|| Root::new("/".as_ref()).map(Arc::new)).flatten())
-        .find_map(|root| attempt(root.open(path), Some(root)));
-    let found = found.or_else(|| {
-        links
-            .iter()
-            .find_map(|link| attempt(open_regular(&host.process_file(pid, link)), own.clone()))
-    });
-    found.ok_or_else(|| {
-        if denied {
-            ErrorKind::PermissionDenied
-        } else {
-            ErrorKind::NotFound
-        }
-        .into()
-    })
-}
-
-/// The file of a recording: the one with its build id, or without one, whatever is at the recorded path.
-pub fn recorded(symfs: &Path, mapping: &Mapping) -> io::Result<Image> {
-    let (root, path) = (Arc::new(Root::new(symfs)?), plain_path(mapping));
-    let file = root
-        .open(path)
-        .or_else(|_| open_regular(&symfs.join(path.strip_prefix("/").unwrap_or(path))))?;
-    let image = Image::of_file(file, path.into(), Some(root))?;
-    match &mapping.file {
-        FileId::Build(id) if !has_build(&image, id) => Err(io::Error::new(
-            ErrorKind::InvalidData,
-            "its build id differs from the recorded one",
-        )),
-        _ if path != mapping.path && !matches!(mapping.file, FileId::Build(_)) => {
-            Err(ErrorKind::NotFound.into())
-        }
-        _ => Ok(image),
+fn same_generation(mapped: &Inode, found: &Inode) -> bool {
+    match (mapped.generation, found.generation) {
+        (Some(mapped), Some(found)) => mapped == found,
+        _ => true,
     }
 }
 
-/// All 64-bit processes share the vdso, so ours serves. A recording's must have the same build id.
-pub fn vdso(mapping: &Mapping, recorded: bool) -> Option<Image> {
-    let own = Host::own_mappings()
-        .into_iter()
-        .find(|own| own.path == mapping.path)
-        .filter(|_| mapping.start > u32::MAX.into())?;
-    let mut bytes = vec![0; (own.end - own.start) as usize];
-    File::open("/proc/self/mem")
-        .ok()?
-        .read_exact_at(&mut bytes, own.start)
-        .ok()?;
-    let image = Image::of_bytes(bytes);
-    (!recorded || matches!(&mapping.file, FileId::Build(id) if has_build(&image, id)))
-        .then_some(image)
+fn is_on_device(file: &RegularFile, mapped: &Inode) -> bool {
+    device_of(&file.metadata) == mapped.device
+        || file
+            .file_system()
+            .is_ok_and(|magic| RENUMBERING_FILE_SYSTEMS.contains(&magic))
 }
 
-/// A live process's perf map. One left by an earlier holder of the pid, or written by another user, is not its own.
-pub fn perf_map(host: &Host, pid: Pid) -> Option<File> {
-    let file = Root::new(&host.process_file(pid, "root"))
-        .ok()?
-        .open(format!("/tmp/perf-{}.map", host.own_pid(pid)?).as_ref())
-        .ok()?;
-    let (metadata, owner) = (file.metadata().ok()?, host.user_of(pid)?);
-    let uptime =
-        Duration::try_from(rustix::time::clock_gettime(rustix::time::ClockId::Boottime)).ok()?;
-    let age = uptime.saturating_sub(Duration::from_millis(
-        host.process(pid)?.started * 1000 / rustix::param::clock_ticks_per_second(),
-    ));
-    let fresh =
-        metadata.modified().ok()?.elapsed().unwrap_or_default() <= age + Duration::from_millis(20);
-    (fresh && [0, owner].contains(&metadata.uid())).then_some(file)
+/// How a file was reached.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Route {
+    /// It may lead to any file system.
+    Path,
+    /// The kernel's link from the mapping itself.
+    MapFiles,
+}
+
+/// Looks for the file of one mapping.
+pub struct Locator<'a> {
+    pub mapping: &'a Mapping,
+    /// Files that are open already. If one of them is the file, it is not opened again.
+    pub open: &'a [Arc<Image>],
+    pub memory: &'a Reservation,
+}
+
+impl Locator<'_> {
+    fn has_build(&self, image: &Image, id: &[u8]) -> bool {
+        Elf::parse(image, self.memory)
+            .and_then(|elf| elf.build_id)
+            .is_some_and(|actual| same_build(id, &actual))
+    }
+
+    fn image_of(&self, file: &RegularFile, root: Option<&Arc<Root>>) -> io::Result<Arc<Image>> {
+        let is_this_file = |image: &&Arc<Image>| {
+            image.key.inode.device == device_of(&file.metadata)
+                && image.key.inode.number == file.metadata.ino()
+                && image.verify().is_some()
+        };
+        if let Some(image) = self.open.iter().find(is_this_file) {
+            return Ok(image.clone());
+        }
+        let path = self.mapping.original_path().into();
+        Ok(Arc::new(Image::of_file(file.open()?, path, root.cloned())?))
+    }
+
+    /// Opens the file, unless it is not the one that is mapped.
+    fn accept(
+        &self,
+        file: RegularFile,
+        route: Route,
+        root: Option<&Arc<Root>>,
+    ) -> io::Result<Arc<Image>> {
+        if let FileId::Inode(mapped) = &self.mapping.file {
+            let is_right_device = route == Route::MapFiles || is_on_device(&file, mapped);
+            if mapped.number != file.metadata.ino() || !is_right_device {
+                return Err(ErrorKind::NotFound.into());
+            }
+        }
+        let image = self.image_of(&file, root)?;
+        let is_mapped = match &self.mapping.file {
+            FileId::Inode(mapped) => same_generation(mapped, &image.key.inode),
+            FileId::Build(id) => self.has_build(&image, id),
+            FileId::Unknown => true,
+        };
+        if !is_mapped {
+            return Err(ErrorKind::NotFound.into());
+        }
+        Ok(image)
+    }
+
+    /// The file, if it was opened for another process, though no path may lead to it any more.
+    fn already_open(&self) -> Option<Arc<Image>> {
+        let FileId::Inode(mapped) = &self.mapping.file else {
+            return None;
+        };
+        let is_mapped = |image: &&Arc<Image>| {
+            let inode = &image.key.inode;
+            inode.device == mapped.device
+                && inode.number == mapped.number
+                && same_generation(mapped, inode)
+                && image.verify().is_some()
+        };
+        self.open.iter().find(is_mapped).cloned()
+    }
+
+    /// `lineage` is the process and then its ancestors, whose roots serve once it has exited.
+    pub fn live(&self, host: &Host, lineage: &[Pid]) -> io::Result<Arc<Image>> {
+        if let Some(image) = self.already_open() {
+            return Ok(image);
+        }
+        let mut failure = io::Error::from(ErrorKind::NotFound);
+        let mut note_failure = |error: io::Error| {
+            if failure.kind() == ErrorKind::NotFound {
+                failure = error;
+            }
+        };
+        let root_at = |path: &Path| Root::new(path).ok().map(Arc::new);
+        let pid = lineage.first().copied().unwrap_or(0);
+        let own_root = root_at(&host.process_file(pid, "root"));
+        let ancestors = lineage.iter().skip(1);
+        let other_roots = ancestors
+            .map(|pid| host.process_file(*pid, "root"))
+            .chain([PathBuf::from("/")])
+            .filter_map(|path| root_at(&path));
+        for root in own_root.clone().into_iter().chain(other_roots) {
+            let file = root.find(self.mapping.original_path());
+            match file.and_then(|file| self.accept(file, Route::Path, Some(&root))) {
+                Ok(image) => return Ok(image),
+                Err(error) => note_failure(error),
+            }
+        }
+        // These links reach even a deleted file. The first needs CAP_CHECKPOINT_RESTORE.
+        let map_file = format!("map_files/{:x}-{:x}", self.mapping.start, self.mapping.end);
+        for (link, route) in [(&*map_file, Route::MapFiles), ("exe", Route::Path)] {
+            let file = RegularFile::at(&host.process_file(pid, link));
+            match file.and_then(|file| self.accept(file, route, own_root.as_ref())) {
+                Ok(image) => return Ok(image),
+                Err(error) => note_failure(error),
+            }
+        }
+        Err(failure)
+    }
+
+    /// The file of a recording: the one with its build id, or without one, whatever is at the recorded path.
+    pub fn recorded(&self, symfs: &Path) -> io::Result<Arc<Image>> {
+        let root = Arc::new(Root::new(symfs)?);
+        let path = self.mapping.original_path();
+        let relative = path.strip_prefix("/").unwrap_or(path);
+        let file = root
+            .find(path)
+            .or_else(|_| RegularFile::at(&symfs.join(relative)))?;
+        let image = self.image_of(&file, Some(&root))?;
+        let was_deleted = path != self.mapping.path;
+        match &self.mapping.file {
+            FileId::Build(id) if self.has_build(&image, id) => Ok(image),
+            FileId::Build(_) => Err(ErrorKind::InvalidData.into()),
+            _ if was_deleted => Err(ErrorKind::NotFound.into()),
+            _ => Ok(image),
+        }
+    }
+
+    /// All 64-bit processes share the vdso, so ours serves.
+    pub fn live_vdso(&self) -> Option<Arc<Image>> {
+        if self.mapping.start <= u32::MAX.into() {
+            return None;
+        }
+        if let Some(image) = self.open.iter().find(|image| image.is_in_memory()) {
+            return Some(image.clone());
+        }
+        let mut mappings = Host::own_mappings().into_iter();
+        let own = mappings.find(|own| own.path == self.mapping.path)?;
+        let mut bytes = vec![0; (own.end - own.start) as usize];
+        let memory = File::open("/proc/self/mem").ok()?;
+        memory.read_exact_at(&mut bytes, own.start).ok()?;
+        Some(Arc::new(Image::of_bytes(bytes)))
+    }
+
+    /// Our vdso, if it has the recorded build id.
+    pub fn recorded_vdso(&self) -> Option<Arc<Image>> {
+        let FileId::Build(id) = &self.mapping.file else {
+            return None;
+        };
+        self.live_vdso().filter(|image| self.has_build(image, id))
+    }
+}
+
+fn was_written_since_start(metadata: &Metadata, process: &ProcessInfo) -> Option<bool> {
+    let uptime = Duration::try_from(clock_gettime(ClockId::Boottime)).ok()?;
+    let ticks_per_second = rustix::param::clock_ticks_per_second();
+    let started = Duration::from_millis(process.started * 1000 / ticks_per_second);
+    let since_write = metadata.modified().ok()?.elapsed().unwrap_or_default();
+    Some(since_write <= uptime.saturating_sub(started) + CLOCK_SLACK)
+}
+
+fn has_open(host: &Host, pid: Pid, path: &Path) -> bool {
+    let Ok(descriptors) = host.process_file(pid, "fd").read_dir() else {
+        return false;
+    };
+    descriptors
+        .flatten()
+        .take(SEARCHED_DESCRIPTORS)
+        .any(|entry| entry.path().read_link().is_ok_and(|target| target == path))
+}
+
+/// A live process's perf map. One that was left by an earlier holder of the pid, or written by another user, is
+/// not its own. A map does not say who wrote it, so of one that the process does not keep open, only the age tells.
+pub fn perf_map(host: &Host, process: &ProcessInfo) -> Option<RegularFile> {
+    let path = PathBuf::from(format!("/tmp/perf-{}.map", host.own_pid(process.pid)?));
+    let root = Root::new(&host.process_file(process.pid, "root")).ok()?;
+    let file = root.find(&path).ok()?;
+    if ![0, host.user_of(process.pid)?].contains(&file.metadata.uid()) {
+        return None;
+    }
+    let is_own =
+        was_written_since_start(&file.metadata, process)? || has_open(host, process.pid, &path);
+    is_own.then_some(file)
 }

@@ -1,13 +1,14 @@
-//! Where sampled code lies, before and after its file is opened.
+//! Sampled code, and the identity of what names it.
 
-use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
-use std::sync::Arc;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock, Weak};
 
-use super::image::{Image, Key};
-use super::{Return, locate, unwind};
-use crate::model::{Mapping, Pid, Text, text};
+use super::budget::Account;
+use super::image::FileKey;
+use crate::model::{CgroupId, Mapping, Pid, Text, text};
+
+pub const VDSO: &str = "[vdso]";
 
 /// Code that was sampled. Offsets in a file are file offsets; in the others they are addresses.
 #[derive(Clone, Debug)]
@@ -26,62 +27,137 @@ pub enum ModuleKey {
     Opaque(Text),
 }
 
-/// A place, opened.
-#[derive(Clone, Debug)]
-pub struct OpenModule {
-    /// The file's path, or a name in brackets.
-    pub name: Text,
-    pub(super) content: Content,
-}
-
-#[derive(Clone, Debug)]
-pub(super) enum Content {
-    Nothing,
+/// What names are read from. Modules with one source share its descriptor and its tables.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Source {
     Kernel,
-    Elf(Key, Option<Arc<Image>>),
-    PerfMap(Arc<File>),
-    /// The perf map was not there yet, or there was no room to hold it.
-    LatePerfMap(Pid),
+    /// An ELF file that is asked by file offset.
+    Mapped(FileKey),
+    /// An ELF file that is asked by address.
+    Firmware(FileKey),
+    PerfMap {
+        pid: Pid,
+        /// The start time, which tells apart the processes that had the pid.
+        started: u64,
+    },
 }
 
-impl OpenModule {
-    pub(super) fn of_file(mapping: &Mapping, content: Content) -> Self {
-        Self {
-            name: text(locate::plain_path(mapping).as_os_str().as_bytes()),
-            content,
-        }
+/// What opening a module found out. It never changes, so a module never gets another file's names.
+#[derive(Clone, Debug)]
+pub struct Identity {
+    pub source: Source,
+    /// The real path of a file that the operator named.
+    pub real_path: Option<PathBuf>,
+}
+
+#[derive(Debug)]
+struct Shared {
+    key: ModuleKey,
+    cgroup: Option<CgroupId>,
+    identity: OnceLock<Identity>,
+}
+
+/// A handle on sampled code. Its file is closed soon after the last clone is dropped.
+#[derive(Clone, Debug)]
+pub struct Module(Arc<Shared>);
+
+/// A handle that keeps no file open.
+#[derive(Clone, Debug)]
+pub struct WeakModule(Weak<Shared>);
+
+impl Module {
+    pub(super) fn new(key: ModuleKey, cgroup: Option<CgroupId>) -> Self {
+        Self(Arc::new(Shared {
+            key,
+            cgroup,
+            identity: OnceLock::new(),
+        }))
     }
 
-    pub(super) fn of_jit(content: Content) -> Self {
-        Self {
-            name: "[jit]".into(),
-            content,
-        }
+    pub fn key(&self) -> &ModuleKey {
+        &self.0.key
     }
 
-    /// Modules with equal identities can be looked up together.
-    pub fn identity(&self) -> Option<impl Ord + Clone + use<>> {
-        if let Content::Elf(key, _) = self.content {
-            Some((key, self.name.clone()))
-        } else {
-            None
-        }
+    /// Whether its file has been found.
+    pub fn is_open(&self) -> bool {
+        self.source().is_some()
     }
 
-    pub fn is_kernel(&self) -> bool {
-        matches!(self.content, Content::Kernel)
-    }
-
-    /// For a C library, where the code at each file address keeps its return address.
-    pub fn c_library_returns(&self, addresses: &[u64]) -> Option<Vec<Option<Return>>> {
-        let Content::Elf(_, Some(image)) = &self.content else {
-            return None;
+    /// Whether it has a file that is yet to be found.
+    pub(super) fn needs_opening(&self) -> bool {
+        let has_file = match self.key() {
+            ModuleKey::File { mapping, .. } => {
+                mapping.path.is_absolute() || mapping.path == Path::new(VDSO)
+            }
+            ModuleKey::Jit(_) | ModuleKey::Firmware(Some(_)) => true,
+            ModuleKey::Kernel | ModuleKey::Firmware(None) | ModuleKey::Opaque(_) => false,
         };
-        let is_c_library = ["/libc.so", "/libc-", "/libpthread", "/ld-musl-"]
+        has_file && !self.is_open()
+    }
+
+    pub(super) fn source(&self) -> Option<Source> {
+        match self.key() {
+            ModuleKey::Kernel => Some(Source::Kernel),
+            _ => Some(self.0.identity.get()?.source),
+        }
+    }
+
+    /// Only the first identity counts.
+    pub(super) fn identify(&self, identity: Identity) {
+        self.0.identity.get_or_init(|| identity);
+    }
+
+    pub(super) fn account(&self) -> Account {
+        match self.key() {
+            ModuleKey::Kernel => Account::Kernel,
+            _ => Account::Cgroup(self.0.cgroup),
+        }
+    }
+
+    /// The file's path, or a name in brackets.
+    pub(super) fn name(&self) -> Text {
+        let path_text = |path: &Path| text(path.as_os_str().as_bytes());
+        match self.key() {
+            ModuleKey::Kernel => "[kernel]".into(),
+            ModuleKey::File { mapping, .. } => path_text(mapping.original_path()),
+            ModuleKey::Jit(_) => "[jit]".into(),
+            ModuleKey::Firmware(_) => {
+                let identity = self.0.identity.get();
+                let path = identity.and_then(|identity| identity.real_path.as_deref());
+                path.map_or("[firmware]".into(), path_text)
+            }
+            ModuleKey::Opaque(name) => name.clone(),
+        }
+    }
+
+    /// What a problem calls it.
+    pub(super) fn description(&self) -> String {
+        match self.key() {
+            ModuleKey::Jit(pid) => format!("the perf map of process {pid}"),
+            ModuleKey::Firmware(Some(path)) => path.display().to_string(),
+            _ => super::label(&self.name()).to_string(),
+        }
+    }
+
+    pub(super) fn is_c_library(&self) -> bool {
+        let name = self.name();
+        ["/libc.so", "/libc-", "/libpthread", "/ld-musl-"]
             .iter()
-            .any(|name| self.name.contains(name));
-        is_c_library
-            .then(|| unwind::returns(image, addresses))
-            .flatten()
+            .any(|part| name.contains(part))
+    }
+
+    pub(super) fn downgrade(&self) -> WeakModule {
+        WeakModule(Arc::downgrade(&self.0))
+    }
+}
+
+impl WeakModule {
+    pub fn upgrade(&self) -> Option<Module> {
+        self.0.upgrade().map(Module)
+    }
+
+    /// No other module has this number while this handle exists.
+    pub fn id(&self) -> usize {
+        self.0.as_ptr().addr()
     }
 }

@@ -1,18 +1,22 @@
-//! Builds a file's table from the best sources that it has.
+//! Builds a file's table of functions from the best sources that it has.
 
 use std::cmp::Reverse;
 use std::io::Read;
 use std::path::PathBuf;
 
-use super::elf::{Arch, Elf, Holds, Section, Segment};
-use super::image::{Image, MAX_READ};
-use super::table::{MAX_NAME, Table};
+use super::budget::Reservation;
+use super::elf::{Arch, Binding, Elf, RawSymbol, Segment, SymbolKind};
+use super::image::Image;
+use super::section::{Section, SectionKind};
+use super::table::{Table, name_at};
 use super::{debug_file, go, plt};
-use crate::decode::Reader;
 use crate::model::Text;
 
 /// String tables above this size stay in the file.
-pub const INLINE_NAMES: u64 = 512 << 10;
+pub const MAX_COPIED_NAMES: u64 = 512 << 10;
+/// Enough for the dictionary of `xz -9`, which grows only with the output.
+const XZ_MEMORY_KIB: u32 = 128 << 10;
+const XZ_PIECE: usize = 64 << 10;
 
 /// What is kept of an ELF file.
 #[derive(Debug)]
@@ -23,66 +27,96 @@ pub struct Functions {
     pub build_id: Option<Text>,
 }
 
-/// Adds the functions of one symbol table. If `own`, it lies in the file whose addresses are looked up.
-fn add(table: &mut Table, elf: &Elf, section: &Section, own: bool) -> Option<()> {
+/// Where a symbol table lies.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Origin {
+    /// The file that stays open, so that names can be read from it later.
+    MappedFile,
+    DebugFile,
+}
+
+fn is_function(elf: &Elf, symbol: &RawSymbol) -> bool {
+    let has_function_type = match symbol.kind {
+        SymbolKind::Function => true,
+        // Arm marks code and data with local labels such as `$x`.
+        SymbolKind::Label => symbol.binding != Binding::Local || elf.arch == Arch::X86_64,
+        SymbolKind::Other => false,
+    };
+    let section = elf.sections.get(usize::from(symbol.section));
+    has_function_type && section.is_some_and(|section| section.executable)
+}
+
+/// The functions of a symbol table, by address.
+fn sorted_functions(elf: &Elf, section: &Section) -> Option<Vec<RawSymbol>> {
+    let mut functions = Vec::new();
+    for mut symbol in elf.symbols(section) {
+        if !is_function(elf, &symbol) {
+            continue;
+        }
+        if elf.memory.take(size_of::<RawSymbol>()).is_none() {
+            elf.memory.give_back(size_of_val(&*functions));
+            return None;
+        }
+        if elf.arch == Arch::Arm32 {
+            // The lowest bit marks Thumb code.
+            symbol.value &= !1;
+        }
+        functions.push(symbol);
+    }
+    functions.sort_unstable_by_key(|symbol| symbol.value);
+    Some(functions)
+}
+
+/// Prefers one with a size, then the fewest leading underscores, the widest binding, and the shortest name.
+fn best_alias<'a>(aliases: &'a [RawSymbol], names: &[u8]) -> Option<&'a RawSymbol> {
+    if let [only] = aliases {
+        return Some(only);
+    }
+    aliases.iter().min_by_key(|symbol| {
+        let name = name_at(names, symbol.name);
+        let underscores = name.iter().take_while(|byte| **byte == b'_').count();
+        (
+            symbol.size == 0,
+            underscores,
+            symbol.binding,
+            name.len(),
+            Reverse(symbol.name),
+        )
+    })
+}
+
+/// Adds the functions of the file's symbol table of this kind.
+fn add_symbols(table: &mut Table, elf: &Elf, kind: SectionKind, origin: Origin) -> Option<()> {
+    let section = elf.section_of_kind(kind)?;
     let strings = elf.sections.get(section.link)?;
-    let in_file = own && strings.size > INLINE_NAMES && table.strings.is_none();
-    let names = if in_file {
+    let names_stay_in_file =
+        origin == Origin::MappedFile && strings.size > MAX_COPIED_NAMES && table.strings.is_none();
+    let names = if names_stay_in_file {
         Vec::new()
     } else {
         elf.content(strings)?
     };
-    table.strings = table.strings.or(in_file.then_some(strings.offset));
-    let name = |at: u32| {
-        let rest = Reader::at(&names, at as usize).0;
-        Reader(&rest[..rest.len().min(MAX_NAME)]).c_string()
-    };
-    // Arm marks code and data with local labels such as `$x`.
-    let is_label = |symbol: &super::elf::RawSymbol| {
-        symbol.untyped && (symbol.rank < 2 || elf.arch == Arch::X86_64)
-    };
-    let is_code = |index: usize| {
-        elf.sections
-            .get(index)
-            .is_some_and(|section| section.executable)
-    };
-    let mut symbols: Vec<_> = elf
-        .symbols(section)
-        .filter(|symbol| (symbol.function || is_label(symbol)) && is_code(symbol.section))
-        .collect();
-    if elf.arch == Arch::Arm32 {
-        symbols.iter_mut().for_each(|symbol| symbol.value &= !1);
+    let functions = sorted_functions(elf, section)?;
+    if names_stay_in_file {
+        table.strings = Some(strings.offset);
     }
-    // Among aliases: one with a size, the fewest leading underscores, the widest binding, the shortest.
-    let underscores = |at| name(at).iter().take_while(|byte| **byte == b'_').count();
-    symbols.sort_unstable_by_key(|symbol| symbol.value);
-    let mut aliases = symbols.chunk_by(|a, b| a.value == b.value).peekable();
-    let mut covered = 0;
-    while let Some(same) = aliases.next() {
-        let best = same.iter().min_by_key(|symbol| {
-            (
-                symbol.size == 0,
-                underscores(symbol.name),
-                symbol.rank,
-                name(symbol.name).len(),
-                Reverse(symbol.name),
-            )
-        })?;
+    let mut addresses = functions.chunk_by(|a, b| a.value == b.value).peekable();
+    let mut covered_until = 0;
+    while let Some(aliases) = addresses.next() {
+        let best = best_alias(aliases, &names)?;
         let mut size = best.size;
         // Only a whole table can say that nothing else lies between a label and the next symbol.
-        if size == 0 && section.holds == Holds::Symbols && best.value >= covered {
-            let section = &elf.sections[best.section];
-            let end = section.address.saturating_add(section.size);
-            size = aliases
-                .peek()
-                .map_or(end, |next| next[0].value.min(end))
-                .saturating_sub(best.value);
+        if size == 0 && kind == SectionKind::Symbols && best.value >= covered_until {
+            let code = &elf.sections[usize::from(best.section)];
+            let code_end = code.address.saturating_add(code.size);
+            let next = addresses.peek().map_or(code_end, |next| next[0].value);
+            size = next.min(code_end).saturating_sub(best.value);
         }
-        covered = covered.max(best.value.saturating_add(size));
-        if in_file {
-            table.add_in_file(best.value, size, best.name)
+        covered_until = covered_until.max(best.value.saturating_add(size));
+        if names_stay_in_file {
+            table.add_in_file(best.value, size, best.name, elf.memory)?;
         } else {
-            table.add(best.value, size, name(best.name))
+            table.add(best.value, size, name_at(&names, best.name), elf.memory)?;
         }
     }
     Some(())
@@ -91,37 +125,45 @@ fn add(table: &mut Table, elf: &Elf, section: &Section, own: bool) -> Option<()>
 /// Fedora and its relatives keep the symbols of a stripped file in an xz-compressed ELF inside it.
 fn add_mini_debug_info(table: &mut Table, elf: &Elf) -> Option<()> {
     let packed = elf.content(elf.section(".gnu_debugdata")?)?;
+    let mut decoder = lzma_rust2::XzReader::new_mem_limit(&*packed, false, XZ_MEMORY_KIB);
     let mut bytes = Vec::new();
-    lzma_rust2::XzReader::new_mem_limit(&*packed, false, 2 * (MAX_READ >> 10) as u32)
-        .take(MAX_READ)
-        .read_to_end(&mut bytes)
-        .ok()?;
+    loop {
+        // Each byte is held here, and in the dictionary, which grows by doubling.
+        elf.memory.take(3 * XZ_PIECE)?;
+        let mut piece = decoder.by_ref().take(XZ_PIECE as u64);
+        if piece.read_to_end(&mut bytes).ok()? < XZ_PIECE {
+            break;
+        }
+    }
+    drop(decoder);
+    elf.memory.give_back(2 * bytes.len());
     let image = Image::of_bytes(bytes);
-    let inner = Elf::parse(&image)?;
-    add(table, &inner, inner.holding(Holds::Symbols)?, false)
+    let inner = Elf::parse(&image, elf.memory)?;
+    add_symbols(table, &inner, SectionKind::Symbols, Origin::DebugFile)
 }
 
 fn add_from_debug_file(table: &mut Table, elf: &Elf, debug_dirs: &[PathBuf]) -> Option<()> {
     let image = debug_file::find(elf, debug_dirs)?;
-    let debug = Elf::parse(&image)?;
-    add(table, &debug, debug.holding(Holds::Symbols)?, false)
+    let debug = Elf::parse(&image, elf.memory)?;
+    add_symbols(table, &debug, SectionKind::Symbols, Origin::DebugFile)
 }
 
 impl Functions {
-    pub fn load(image: &Image, debug_dirs: &[PathBuf]) -> Option<Self> {
-        let elf = Elf::parse(image)?;
+    /// `None` for a file that is not ELF. Functions for which `memory` has no room are left out.
+    pub fn load(image: &Image, debug_dirs: &[PathBuf], memory: &Reservation) -> Option<Self> {
+        let elf = Elf::parse(image, memory)?;
         let mut table = Table::default();
         plt::add(&mut table, &elf);
-        let whole = elf
-            .holding(Holds::Symbols)
-            .and_then(|symbols| add(&mut table, &elf, symbols, true));
-        if whole
-            .or_else(|| add_from_debug_file(&mut table, &elf, debug_dirs))
-            .is_none()
-        {
+        let whole_table = add_symbols(&mut table, &elf, SectionKind::Symbols, Origin::MappedFile)
+            .or_else(|| add_from_debug_file(&mut table, &elf, debug_dirs));
+        if whole_table.is_none() {
             go::add(&mut table, &elf);
-            elf.holding(Holds::DynamicSymbols)
-                .and_then(|symbols| add(&mut table, &elf, symbols, true));
+            add_symbols(
+                &mut table,
+                &elf,
+                SectionKind::DynamicSymbols,
+                Origin::MappedFile,
+            );
             add_mini_debug_info(&mut table, &elf);
         }
         table.finish();
@@ -132,21 +174,24 @@ impl Functions {
             segments: elf.segments,
         })
     }
+
+    pub fn bytes(&self) -> usize {
+        self.table.bytes() + self.segments.capacity() * size_of::<Segment>()
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    fn load(bytes: Vec<u8>) -> Option<Functions> {
+        Functions::load(&Image::of_bytes(bytes), &[], &Reservation::of(24 << 20))
+    }
+
     #[test]
     fn a_garbled_file_gives_a_sorted_table_or_none() {
         let clean = std::fs::read("/bin/sh").unwrap();
-        assert!(
-            !Functions::load(&Image::of_bytes(clean.clone()), &[])
-                .unwrap()
-                .segments
-                .is_empty()
-        );
+        assert!(!load(clean.clone()).unwrap().segments.is_empty());
         let mut rng = fastrand::Rng::with_seed(4);
         for _ in 0..300 {
             let mut bytes = clean.clone();
@@ -159,7 +204,7 @@ mod tests {
                 };
                 bytes[at..at + rng.usize(1..8)].fill(rng.choice([0, 1, 0x7f, 0xff]).unwrap());
             }
-            let loaded = Functions::load(&Image::of_bytes(bytes), &[]);
+            let loaded = load(bytes);
             assert!(
                 loaded.is_none_or(|loaded| loaded
                     .table

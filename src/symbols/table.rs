@@ -1,15 +1,22 @@
 //! A compact table of functions by address.
 
+use std::ffi::CStr;
+
+use super::budget::Reservation;
 use super::image::Image;
 use crate::decode::Reader;
 use crate::model::{Text, text};
 
 /// The longest name that is read.
 pub const MAX_NAME: usize = 16 << 10;
+/// Nearly all names are shorter than this, so one read of it is tried first.
+const USUAL_NAME: u64 = 512;
 /// Marks a name that was left in the file.
 const IN_FILE: u32 = 1 << 31;
+/// How many entries back a function is looked for that has smaller ones nested in it.
+const MAX_NESTED: usize = 4;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Entry {
     pub start: u64,
     pub size: u32,
@@ -22,10 +29,11 @@ impl Entry {
     }
 }
 
-pub struct Found {
-    pub start: u64,
-    pub end: u64,
-    pub name: Text,
+/// The name at an offset of a string table.
+pub fn name_at(strings: &[u8], offset: u32) -> &[u8] {
+    let rest = Reader::at(strings, offset as usize).0;
+    let longest = &rest[..rest.len().min(MAX_NAME)];
+    CStr::from_bytes_until_nul(longest).map_or(longest, CStr::to_bytes)
 }
 
 /// The names of a large file stay there, and only those of sampled functions are ever read.
@@ -38,27 +46,36 @@ pub struct Table {
 }
 
 impl Table {
-    pub fn add(&mut self, start: u64, size: u64, name: &[u8]) {
-        if let Some(at) = u32::try_from(self.names.len())
-            .ok()
-            .filter(|at| u64::from(*at) < 2 * super::image::MAX_READ)
-        {
-            self.names.extend(name.iter().take(MAX_NAME).chain(&[0]));
-            self.entries.push(Entry {
-                start,
-                size: size.try_into().unwrap_or(u32::MAX),
-                name: at,
-            });
-        }
+    fn push(&mut self, start: u64, size: u64, name: u32) {
+        let size = size.try_into().unwrap_or(u32::MAX);
+        self.entries.push(Entry { start, size, name });
+    }
+
+    /// `None` if there is no memory for it.
+    #[must_use]
+    pub fn add(&mut self, start: u64, size: u64, name: &[u8], memory: &Reservation) -> Option<()> {
+        let name = &name[..name.len().min(MAX_NAME)];
+        let offset = u32::try_from(self.names.len()).ok();
+        let offset = offset.filter(|offset| offset & IN_FILE == 0)?;
+        memory.take(size_of::<Entry>() + name.len() + 1)?;
+        self.names.extend(name);
+        self.names.push(0);
+        self.push(start, size, offset);
+        Some(())
     }
 
     /// Adds a function whose name is at this offset of [`Self::strings`].
-    pub fn add_in_file(&mut self, start: u64, size: u64, name: u32) {
-        self.entries.push(Entry {
-            start,
-            size: size.try_into().unwrap_or(u32::MAX),
-            name: name | IN_FILE,
-        });
+    #[must_use]
+    pub fn add_in_file(
+        &mut self,
+        start: u64,
+        size: u64,
+        name: u32,
+        memory: &Reservation,
+    ) -> Option<()> {
+        memory.take(size_of::<Entry>())?;
+        self.push(start, size, name | IN_FILE);
+        Some(())
     }
 
     /// Sorts the entries. Of those at one address, the first added stays.
@@ -75,33 +92,23 @@ impl Table {
     }
 
     pub fn entry(&self, address: u64) -> Option<&Entry> {
-        // A few steps back find a function that has smaller ones nested in it.
-        let before = &self.entries[..self.entries.partition_point(|entry| entry.start <= address)];
-        before
-            .iter()
-            .rev()
-            .take(4)
-            .find(|entry| address < entry.end())
+        let after = self.entries.partition_point(|entry| entry.start <= address);
+        let before = self.entries[..after].iter().rev();
+        before.take(MAX_NESTED).find(|entry| address < entry.end())
     }
 
-    pub fn find(&self, address: u64, image: Option<&Image>) -> Option<Found> {
-        let entry = self.entry(address)?;
+    /// `None` also if the name is in the file, and that is not open.
+    pub fn name(&self, entry: &Entry, image: Option<&Image>) -> Option<Text> {
         let name = if entry.name & IN_FILE == 0 {
-            text(Reader::at(&self.names, entry.name as usize).c_string())
+            text(name_at(&self.names, entry.name))
         } else {
-            let (image, offset) = (
-                image?,
-                self.strings?.checked_add((entry.name & !IN_FILE).into())?,
-            );
-            let short = image
-                .read_up_to(offset, 512)
-                .filter(|bytes| bytes.contains(&0));
-            text(Reader(&short.or_else(|| image.read_up_to(offset, MAX_NAME as u64))?).c_string())
+            let offset = self.strings?.checked_add((entry.name & !IN_FILE).into())?;
+            let mut bytes = image?.read_up_to(offset, USUAL_NAME)?;
+            if !bytes.contains(&0) {
+                bytes = image?.read_up_to(offset, MAX_NAME as u64)?;
+            }
+            text(name_at(&bytes, 0))
         };
-        (!name.is_empty()).then(|| Found {
-            start: entry.start,
-            end: entry.end(),
-            name,
-        })
+        (!name.is_empty()).then_some(name)
     }
 }

@@ -1,0 +1,125 @@
+//! The handle through which files are opened and addresses named.
+//!
+//! One thread, the dispatcher, owns the open files, the tables and the requests. It never touches a file itself:
+//! whatever can block is a job for a worker.
+
+mod cache;
+mod dispatcher;
+mod fair_lru;
+mod open_files;
+mod pending;
+mod queue;
+mod workers;
+
+use std::io;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, mpsc};
+
+use self::dispatcher::{Dispatcher, Message};
+use self::pending::Answer;
+use super::lookup::{Detail, Findings};
+use super::{Inspection, Module, ModuleKey, ModuleRequest, NameRequest, Names, Settings};
+use crate::config::SymbolDepth;
+use crate::host::Host;
+use crate::model::CgroupId;
+
+const INBOX_LENGTH: usize = 4096;
+
+/// Stops the dispatcher when it is dropped.
+struct Connection {
+    inbox: mpsc::SyncSender<Message>,
+    memory: Arc<AtomicUsize>,
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        let _ = self.inbox.send(Message::Stop);
+    }
+}
+
+/// The store's threads end with the last clone.
+#[derive(Clone)]
+pub struct ModuleStore(Arc<Connection>);
+
+impl ModuleStore {
+    pub fn start(host: Arc<Host>, settings: Settings) -> io::Result<Self> {
+        let (inbox, messages) = mpsc::sync_channel(INBOX_LENGTH);
+        let memory = Arc::new(AtomicUsize::new(0));
+        let dispatcher = Dispatcher::new(host, settings, inbox.clone(), memory.clone())?;
+        std::thread::Builder::new()
+            .name("symbols".into())
+            .spawn(move || dispatcher.run(&messages))?;
+        Ok(Self(Arc::new(Connection { inbox, memory })))
+    }
+
+    pub fn configure(&self, settings: Settings) {
+        let _ = self.0.inbox.send(Message::Configure(settings));
+    }
+
+    /// Has the module's file opened soon, while its process is likely to run still. This never blocks.
+    pub fn open(&self, key: ModuleKey, cgroup: Option<CgroupId>, depth: SymbolDepth) -> Module {
+        let module = Module::new(key, cgroup);
+        if depth != SymbolDepth::None && module.needs_opening() {
+            // If the inbox is full, the file is opened when its names are asked for.
+            let _ = self.0.inbox.try_send(Message::Open(module.downgrade()));
+        }
+        module
+    }
+
+    fn ask(&self, request: &Arc<NameRequest>, detail: Detail) -> Answer {
+        let (reply, answer) = mpsc::sync_channel(1);
+        let _ = self.0.inbox.send(Message::Name {
+            request: request.clone(),
+            detail,
+            reply,
+        });
+        answer.recv().unwrap_or_default()
+    }
+
+    /// Returns by the request's deadline, with a symbol for every offset, named or not.
+    pub fn name(&self, request: NameRequest) -> Names {
+        let request = Arc::new(request);
+        let mut answer = self.ask(&request, Detail::Labels);
+        let mut modules = Vec::with_capacity(request.modules.len());
+        for (index, asked) in request.modules.iter().enumerate() {
+            modules.push(match answer.findings.remove(&index) {
+                Some(findings) => findings.names(asked),
+                None => Findings::default().names(asked),
+            });
+        }
+        Names {
+            modules,
+            problems: answer.problems,
+            dropped: answer.dropped.into_iter().collect(),
+        }
+    }
+
+    /// Waits for as long as it takes. `disassemble` are some of `offsets`.
+    pub fn inspect(&self, module: &Module, offsets: &[u64], disassemble: &[u64]) -> Inspection {
+        let request = Arc::new(NameRequest {
+            modules: vec![ModuleRequest {
+                module: module.clone(),
+                offsets: offsets.to_vec(),
+                disassemble: disassemble.to_vec(),
+            }],
+            depth: SymbolDepth::Dwarf,
+            deadline: None,
+            kernel_changed: false,
+            recorded_kernel: None,
+            return_rules: false,
+        });
+        let mut answer = self.ask(&request, Detail::Whole);
+        let findings = answer.findings.remove(&0).unwrap_or_default();
+        let listing = |offset| findings.code.get(offset).cloned().unwrap_or_default();
+        Inspection {
+            symbols: findings.names(&request.modules[0]).symbols,
+            listings: disassemble.iter().map(listing).collect(),
+            problems: answer.problems,
+        }
+    }
+
+    /// The bytes of the tables that are kept.
+    pub fn memory(&self) -> usize {
+        self.0.memory.load(Ordering::Relaxed)
+    }
+}

@@ -1,0 +1,115 @@
+//! Files whose tables are costly to read: the store sheds, counts it, and keeps naming the others.
+
+use pmuscope::config::SymbolDepth;
+use pmuscope::symbols::NameRequest;
+
+use super::Rig;
+use super::store::*;
+use crate::support::*;
+
+fn big_tables(shape: &str) -> String {
+    build(
+        shape,
+        "big-tables.sh",
+        &format!(r#"bash "$in" {shape} "$out""#),
+    )
+}
+
+#[test]
+fn dwarf_of_countless_units_costs_only_its_lines() {
+    need!("perl", "objcopy");
+    let (store, program) = (store(), big_tables("units"));
+    let asked = vec![
+        at(&open(&store, &program, 1), &[symbol(&program, "main").0]),
+        at(&open(&store, &work(), 2), &[alpha()]),
+    ];
+    let names = store.name(NameRequest {
+        depth: SymbolDepth::Dwarf,
+        ..request(asked, PATIENT)
+    });
+    assert_eq!(functions(&names), ["main", "alpha"]);
+    assert!(!names.modules[1].symbols[0].lines.is_empty());
+    assert_eq!(names.dropped, [("symbol_limit", 1)]);
+    assert!(names.problems[0].cause.contains("units has no lines"));
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn a_table_that_does_not_fit_costs_only_its_own_names_until_the_limit_is_raised() {
+    need!("perl");
+    let (store, program) = (store(), big_tables("symbols"));
+    let asked = vec![
+        at(&open(&store, &program, 1), &[0x8_0000]),
+        at(&open(&store, &work(), 1), &[alpha()]),
+    ];
+    let names = store.name(request(asked.clone(), PATIENT));
+    assert_eq!(functions(&names), ["[unknown]", "alpha"]);
+    assert_eq!(names.dropped, [("symbol_limit", 1)]);
+    store.configure(pmuscope::symbols::Settings {
+        memory: 64 << 20,
+        debug_dirs: Vec::new(),
+        symfs: None,
+    });
+    let names = store.name(request(asked, PATIENT));
+    assert!(functions(&names)[0].starts_with('f') && names.dropped.is_empty());
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn cgroups_with_too_many_names_leave_another_its_share() {
+    need!("perl");
+    let (store, folder) = (store(), folder());
+    let offsets: Vec<_> = (0x2000..0x40000).step_by(9).collect();
+    let mut asked = Vec::new();
+    for cgroup in 0..5 {
+        let copy = format!("{}/{cgroup}", folder.path().display());
+        std::fs::copy(big_tables("many-names"), &copy).unwrap();
+        asked.push(at(&open(&store, &copy, cgroup), &offsets));
+    }
+    asked.push(at(&open(&store, &work(), 5), &[alpha()]));
+    let names = store.name(request(asked, PATIENT));
+    assert_eq!(functions(&names)[5], "alpha");
+    assert_eq!(names.dropped, [("symbol_limit", 5)]);
+    let symbols = names.modules.iter().flat_map(|module| &module.symbols);
+    let bytes: usize = symbols
+        .filter_map(|symbol| Some(symbol.function.as_ref()?.len()))
+        .sum();
+    assert!((1 << 20..6 << 20).contains(&bytes), "{bytes}");
+}
+
+#[test]
+fn a_cgroup_with_many_files_evicts_only_its_own_tables() {
+    let (store, folder) = (store_of(16 << 10), folder());
+    let modest_path = copy_of_work(&folder, "modest");
+    let modest = open(&store, &modest_path, 1);
+    let offset = alpha();
+    assert_eq!(name_at(&store, &modest, offset), "alpha");
+    // From here on only the kept table can name it.
+    write(&modest_path, "");
+    for index in 0..30 {
+        let module = open(&store, &copy_of_work(&folder, &index.to_string()), 2);
+        assert_eq!(name_at(&store, &module, offset), "alpha");
+        assert!(store.memory() <= 16 << 10);
+    }
+    assert_eq!(name_at(&store, &modest, offset), "alpha");
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn the_agent_stays_within_128_mib_beside_big_tables() {
+    need!("root", "perl", "objcopy");
+    let programs = ["units", "names"].map(big_tables);
+    let rig = Rig::narrowed("frequency: 9999, symbols: dwarf");
+    let units = rig.start("units", &format!("exec {}", programs[0]));
+    let names = rig.start("names", &format!("exec {}", programs[1]));
+    rig.expect(&units.1, "main", "units");
+    rig.expect(&names.1, "xxxx", "names");
+    rig.check("other", "exec $work spin 60", "alpha", "work");
+    for _ in 0..4 {
+        rig.agent.after_run("cpu");
+    }
+    assert!(rig.agent.scrape().dropped("symbol_limit") > 0.0);
+    let peak = rig.agent.process.mebibytes("VmHWM");
+    println!("peak: {peak} MiB");
+    assert!(peak < 128.0, "{peak} MiB");
+}
