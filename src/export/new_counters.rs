@@ -11,26 +11,26 @@ const MAX_AGE: Duration = Duration::from_secs(60);
 
 /// What one exporter has sent so far.
 pub struct NewCounters {
-    /// The time of the latest snapshot sent. It never goes back, so no counter returns to 0 if the clock does.
-    last_sent: SystemTime,
+    /// The start of the newest counter sent. It never goes back, so no counter returns to 0 if the clock does.
+    newest_sent: SystemTime,
 }
 
 impl Default for NewCounters {
     fn default() -> Self {
         Self {
-            last_sent: SystemTime::UNIX_EPOCH,
+            newest_sent: SystemTime::UNIX_EPOCH,
         }
     }
 }
 
 impl NewCounters {
-    /// The snapshot with the counters at 0 that began after the last one sent. Other blocks are shared.
+    /// The snapshot with the counters at 0 that are newer than any that was sent. Other blocks are shared.
     pub fn at_zero(&self, snapshot: &Snapshot) -> Arc<Snapshot> {
         let is_new = |series: &Series| {
             // A start that lies ahead of the clock counts as young, or the counter would fall to 0 later.
             let age = || snapshot.time.duration_since(series.start);
             series.family == Family::FunctionCpuSeconds
-                && series.start > self.last_sent
+                && series.start > self.newest_sent
                 && age().unwrap_or_default() < MAX_AGE
         };
         let mut shown = snapshot.clone();
@@ -48,7 +48,11 @@ impl NewCounters {
     }
 
     pub fn mark_sent(&mut self, snapshot: &Snapshot) {
-        self.last_sent = self.last_sent.max(snapshot.time);
+        for (_, series) in snapshot.series() {
+            if series.family == Family::FunctionCpuSeconds {
+                self.newest_sent = self.newest_sent.max(series.start);
+            }
+        }
     }
 }
 
@@ -94,6 +98,14 @@ mod tests {
         assert!(Arc::ptr_eq(&shown.blocks[1], &first.blocks[1]));
         assert_eq!(send(&mut new_counters, &first), [0.0, 5.0, 5.0]);
         assert_eq!(send(&mut new_counters, &first), [5.0; 3]);
+    }
+
+    #[test]
+    fn a_counter_that_began_before_a_snapshot_that_lacked_it_is_zero_too() {
+        let mut new_counters = NewCounters::default();
+        send(&mut new_counters, &snapshot(1000, &[]));
+        let later = snapshot(1015, &[(Family::FunctionCpuSeconds, 999)]);
+        assert_eq!(send(&mut new_counters, &later), [0.0]);
     }
 
     #[test]
