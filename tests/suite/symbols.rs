@@ -62,6 +62,11 @@ impl Rig {
     /// Waits for a function whose name and module hold these parts.
     #[track_caller]
     fn expect(&self, cgroup: &Cgroup, function: &str, module: &str) {
+        self.expect_in(&["hot_function_samples"], cgroup, function, module);
+    }
+
+    #[track_caller]
+    fn expect_in(&self, families: &[&str], cgroup: &Cgroup, function: &str, module: &str) {
         let matches = |sample: &&Sample| {
             sample.labels["function"].contains(function)
                 && sample.labels["module"].contains(module)
@@ -69,16 +74,16 @@ impl Rig {
         };
         self.agent
             .scrape_until(&format!("{function} in {}", cgroup.path), |metrics| {
-                metrics
-                    .all("hot_function_samples", &[cgroup.label()])
-                    .iter()
-                    .any(matches)
+                let series = |family: &&str| metrics.all(family, &[cgroup.label()]);
+                families.iter().flat_map(series).any(|one| matches(&one))
             });
     }
 
     #[track_caller]
     fn check(&self, name: &str, script: &str, function: &str, module: &str) {
-        self.expect(&self.start(name, script).1, function, module);
+        // The gauges of a brief script may come and go between two scrapes.
+        let families = ["hot_function_samples", "function_cpu_seconds_total"];
+        self.expect_in(&families, &self.start(name, script).1, function, module);
     }
 }
 

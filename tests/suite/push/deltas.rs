@@ -54,9 +54,9 @@ fn deltas_add_up_once_when_a_cgroup_leaves_the_busiest_and_returns() {
 
     let spinner = spin_in(&second);
     agent.scrape_until("the other cgroup to take its place", |metrics| {
-        metrics.has(SECONDS, &[second.label()]) && !metrics.has(SECONDS, &[first.label()])
+        metrics.has(SECONDS, &[second.label(), ("function", "alpha")])
     });
-    wait_for_end_marker(&collector, SECONDS, &first);
+    wait_for_end_marker(&collector, "hot_function_samples", &first);
     let pushed_before = pushed();
     drop(spinner);
 

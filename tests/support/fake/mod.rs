@@ -127,14 +127,16 @@ impl Tree {
 
     /// A thread of a process that runs a real program.
     pub fn thread(&self, pid: u32, tid: u32, cgroup: &str, program: &str) -> &Self {
-        let inode = Path::new(program).metadata().unwrap().ino();
+        let file = Path::new(program).metadata().unwrap();
+        let inode = file.ino();
+        let (major, minor) = (rustix::fs::major(file.dev()), rustix::fs::minor(file.dev()));
         self.cgroup(cgroup);
         self.file(&format!("proc/{tid}/status"), &format!("Tgid:\t{pid}\n"))
             .file(&format!("proc/{tid}/cgroup"), &format!("0::{cgroup}\n"));
         self.file(
             &format!("proc/{pid}/maps"),
             &format!(
-                "{BASE:x}-{:x} r-xp 00000000 08:01 {inode} {program}\n",
+                "{BASE:x}-{:x} r-xp 00000000 {major:02x}:{minor:02x} {inode} {program}\n",
                 BASE + (1 << 30)
             ),
         )
