@@ -30,11 +30,12 @@ counters:
 sessions:
   - name: cpu
     kind: cpu # the event is cycles, else cpu-clock
-    frequency: 99
+    frequency: 19
     duration: 10s
-    every: 60s
+    every: 10s # equal to `duration`, so sampling never stops
+    window: 1m # the gauges and /profiles describe the runs of this time
     top: 10
-    stacks: true # call chains by frame pointers, for flame graphs
+    stacks: true # whole stacks for flame graphs, with or without frame pointers
     watch: ["*malloc*"] # published whenever they are sampled
   - name: memory
     kind: memory # Arm SPE, AMD IBS or Intel PEBS
@@ -46,6 +47,10 @@ sessions:
     kind: syscall
     syscalls: [fsync, fdatasync]
     every: 5m
+
+# Debug files for stripped programs. A request tells the server what runs here.
+# debuginfod:
+#   urls: [https://debuginfod.example.org]
 
 # Push is off unless an endpoint is set here or by OTEL_EXPORTER_OTLP_ENDPOINT.
 # otlp:

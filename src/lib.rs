@@ -17,3 +17,4 @@ pub mod series;
 pub mod symbols;
 pub mod syntax;
 pub mod tasks;
+pub mod unwind;

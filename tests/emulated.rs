@@ -244,6 +244,24 @@ fn arm64_has_its_own_system_call_names_stacks_and_module_symbols() {
 }
 
 #[test]
+fn arm64_code_without_frame_pointers_shows_its_true_paths() {
+    let top = guest();
+    let job = top.child("job");
+    let session = "{frequency: 499, stacks: true, duration: 2s, every: 2s, window: 2m, cpu_budget: 100%}";
+    let agent = start(&top, "auto", "", session);
+    let _process = job.start(&["/tmp/paths", "all", "600"]);
+    let path = format!("/profiles/cpu?format=folded&cgroup={}", job.path);
+    let sampled = eventually("enough samples", || {
+        agent.after_run("cpu");
+        let folded = agent.text(&path);
+        Some(stacks::Stacks::parse(&folded))
+            .filter(stacks::Stacks::has_all_paths)
+            .ok_or(folded)
+    });
+    sampled.assert_all_paths();
+}
+
+#[test]
 fn reused_pids_never_mix_two_programs() {
     let top = guest();
     let (names, limit) = (["left", "right"], "/proc/sys/kernel/pid_max");

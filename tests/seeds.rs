@@ -209,7 +209,14 @@ fn every_target_gets_its_seeds() {
         "cd {place}; c++ -O2 -g -shared -fPIC -nostdlib -Wl,-z,noseparate-code -o plain a.cpp; xz -k plain; objcopy --compress-debug-sections plain packed
          objcopy -S --add-section .gopclntab=go plain golang; objcopy -S --add-section .gnu_debugdata=plain.xz --add-gnu-debuglink=plain plain mini"
     ));
-    ["plain", "packed", "golang", "mini"]
-        .iter()
-        .for_each(|name| seed("elf", std::fs::read(folder.path().join(name)).unwrap()));
+    for name in ["plain", "packed", "golang", "mini"] {
+        let file = std::fs::read(folder.path().join(name)).unwrap();
+        seed("elf", &file);
+        seed("unwind", &file);
+    }
+    // The header, a load with its name, and a move.
+    let header = bytes(&[pair(0x4A69_5444, 1), pair(40, 62), 0, 0, 0]);
+    let load = bytes(&[pair(0, 64), 0, 0, 0, 0x1000, 0x20, 1, 0x66]);
+    let moved = bytes(&[pair(1, 64), 0, 0, 0, 0x1000, 0x2000, 0x20, 1]);
+    seed("jitdump", [header, load, moved].concat());
 }

@@ -9,12 +9,13 @@ mod counting;
 mod fleet;
 mod sampling;
 mod soak;
+mod unwinding;
 
 use std::time::Instant;
 
 use support::{Agent, Cgroup, pause};
 
-const BENCHMARKS: [(&str, fn()); 12] = [
+const BENCHMARKS: [(&str, fn()); 13] = [
     ("default", fleet::default_config),
     ("node-exporter", counting::node_exporter),
     ("scrape", fleet::scrape),
@@ -24,6 +25,7 @@ const BENCHMARKS: [(&str, fn()); 12] = [
     ("fleet", fleet::large_node),
     ("spe", sampling::spe_replay),
     ("stacks", sampling::stacks),
+    ("unwinding", unwinding::unwinding),
     ("binaries", sampling::many_binaries),
     ("events", sampling::cost_of_each_kind),
     ("soak", soak::soak),

@@ -9,7 +9,7 @@ use crate::support::*;
 use crate::{at_most, in_turns, show};
 
 /// The CPU seconds of a command and its children.
-fn cost(script: &str) -> f64 {
+pub fn cost(script: &str) -> f64 {
     let meter = Cgroup::new();
     meter.run(&["sh", "-ec", script]);
     meter.cpu_seconds()
@@ -56,7 +56,7 @@ pub fn spe_replay() {
 }
 
 /// One run, ended by a pause. Returns the agent's CPU seconds from its start, and its last series.
-fn one_run(session: &str, work: impl FnOnce()) -> (f64, Metrics, Agent) {
+pub fn one_run(session: &str, work: impl FnOnce()) -> (f64, Metrics, Agent) {
     let agent = Agent::traced(&format!(
         "counters: []\nsessions: [{{name: one, duration: 1h, every: 1h, {session}}}]"
     ));
@@ -76,7 +76,7 @@ pub fn stacks() {
     let _busy = [(); 2].map(|()| Process::start(&[&work(), "shares", "600"]));
     let ours = || {
         let (seconds, metrics, _) =
-            one_run("event: cpu-clock, frequency: 9999, stacks: true", || {
+            one_run("event: cpu-clock, frequency: 9999, stacks: true, unwind: frame-pointers", || {
                 pause(10_000)
             });
         lost.set(lost.get() + metrics.dropped("lost_records") + metrics.dropped("lost_samples"));
@@ -161,7 +161,7 @@ pub fn cost_of_each_kind() {
         ("offcpu", "sleep"),
     ] {
         let traced = Cell::new(0.0);
-        let (seconds, metrics, _) = one_run(&format!("kind: {kind}, symbols: none"), || {
+        let (seconds, metrics, _) = one_run(&format!("kind: {kind}"), || {
             traced.set(cost(&relay))
         });
         let events = metrics.get("session_samples_total", &[]);

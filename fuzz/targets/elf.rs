@@ -1,9 +1,9 @@
-//! ELF files: symbol tables, Go tables, PLTs, MiniDebugInfo, DWARF, unwind tables and code.
+//! ELF files: symbol tables, Go tables, PLTs, MiniDebugInfo, DWARF, function bounds and code.
 #![no_main]
 
 use std::sync::{Arc, LazyLock};
 
-use pmuscope::config::SymbolDepth;
+use pmuscope::config::{Config, SymbolDepth};
 use pmuscope::host::Host;
 use pmuscope::model::Mapping;
 use pmuscope::symbols::{ModuleKey, ModuleRequest, ModuleStore, NameRequest, Settings};
@@ -11,18 +11,14 @@ use pmuscope::symbols::{ModuleKey, ModuleRequest, ModuleStore, NameRequest, Sett
 static STORE: LazyLock<ModuleStore> = LazyLock::new(|| {
     let settings = Settings {
         memory: 1 << 20,
-        debug_dirs: Vec::new(),
         symfs: Some("/".into()),
+        ..Settings::live(&Config::default())
     };
     ModuleStore::start(Host::under("/".as_ref()).into(), settings).unwrap()
 });
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    // Return rules are read only from a C library.
-    let file = tempfile::Builder::new()
-        .prefix("libc.so")
-        .tempfile()
-        .unwrap();
+    let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, bytes).unwrap();
     let key = ModuleKey::File {
         mapping: Arc::new(Mapping {
@@ -44,7 +40,6 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         deadline: None,
         kernel_changed: false,
         recorded_kernel: None,
-        return_rules: true,
     });
     for symbol in &names.modules[0].symbols {
         if let Some((start, end)) = symbol.range {

@@ -3,7 +3,7 @@
 
 use std::io::Write;
 
-use pmuscope::config::SymbolDepth;
+use pmuscope::config::{Config, SymbolDepth};
 use pmuscope::host::Host;
 use pmuscope::symbols::{ModuleKey, ModuleStore, Settings};
 
@@ -13,8 +13,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let mut file = std::fs::File::create(root.path().join("tmp/perf-1.map")).unwrap();
     let settings = Settings {
         memory: 1 << 20,
-        debug_dirs: Vec::new(),
         symfs: Some(root.path().into()),
+        ..Settings::live(&Config::default())
     };
     let store = ModuleStore::start(Host::under(root.path()).into(), settings).unwrap();
     let module = store.open(ModuleKey::Jit(1), None, SymbolDepth::Elf);

@@ -110,17 +110,9 @@ fn write_source(out: &mut impl Write, source: &Source) -> io::Result<()> {
     Ok(())
 }
 
-fn kernel_symbols(node: &Node, config: &Config) -> Source {
-    let problems = match ModuleStore::start(node.host.clone(), Settings::live(config)) {
-        Ok(store) => {
-            let kernel = store.open(ModuleKey::Kernel, None, SymbolDepth::Elf);
-            store.inspect(&kernel, &[0], &[]).problems
-        }
-        Err(error) => vec![Problem::degraded(
-            format!("no thread can be started: {error}"),
-            "raise the limit on processes",
-        )],
-    };
+fn kernel_symbols(store: &ModuleStore) -> Source {
+    let kernel = store.open(ModuleKey::Kernel, None, SymbolDepth::Elf);
+    let problems = store.inspect(&kernel, &[0], &[]).problems;
     Source::new(
         "symbols",
         "kernel".into(),
@@ -146,7 +138,7 @@ impl Doctor {
         sessions
     }
 
-    fn sources(&self, node: &Node, config: &Config) -> Vec<Source> {
+    fn sources(&self, node: &Node, store: &ModuleStore, config: &Config) -> Vec<Source> {
         let mut sources = Vec::new();
         for report in Counting::new(node.clone(), config).read() {
             sources.push(report.source);
@@ -155,11 +147,11 @@ impl Doctor {
         for session in self.sessions_to_try(config) {
             if let Some(assignment) = Assignment::new(&node.host, &shared_config, &session) {
                 let mut status = Status::default();
-                status.note(&sample::try_out(node, &assignment));
+                status.note(&sample::try_out(node, store, &assignment));
                 sources.push(status.source(session.name().into(), session.kind.word()));
             }
         }
-        sources.push(kernel_symbols(node, config));
+        sources.push(kernel_symbols(store));
         sources
     }
 
@@ -169,7 +161,8 @@ impl Doctor {
         config.paused = false;
         let (node, _cgroup_watch) = Node::real();
         let facts = facts(&node);
-        let sources = self.sources(&node, &config);
+        let store = ModuleStore::start(node.host.clone(), Settings::live(&config))?;
+        let sources = self.sources(&node, &store, &config);
         if self.json {
             let host = BTreeMap::from_iter(facts);
             let report = serde_json::json!({"host": host, "sources": sources});

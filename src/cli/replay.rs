@@ -34,7 +34,7 @@ pub struct Replay {
 
 #[derive(clap::Args)]
 struct Input {
-    /// perf.data files (- is standard input), or folders of TS CPU slices
+    /// perf.data files, gzipped or not (- is standard input), or folders of `perf record --threads` or of TS CPU slices
     #[arg(required = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
     /// How many functions, system calls or cache lines to show [default: 10]

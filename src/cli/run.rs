@@ -79,6 +79,13 @@ pub fn raise_limits() {
     }
 }
 
+/// Copies of other processes' stacks pass through the agent's memory. A limit of one byte is the one that the kernel
+/// honours also when core dumps go to a program.
+fn forbid_core_dumps() {
+    let limit = Some(getrlimit(Resource::Core).maximum.unwrap_or(1).min(1));
+    let _ = setrlimit(Resource::Core, Rlimit { current: limit, maximum: limit });
+}
+
 /// Whatever is refused here is refused by `check` too, which calls it. It needs a Tokio runtime.
 pub fn load_settings(files: &Files) -> Result<Settings, Failure> {
     files
@@ -135,6 +142,7 @@ impl Serving {
 
     pub fn run_agent(self) -> Outcome {
         raise_limits();
+        forbid_core_dumps();
         self.serve(|config| {
             let (node, cgroups) = Node::real();
             let name = default_node_name(&node);

@@ -38,7 +38,7 @@ pub struct Symbolize {
     /// Disassemble each address's function, with source lines
     #[arg(long)]
     asm: bool,
-    /// A config file, for its debug_dirs
+    /// A config file, for its debug_dirs and debuginfod
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// In hexadecimal, with or without 0x
@@ -270,7 +270,7 @@ impl Symbolize {
         let batches = self.batches(&host).map_err(Failure::Input)?;
         let settings = Settings {
             memory: MEMORY,
-            ..Settings::live(&config)
+            ..Settings::of_command(&config)
         };
         let store = ModuleStore::start(host, settings)?;
         let answers = self.answers(&store, batches).map_err(Failure::Input)?;

@@ -1,6 +1,7 @@
 //! YAML to validated settings. The comments on the settings become the JSON Schema's descriptions.
 
 mod cgroups;
+mod debuginfod;
 mod group;
 mod hints;
 mod invalid;
@@ -28,6 +29,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 pub use cgroups::Cgroups;
+pub use debuginfod::Debuginfod;
 pub use group::{Engine, Group, Per, Preset};
 use invalid::Invalid;
 pub use kubernetes::Kubernetes;
@@ -40,7 +42,7 @@ pub use otlp::{
 use read::{or_default, section_defaults};
 pub use scope::{Process, Scope, When};
 pub use session::{
-    BranchFilter, Mode, Operation, RankBy, Session, SessionKind, SpeEvent, SymbolDepth,
+    BranchFilter, Mode, Operation, RankBy, Session, SessionKind, SpeEvent, SymbolDepth, Unwind,
 };
 use sources::Sources;
 pub use value::{At, Bytes, Listen, Name, Share, Span};
@@ -88,6 +90,8 @@ pub struct Config {
     #[schemars(with = "OneOrMany<PathBuf>")]
     pub debug_dirs: Vec<PathBuf>,
     #[serde(deserialize_with = "or_default")]
+    pub debuginfod: Debuginfod,
+    #[serde(deserialize_with = "or_default")]
     pub otlp: Otlp,
     #[serde(deserialize_with = "or_default")]
     pub limits: Limits,
@@ -107,6 +111,7 @@ impl Default for Config {
             event_files: Vec::new(),
             symbols: SymbolDepth::Elf,
             debug_dirs: Vec::new(),
+            debuginfod: Debuginfod::default(),
             otlp: Otlp::default(),
             limits: Limits::default(),
         }
@@ -223,6 +228,7 @@ impl Config {
         ];
         paths.extend(&mut self.event_files);
         paths.extend(&mut self.debug_dirs);
+        paths.extend(&mut self.debuginfod.cache);
         paths.extend(&mut self.otlp.tls.ca_file);
         paths.extend(&mut self.otlp.tls.cert_file);
         paths.extend(&mut self.otlp.tls.key_file);

@@ -9,13 +9,18 @@ use serde::Deserialize;
 
 use super::read::{choice, or_default};
 use super::sources::Source;
-use super::{At, Invalid, Name, OneOrMany, Per, Process, Scope, Share, Span, When};
+use super::{At, Bytes, Invalid, Name, OneOrMany, Per, Process, Scope, Share, Span, When};
 use crate::syntax::{self, CpuList, EventSpec, NameGlob, PathGlob};
 
 const DEFAULT_DURATION: Duration = Duration::from_secs(10);
 const DEFAULT_EVERY: Duration = Duration::from_secs(60);
 const DEFAULT_TOP: usize = 10;
 const DEFAULT_CPU_BUDGET: f64 = 0.25;
+const DEFAULT_STACK_SIZE: u32 = 16 << 10;
+/// A record holds less than 64 KiB, of which the kernel leaves the copy what the other fields do not need.
+const STACK_SIZES: std::ops::RangeInclusive<u64> = 512..=64 << 10;
+const LARGEST_COPY: u64 = 65_528;
+const MAX_RUNS_IN_WINDOW: u32 = 60;
 const MAX_TOP: usize = 1000;
 const MAX_SYSCALLS: usize = 128;
 /// SPE's latency filter has 12 bits.
@@ -62,7 +67,7 @@ macro_rules! session_kinds {
 
 session_kinds! {
     #[default]
-    Cpu = "cpu" => KindRules { keys: &["event", "frequency", "period"], ..USUAL },
+    Cpu = "cpu" => KindRules { keys: &["event", "frequency", "period", "unwind", "stack_size"], ..USUAL },
     Memory = "memory" => KindRules {
         keys: &["period", "operations", "event_filter", "min_latency", "jitter", "mode", "rank_by"],
         ..USUAL
@@ -73,7 +78,11 @@ session_kinds! {
     },
     Runqueue = "runqueue" => USUAL,
     Syscall = "syscall" => KindRules { keys: &["syscalls"], ..USUAL },
-    Offcpu = "offcpu" => KindRules { stacks_by_default: true, ..USUAL },
+    Offcpu = "offcpu" => KindRules {
+        keys: &["unwind", "stack_size"],
+        stacks_by_default: true,
+        ..USUAL
+    },
     Tscpu = "tscpu" => KindRules {
         keys: &["path", "firmware"],
         required: &[("path", "the folder of its slices")],
@@ -90,6 +99,7 @@ impl SessionKind {
 }
 
 choice!(#[derive(PartialOrd)] SymbolDepth { None = "none", Elf = "elf", Dwarf = "dwarf" });
+choice!(Unwind { Auto = "auto", FramePointers = "frame-pointers" });
 choice!(Operation { Load = "load", Store = "store", Branch = "branch" });
 choice!(Mode { All = "all", User = "user", Kernel = "kernel" });
 choice!(RankBy {
@@ -144,12 +154,18 @@ pub struct Session {
     duration: Option<At<Span>>,
     /// From one run's start to the next. Equal to `duration`, sampling never stops.
     every: Option<At<Span>>,
+    /// The time whose runs the gauges and the profile describe. The default is the last run.
+    window: Option<At<Span>>,
     /// Functions, or system calls, published for each cgroup.
     top: Option<At<usize>>,
     /// How many of the busiest cgroups get functions and histograms.
     pub busiest: Option<usize>,
-    /// Collect frame-pointer call chains.
+    /// Collect call stacks.
     stacks: Option<At<bool>>,
+    /// `auto` unwinds a copy of each stack by its files' tables. `frame-pointers` copies none.
+    unwind: Option<At<Unwind>>,
+    /// How much of each stack is copied, from 512 bytes to 64KiB.
+    stack_size: Option<At<Bytes>>,
     /// The share of one core that the agent may spend on a run, past which the run ends early.
     cpu_budget: Option<Share>,
     pub symbols: Option<SymbolDepth>,
@@ -248,6 +264,20 @@ impl Session {
         }
     }
 
+    pub fn window(&self) -> Option<Duration> {
+        span(&self.window)
+    }
+
+    pub fn unwind(&self) -> Unwind {
+        self.unwind.as_ref().map_or(Unwind::Auto, |way| way.value)
+    }
+
+    /// The kernel copies whole words.
+    pub fn stack_size(&self) -> u32 {
+        let size = |size: &At<Bytes>| size.0.min(LARGEST_COPY).next_multiple_of(8) as u32;
+        self.stack_size.as_ref().map_or(DEFAULT_STACK_SIZE, size)
+    }
+
     pub fn cpu_budget(&self) -> f64 {
         self.cpu_budget.map_or(DEFAULT_CPU_BUDGET, |share| share.0)
     }
@@ -284,6 +314,8 @@ impl Session {
             given("event", &self.event),
             given("frequency", &self.frequency),
             given("period", &self.period),
+            given("unwind", &self.unwind),
+            given("stack_size", &self.stack_size),
             given("branch_filter", &self.branch_filter),
             given("syscalls", &self.syscalls),
             given("path", &self.path),
@@ -328,6 +360,10 @@ impl Session {
             );
             return Err(Invalid::new("duration", reason).at(self.duration.as_ref()));
         }
+        if self.window() > Some(self.every().saturating_mul(MAX_RUNS_IN_WINDOW)) {
+            let reason = format!("must be at most {MAX_RUNS_IN_WINDOW} times `every`");
+            return Err(Invalid::new("window", reason).at(self.window.as_ref()));
+        }
         if self.frequency.is_some() && self.period.is_some() {
             let reason = "set frequency or period, not both";
             return Err(Invalid::new("period", reason).at(self.period.as_ref()));
@@ -346,6 +382,12 @@ impl Session {
             && weights.is_empty()
         {
             return Err(Invalid::new("rank_by", "needs at least one weight").at(Some(weights)));
+        }
+        if let Some(size) = &self.stack_size
+            && !STACK_SIZES.contains(&size.0)
+        {
+            let reason = "must be from 512 bytes to 64KiB, such as 16KiB";
+            return Err(Invalid::new("stack_size", reason).at(Some(size)));
         }
         if self.top() > MAX_TOP {
             let reason = format!("must be at most {MAX_TOP}");

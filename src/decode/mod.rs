@@ -1,7 +1,9 @@
-//! Pure decoders of perf records and files, SPE packets, data source words, tracepoint formats and TS CPU slices.
+//! Pure decoders of perf records and files, SPE packets, data source words, tracepoint formats, jitdump files and
+//! TS CPU slices.
 
 mod bytes;
 pub mod data_source;
+pub mod jitdump;
 pub mod perf_file;
 pub mod record;
 pub mod spe;

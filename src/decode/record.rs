@@ -74,9 +74,11 @@ pub struct Sample<'a> {
     pub raw: &'a [u8],
     /// Three words for each branch: from, to and flags.
     pub branches: Words<'a>,
-    /// The user registers that the attr names, and the top of the user stack.
+    /// The user registers that the attr names. A kernel thread has none.
     pub registers: Words<'a>,
-    pub stack: Words<'a>,
+    pub is_32_bit: bool,
+    /// As much of the top of the user stack as could be copied.
+    pub stack: &'a [u8],
     pub weight: u64,
     pub data_source: Option<u64>,
     pub physical: u64,
@@ -312,13 +314,14 @@ fn sample<'a>(attr: &Attr, misc: u32, reader: &mut Reader<'a>) -> Option<Sample<
         sample.branches = branches(attr, reader)?;
     }
     if attr.samples(PERF_SAMPLE_REGS_USER) {
+        sample.is_32_bit = reader.clone().u64()? == PERF_SAMPLE_REGS_ABI_32.into();
         sample.registers = registers(reader, attr.regs_user)?;
     }
     let stack_len = field(attr, reader, PERF_SAMPLE_STACK_USER)?;
     if stack_len > 0 {
         let copy = reader.take(usize::try_from(stack_len).ok()?)?;
         let filled = reader.u64()?.min(stack_len);
-        sample.stack = Words::new(&copy[..filled as usize]);
+        sample.stack = &copy[..filled as usize];
     }
     // Of the weight struct, the first 32 bits are the load's latency.
     sample.weight = field(attr, reader, PERF_SAMPLE_WEIGHT | PERF_SAMPLE_WEIGHT_STRUCT)?;

@@ -3,6 +3,7 @@
 mod cgroups;
 mod hierarchy;
 mod machine;
+mod maps;
 mod pmu;
 mod process;
 mod watch;

@@ -1,15 +1,13 @@
 //! Processes, as procfs shows them. Any of them may be gone by the time it is read.
 
-use std::ffi::OsStr;
-use std::fs::File;
-use std::io::{self, BufRead, BufReader};
+use std::io;
 use std::ops::ControlFlow;
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
+use super::maps::{MapsRead, all_mappings, read_maps};
 use super::{Host, keyed, list, read};
-use crate::model::{CpuTime, Device, FileId, Inode, Mapping, Pid, Text, text};
+use crate::model::{CpuTime, Mapping, Pid, Text, text};
 
 #[derive(Clone, Debug)]
 pub struct ProcessInfo {
@@ -19,6 +17,16 @@ pub struct ProcessInfo {
     /// In ticks since boot. With the pid, it names one process for good.
     pub started: u64,
     pub zombie: bool,
+    has_execed: bool,
+    /// Where its first stack began, which an exec picks at random. It is 0 if that may not be read.
+    stack_start: u64,
+}
+
+impl ProcessInfo {
+    /// An orphan has a parent that it was not forked from, and a parent may have become another program.
+    pub fn is_fork_of(&self, parent: &Self) -> bool {
+        !self.has_execed && self.stack_start != 0 && self.stack_start == parent.stack_start
+    }
 }
 
 /// What the agent itself uses.
@@ -30,87 +38,17 @@ pub struct Usage {
     pub max_descriptors: Option<u64>,
 }
 
-/// One line of `maps`, if it is executable. The path is bytes, and may hold spaces.
-fn mapping(line: &[u8]) -> Option<Mapping> {
-    let mut fields = line.splitn(6, |byte| *byte == b' ');
-    let mut field = || std::str::from_utf8(fields.next()?).ok();
-    let hex = |digits| u64::from_str_radix(digits, 16).ok();
-    let (start, end) = field()?.split_once('-')?;
-    let permissions = field()?;
-    if !permissions.contains('x') {
-        return None;
-    }
-    let offset = hex(field()?)?;
-    let (major, minor) = field()?.split_once(':')?;
-    let inode = Inode {
-        device: Device {
-            major: u32::from_str_radix(major, 16).ok()?,
-            minor: u32::from_str_radix(minor, 16).ok()?,
-        },
-        number: field()?.parse().ok()?,
-        generation: None,
-    };
-    let path = OsStr::from_bytes(fields.next().unwrap_or_default().trim_ascii_start()).into();
-    Some(Mapping {
-        start: hex(start)?,
-        end: hex(end)?,
-        offset,
-        path,
-        file: FileId::Inode(inode),
-    })
-}
-
-/// How much of a `maps` file was read.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct MapsRead {
-    pub bytes: u64,
-    pub is_whole: bool,
-}
-
-fn read_maps(
-    path: &Path,
-    text_limit: u64,
-    mut each: impl FnMut(Mapping) -> ControlFlow<()>,
-) -> io::Result<MapsRead> {
-    let mut reader = BufReader::new(File::open(path)?);
-    let mut line = Vec::new();
-    let mut bytes = 0;
-    while bytes <= text_limit {
-        line.clear();
-        if reader.read_until(b'\n', &mut line)? == 0 {
-            return Ok(MapsRead {
-                bytes,
-                is_whole: true,
-            });
-        }
-        bytes += line.len() as u64;
-        if let Some(mapping) = mapping(line.strip_suffix(b"\n").unwrap_or(&line))
-            && each(mapping).is_break()
-        {
-            break;
-        }
-    }
-    Ok(MapsRead {
-        bytes,
-        is_whole: false,
-    })
-}
-
-fn all_mappings(path: &Path) -> io::Result<Vec<Mapping>> {
-    let mut mappings = Vec::new();
-    read_maps(path, u64::MAX, |mapping| {
-        mappings.push(mapping);
-        ControlFlow::Continue(())
-    })?;
-    Ok(mappings)
-}
-
 /// The places of fields in `/proc/PID/stat`, counted from the first after the name.
 mod stat {
     pub const STATE: usize = 0;
     pub const PARENT: usize = 1;
+    pub const FLAGS: usize = 6;
     pub const THREADS: usize = 17;
     pub const START_TIME: usize = 19;
+    pub const STACK_START: usize = 25;
+
+    /// `PF_FORKNOEXEC`, among the flags.
+    pub const HAS_NOT_EXECED: u64 = 0x40;
 }
 
 impl Host {
@@ -132,6 +70,7 @@ impl Host {
         let close = line.iter().rposition(|byte| *byte == b')')?;
         let after_name = std::str::from_utf8(&line[close + 1..]).ok()?;
         let fields: Vec<_> = after_name.split_whitespace().collect();
+        let number = |place: usize| fields.get(place).and_then(|field| field.parse().ok());
         Some(ProcessInfo {
             pid,
             parent: fields.get(stat::PARENT)?.parse().ok()?,
@@ -139,6 +78,8 @@ impl Host {
             started: fields.get(stat::START_TIME)?.parse().ok()?,
             // A first thread that has exited is a zombie while the others still run.
             zombie: fields[stat::STATE] == "Z" && fields[stat::THREADS] == "1",
+            has_execed: number(stat::FLAGS).unwrap_or(0) & stat::HAS_NOT_EXECED == 0,
+            stack_start: number(stat::STACK_START).unwrap_or(0),
         })
     }
 
@@ -152,6 +93,20 @@ impl Host {
             .iter()
             .filter_map(|name| name.parse().ok())
             .collect()
+    }
+
+    /// A thread through which procfs shows a process's memory and root. It does not through a first thread that has
+    /// exited.
+    pub fn living_thread(&self, pid: Pid) -> Pid {
+        let has_exited = |tid| {
+            let root = self.process_file(tid, "root").read_link();
+            root.is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
+        };
+        if !has_exited(pid) {
+            return pid;
+        }
+        let mut threads = self.threads(pid).into_iter();
+        threads.find(|tid| !has_exited(*tid)).unwrap_or(pid)
     }
 
     /// The last number of a line of `status`.
@@ -179,12 +134,13 @@ impl Host {
         text_limit: u64,
         each: impl FnMut(Mapping) -> ControlFlow<()>,
     ) -> io::Result<MapsRead> {
-        read_maps(&self.process_file(pid, "maps"), text_limit, each)
+        let path = self.process_file(self.living_thread(pid), "maps");
+        read_maps(&path, text_limit, each)
     }
 
     /// All executable mappings.
     pub fn mappings(&self, pid: Pid) -> io::Result<Vec<Mapping>> {
-        all_mappings(&self.process_file(pid, "maps"))
+        all_mappings(&self.process_file(self.living_thread(pid), "maps"))
     }
 
     /// The agent's own executable mappings.
@@ -240,6 +196,8 @@ impl Host {
 
 #[cfg(test)]
 mod tests {
+    use std::os::unix::ffi::OsStrExt;
+
     use super::*;
 
     #[test]

@@ -12,7 +12,7 @@ use rustix::param::page_size;
 use super::Event;
 use crate::decode::{TimeConversion, record};
 
-/// The size of an MMAP record with the longest path.
+/// The size of an MMAP record with the longest path. Only a sample with a copy of the stack is larger.
 const LARGEST_RECORD: usize = 4608;
 
 /// Memory that is mapped from an event.
@@ -124,6 +124,7 @@ impl Ring {
         let head = self.load(offset_of!(Page, data_head));
         let start = self.load(offset_of!(Page, data_tail));
         let mut tail = start;
+        let mut largest = LARGEST_RECORD;
         while tail < head {
             // Records are multiples of 8 bytes, so a header never wraps.
             let [header, _] = self.region.pieces(self.page, tail, record::HEADER_LEN);
@@ -141,12 +142,13 @@ impl Ring {
                 }
             }
             tail += size as u64;
+            largest = largest.max(size);
         }
         // The kernel has gone on writing, and has had no more room than when this began.
         let filled = self.load(offset_of!(Page, data_head)).wrapping_sub(start) as usize;
         self.store(offset_of!(Page, data_tail), head);
         let size = self.region.len - self.page;
-        size.saturating_sub(filled) < LARGEST_RECORD.min(size / 4)
+        size.saturating_sub(filled) < largest.min(size / 4)
     }
 
     /// How to turn hardware timestamps into record times, where the kernel offers it.

@@ -49,8 +49,8 @@ catalog! {
     Coverage: Gauge, "pmuscope_coverage_ratio", "1", "Share of the last interval that was really counted.";
     Derived: Gauge, "pmuscope_derived", "", "A formula over the counts of the last minute.";
     GroupInfo: Gauge, "pmuscope_group_info", "", "The engine that counts a group per cgroup.";
-    HotSamples: Gauge, "pmuscope_hot_function_samples", "{sample}", "Samples in a function during the last finished run.";
-    HotShare: Gauge, "pmuscope_hot_function_share_ratio", "1", "A function's own share of the cgroup's weight in the last finished run.";
+    HotSamples: Gauge, "pmuscope_hot_function_samples", "{sample}", "Samples in a function during the last finished run, or the session's window.";
+    HotShare: Gauge, "pmuscope_hot_function_share_ratio", "1", "A function's own share of the cgroup's weight in the last finished run, or the session's window.";
     HotInclusiveShare: Gauge, "pmuscope_hot_function_inclusive_share_ratio", "1", "Share of the cgroup's weight with the function anywhere on the stack.";
     HotLatency: Gauge, "pmuscope_hot_function_latency_cycles", "{cycle}", "Mean latency of a function's sampled memory operations.";
     FunctionCpuSeconds: Counter, "pmuscope_function_cpu_seconds", "s", "A function's sampled share of the cgroup's CPU time that runs vouch for.";
@@ -69,7 +69,8 @@ catalog! {
     SessionSamples: Counter, "pmuscope_session_samples", "{sample}", "Samples taken by a session.";
     SessionActiveSeconds: Counter, "pmuscope_session_active_seconds", "s", "Time that a session's samples cover.";
     SessionPeriod: Gauge, "pmuscope_session_period", "{event}", "Events or operations that one sample stands for.";
-    SessionNamed: Gauge, "pmuscope_session_named_ratio", "1", "Share of the last run's samples that got a function name.";
+    SessionNamed: Gauge, "pmuscope_session_named_ratio", "1", "Share of the samples of the last run, or the window, that got a function name.";
+    SessionCompleteStacks: Gauge, "pmuscope_session_complete_stack_ratio", "1", "Share of the user stacks of the last run, or the window, that reach their root.";
     Sessions: Counter, "pmuscope_sessions", "{run}", "Runs of a session, by result.";
     SessionInfo: Gauge, "pmuscope_session_info", "", "How a session samples.";
     HostInfo: Gauge, "pmuscope_host_info", "", "The machine that the agent runs on.";
@@ -79,7 +80,7 @@ catalog! {
     Paused: Gauge, "pmuscope_paused", "", "1 while all collection is paused.";
     ConfigReloadSuccessful: Gauge, "pmuscope_config_last_reload_successful", "", "0 if the config file was refused, and an older one is still running.";
     Pushes: Counter, "pmuscope_otlp_pushes", "{push}", "OTLP pushes, by result.";
-    SymbolMemory: Gauge, "pmuscope_symbol_memory_bytes", "By", "Memory held by cached symbol tables.";
+    SymbolMemory: Gauge, "pmuscope_symbol_memory_bytes", "By", "Memory held by cached symbol and unwind tables.";
     ProcessCpuSeconds: Counter, "process_cpu_seconds", "s", "CPU time that the agent used.";
     ProcessResident: Gauge, "process_resident_memory_bytes", "By", "The agent's resident memory.";
     ProcessOpenFds: Gauge, "process_open_fds", "{descriptor}", "Descriptors that the agent holds.";

@@ -62,6 +62,12 @@ impl Mapping {
                 .any(|prefix| path.starts_with(prefix.as_bytes()))
     }
 
+    /// A JIT maps its `jit-PID.dump` to announce it.
+    pub fn is_jit_dump(&self) -> bool {
+        let name = self.original_path().file_name().unwrap_or_default().as_bytes();
+        name.starts_with(b"jit-") && name.ends_with(b".dump")
+    }
+
     /// The path without the mark that the kernel adds once the file is deleted.
     pub fn original_path(&self) -> &Path {
         let path = self.path.as_os_str().as_bytes();

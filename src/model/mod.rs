@@ -3,8 +3,10 @@
 mod attr;
 mod budget;
 mod catalog;
+mod frames;
 mod histogram;
 mod mapping;
+mod merge;
 mod profile;
 mod run;
 mod sample;
@@ -18,6 +20,7 @@ use std::sync::Arc;
 pub use attr::{Attr, Flag};
 pub use budget::{FairBudget, Priority};
 pub use catalog::{Family, Kind};
+pub use frames::FrameTable;
 pub use histogram::{Histogram, NATIVE_SCALE, Scale};
 pub use mapping::{Device, FileId, Inode, Mapping};
 pub use profile::{
@@ -40,6 +43,26 @@ pub type Set<T> = foldhash::HashSet<T>;
 pub type Text = Arc<str>;
 /// A process or thread id.
 pub type Pid = u32;
+
+/// The instruction set of a file or a machine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Arch {
+    X86_64,
+    Arm64,
+    Arm32,
+    Other,
+}
+
+impl Arch {
+    /// From the machine's name, as `uname -m` gives it.
+    pub fn named(machine: &str) -> Self {
+        match machine {
+            "x86_64" => Self::X86_64,
+            "aarch64" | "arm64" => Self::Arm64,
+            _ => Self::Other,
+        }
+    }
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct CpuId(pub u32);

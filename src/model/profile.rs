@@ -1,4 +1,4 @@
-//! The symbolized samples of one run.
+//! The symbolized samples of one run, or of a window of runs.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -154,6 +154,24 @@ impl Profile {
             }
         }
         (all > 0.0).then(|| named / all)
+    }
+
+    /// Of the samples with user frames, the share whose stack has no gap at its root. `None` if there are none.
+    pub fn complete_ratio(&self) -> Option<f64> {
+        let mut whole = 0.0;
+        let mut all = 0.0;
+        for row in &self.rows {
+            let root = row.stack.last().map(|frame| self.frames[*frame as usize].kind);
+            match root {
+                Some(FrameKind::Native | FrameKind::Runtime) => {
+                    whole += row.samples as f64;
+                    all += row.samples as f64;
+                }
+                Some(FrameKind::Gap) => all += row.samples as f64,
+                Some(FrameKind::Kernel) | None => {}
+            }
+        }
+        (all > 0.0).then(|| whole / all)
     }
 
     pub fn function(&self, frame: u32) -> &Function {

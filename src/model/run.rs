@@ -95,6 +95,8 @@ pub struct Method {
     pub rankings: Vec<Ranking>,
     /// The column of [`Weights`] that says how busy a cgroup is.
     pub activity_column: usize,
+    /// Its user stacks are unwound, so one that stops short ends in a gap.
+    pub unwinds: bool,
     pub latency: Option<LatencyColumns>,
     pub clock: Option<CgroupClock>,
     /// Counters that start at 0 for every cgroup that was sampled.
@@ -207,6 +209,14 @@ impl Shortfall {
     pub fn complain(&mut self, cause: &str, remedy: &str) {
         if self.problems.iter().all(|problem| problem.cause != cause) {
             self.problems.push(Problem::degraded(cause, remedy));
+        }
+    }
+
+    /// Adds a problem with one file. There may be many such files, so only the first few are kept.
+    pub fn add_problem(&mut self, problem: Problem) {
+        const MOST: usize = 16;
+        if self.problems.len() < MOST && !self.problems.contains(&problem) {
+            self.problems.push(problem);
         }
     }
 }

@@ -1,15 +1,18 @@
 //! Opens one CPU's events for a session, with their ring and AUX buffer.
 
 use std::io;
+use std::time::Instant;
 
 use perf_event_open_sys::bindings::*;
 use rustix::io::Errno;
 
 use super::aux_stream::AuxSetup;
+use super::buffer_sizes::BufferSizes;
 use super::kinds::Kind;
 use super::pipeline::{KnownEvent, Pipeline, Reader};
 use super::plan::{Output, PlannedEvent};
 use super::source::Refusal;
+use super::stack_copies::{CopyGovernor, CopySize, SHORT_COPY};
 use crate::kernel::{AuxBuffer, Control, Event, Node, Ring, Target};
 use crate::model::{Attr, CpuId, Flag, Problem};
 
@@ -25,10 +28,13 @@ pub enum RecordClock {
     Perf,
 }
 
-#[derive(Clone, Copy)]
-pub struct BufferSizes {
-    pub ring: usize,
-    pub aux: usize,
+/// What a CPU has if its samples copy the stack.
+pub struct StackCopies {
+    /// The records of mappings and tasks have this ring to themselves, so no flood of samples can cost one.
+    pub side_band_ring: Ring,
+    /// The planned events again, with short copies. Either these or those are enabled.
+    pub short: Vec<Box<dyn Event>>,
+    pub governor: CopyGovernor,
 }
 
 pub struct Aux {
@@ -46,6 +52,7 @@ pub struct CpuEvents {
     pub switches: Option<Box<dyn Event>>,
     pub ring: Ring,
     pub aux: Option<Aux>,
+    pub copies: Option<StackCopies>,
     /// The time of its last record.
     pub last_record: u64,
 }
@@ -53,6 +60,20 @@ pub struct CpuEvents {
 impl CpuEvents {
     pub fn ring_owner(&self) -> &dyn Event {
         &**self.sampling.first().unwrap_or(&self.side_band)
+    }
+
+    /// Changes over to the events with this size of copy. Those start first, so that no switch goes unseen.
+    pub fn copy_stacks(&self, size: CopySize) {
+        let short = self.copies.as_ref().map_or(&[][..], |copies| &copies.short);
+        let (starting, stopping) = match size {
+            CopySize::Whole => (&self.sampling[..], short),
+            CopySize::Short => (short, &self.sampling[..]),
+        };
+        for (events, control) in [(starting, Control::Enable), (stopping, Control::Disable)] {
+            for event in events.iter().rev() {
+                let _ = event.control(control);
+            }
+        }
     }
 
     /// The events of a CPU that went offline stay dead after it is back, and their time stands still.
@@ -175,8 +196,14 @@ impl Opener<'_> {
         planned: &[(usize, &PlannedEvent)],
     ) -> Result<CpuEvents, Refusal> {
         let mut sampling = Vec::new();
+        let mut short = Vec::new();
         for (role, event) in planned {
             sampling.extend(self.open_planned(event, *role, cpu)?);
+            if event.attr.samples(PERF_SAMPLE_STACK_USER) {
+                let mut twin = (*event).clone();
+                twin.attr.stack_user = SHORT_COPY;
+                short.extend(self.open_planned(&twin, *role, cpu)?);
+            }
         }
         let side_band = self.open_side_band(cpu)?;
         let output = planned
@@ -194,7 +221,9 @@ impl Opener<'_> {
         let owner = &**sampling.first().unwrap_or(&side_band);
         let ring =
             Ring::map(owner, self.sizes.ring).map_err(|error| Problem::unmappable(&error))?;
-        for event in sampling.iter().chain([&side_band]).chain(&switches).skip(1) {
+        let sharing_side_band = short.is_empty().then_some(&side_band);
+        let writers = sampling.iter().chain(&short).chain(sharing_side_band);
+        for event in writers.chain(&switches).skip(1) {
             let redirected = event.control(Control::Output(owner.fd()));
             redirected.map_err(|error| self.refusal(&dummy_event(), &error))?;
         }
@@ -211,7 +240,17 @@ impl Opener<'_> {
             });
             aux = stream.map(|stream| Aux { buffer, stream });
         }
+        let mut copies = None;
+        if !short.is_empty() {
+            copies = Some(StackCopies {
+                side_band_ring: Ring::map(&*side_band, self.sizes.side_band_ring)
+                    .map_err(|error| Problem::unmappable(&error))?,
+                short,
+                governor: CopyGovernor::new(self.sizes.copies_per_second, Instant::now()),
+            });
+        }
         Ok(CpuEvents {
+            copies,
             sampling,
             side_band,
             switches,

@@ -1,24 +1,25 @@
 //! How a kind reads samples, and where it puts what it finds.
 
-use perf_event_open_sys::bindings::{PERF_CONTEXT_KERNEL, PERF_CONTEXT_MAX, PERF_CONTEXT_USER};
-
 use super::aux_stream::{AuxSetup, AuxStream};
 use super::kinds::Kind;
 use super::naming::StackResolver;
 use super::stack_counts::Sampled;
 use super::tally::{Slot, Tally};
-use crate::decode::record::{CpuMode, Sample, Task};
+use crate::decode::record::{Sample, Task};
 use crate::model::{CgroupId, CpuId, Family, Labels, Method};
-use crate::tasks::{Location, ModuleId, Origin, Tasks};
+use crate::tasks::{Origin, Tasks};
+use crate::unwind::UnwindReport;
 
-/// The deepest stack that is kept.
-const MAX_DEPTH: usize = 256;
 /// A decoder keeps at most this many starts that wait for their ends.
 pub const MAX_OPEN_PAIRS: usize = 100_000;
 
+/// A sample needs a table that is being read. Nothing was counted, and it is to be offered again before any later one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Postponed;
+
 pub trait Decoder {
     /// `role` is the index of the sample's event among the decoder's own.
-    fn sample(&mut self, role: usize, sample: &Sample, sink: &mut Sink);
+    fn sample(&mut self, role: usize, sample: &Sample, sink: &mut Sink) -> Result<(), Postponed>;
 
     /// The series that one of its slots in the tally stands for.
     fn describe(&self, _slot: Slot) -> Option<(Family, Labels)> {
@@ -32,6 +33,11 @@ pub trait Decoder {
 
     /// Accounts for what is still open when a run ends at this time.
     fn end_run(&mut self, _time: u64, _sink: &mut Sink) {}
+
+    /// What unwinding this run's stacks took on trust and lacked. It is asked for once, when the run ends.
+    fn unwind_report(&mut self) -> UnwindReport {
+        UnwindReport::default()
+    }
 
     /// A reader for one AUX buffer, if its events write to one.
     fn aux_stream(&self, _setup: AuxSetup) -> Option<Box<dyn AuxStream>> {
@@ -66,6 +72,8 @@ pub struct Sink<'a> {
     pub tasks: &'a mut Tasks,
     pub tally: &'a mut Tally,
     pub task_zero: TaskZero,
+    /// Whether the sample is young enough to be [`Postponed`].
+    pub may_postpone: bool,
 }
 
 impl Sink<'_> {
@@ -93,58 +101,6 @@ impl Sink<'_> {
         Sampled {
             owner: origin.owner,
             thread: self.tasks.thread_id(origin),
-        }
-    }
-
-    /// Replaces `stack` by the sample's address and, if they are wanted, its callers.
-    #[inline]
-    pub fn read_stack(
-        &mut self,
-        origin: Origin,
-        sample: &Sample,
-        with_callers: bool,
-        stack: &mut Vec<Location>,
-    ) {
-        stack.clear();
-        if with_callers {
-            self.read_callchain(origin, sample, stack);
-        }
-        if sample.ip == 0 && !stack.is_empty() {
-            return;
-        }
-        // A precise sample's address is not where the interrupt, and so the chain, began.
-        let own = self.tasks.locate(origin, sample.mode, sample.ip);
-        let in_kernel = sample.mode == CpuMode::Kernel;
-        match stack.first_mut() {
-            Some(top) if (top.module == ModuleId::KERNEL) == in_kernel => *top = own,
-            _ => stack.insert(0, own),
-        }
-    }
-
-    #[inline]
-    fn read_callchain(&mut self, origin: Origin, sample: &Sample, stack: &mut Vec<Location>) {
-        let mut mode = sample.mode;
-        // The first address after each marker is where that mode was interrupted. The others are return addresses.
-        let mut is_return_address = false;
-        for word in sample.callchain.iter().take(MAX_DEPTH) {
-            if word >= PERF_CONTEXT_MAX {
-                mode = match word {
-                    PERF_CONTEXT_KERNEL => CpuMode::Kernel,
-                    PERF_CONTEXT_USER => CpuMode::User,
-                    _ => CpuMode::Foreign,
-                };
-                is_return_address = false;
-                continue;
-            }
-            // A return address lies past its call, perhaps in the next function.
-            let address = word.wrapping_sub(u64::from(is_return_address));
-            let location = self.tasks.locate(origin, mode, address);
-            if location == Location::UNKNOWN && is_return_address {
-                // Code without frame pointers has led the walk astray.
-                break;
-            }
-            stack.push(location);
-            is_return_address = true;
         }
     }
 }

@@ -2,21 +2,23 @@
 
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use perf_event_open_sys::bindings::{
-    PERF_AUX_FLAG_PARTIAL, PERF_AUX_FLAG_TRUNCATED, PERF_RECORD_AUX,
+    PERF_AUX_FLAG_PARTIAL, PERF_AUX_FLAG_TRUNCATED, PERF_RECORD_AUX, PERF_RECORD_SAMPLE,
 };
 use rustix::time::{ClockId, clock_gettime};
 
 use super::aux_stream::{Chunk, Untimed};
-use super::cpu_events::{BufferSizes, CpuEvents, Opener, RecordClock};
+use super::buffer_sizes::BufferSizes;
+use super::cpu_events::{CpuEvents, Opener, RecordClock};
 use super::decoder::TaskZero;
 use super::kinds::Needs;
 use super::naming::UnnamedRun;
 use super::pipeline::{Dispatcher, EventTable, Pipeline};
 use super::plan::{EventPlan, Output, PlannedEvent, Setup};
 use super::source::{Refusal, SampleSource};
+use super::stack_copies::CopySize;
 use crate::decode::record::{self, Record};
 use crate::host::Host;
 use crate::kernel::Control;
@@ -29,38 +31,13 @@ const POLL_INTERVAL_WITH_CODE: Duration = Duration::from_millis(100);
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// How long after taking its time a record may still be unwritten, in nanoseconds.
 const LATENESS: u64 = 2_000_000;
-/// The buffers of one session share this much, within the bounds for each.
-const BUFFER_MEMORY: u64 = 8 << 20;
-const SMALLEST_BUFFER: u64 = 32 << 10;
-const LARGEST_BUFFER: u64 = 2 << 20;
-const SMALLEST_AUX_BUFFER: usize = 64 << 10;
-/// Room for the records of a burst of new processes.
-const SIDE_BAND_BYTES: u64 = 128 << 10;
+/// A sample may wait this long for an unwind table, in nanoseconds. The rings are drained all the while.
+const PATIENCE: u64 = 400_000_000;
+const POLL_INTERVAL_WHILE_WAITING: Duration = Duration::from_millis(3);
 
 fn monotonic_nanoseconds() -> u64 {
     let now = Duration::try_from(clock_gettime(ClockId::Monotonic));
     now.unwrap_or_default().as_nanos() as u64
-}
-
-fn buffer_sizes(
-    host: &Host,
-    cpus: usize,
-    clock: RecordClock,
-    bytes_per_second: u64,
-) -> BufferSizes {
-    let share = (BUFFER_MEMORY / cpus.max(1) as u64).clamp(SMALLEST_BUFFER, LARGEST_BUFFER);
-    let most = share.min(host.buffer_limit());
-    let size = |wanted: u64| 1 << wanted.clamp(SMALLEST_BUFFER, most).ilog2();
-    match clock {
-        RecordClock::Monotonic => BufferSizes {
-            ring: size(SIDE_BAND_BYTES + bytes_per_second / 2),
-            aux: 0,
-        },
-        RecordClock::Perf => BufferSizes {
-            ring: size(SIDE_BAND_BYTES),
-            aux: SMALLEST_AUX_BUFFER.max(size(bytes_per_second)),
-        },
-    }
 }
 
 /// What one poll found of buffers that had no room. Each time is when the first of them filled up.
@@ -93,6 +70,8 @@ pub struct LiveEvents {
     last_poll: PollTime,
     /// All records up to this time have been processed.
     released: u64,
+    /// A sample waits for an unwind table.
+    is_waiting: bool,
     /// The time in this run in which some buffer had no room.
     lost: Duration,
     /// When the events were disabled, by the monotonic clock.
@@ -109,13 +88,19 @@ impl LiveEvents {
         } else {
             RecordClock::Monotonic
         };
+        // A pair can start on one CPU and end on another, so `cpus` then narrows only what is counted.
+        let narrowed = setup.settings.scope().cpus;
+        let narrowed = narrowed.filter(|_| !kind.needs().every_record);
+        let online = host.online();
+        let sampled_cpus = online.within(narrowed.as_ref());
+        let sizes = BufferSizes::of(&plan, host, sampled_cpus.0.len());
         let now = monotonic_nanoseconds();
         let mut live = Self {
             host: host.clone(),
             method: plan.sampler.method.clone(),
             needs: kind.needs(),
             problems: plan.problems,
-            online: host.online(),
+            online,
             cpus: Vec::new(),
             pipeline: Pipeline::new(
                 EventTable::default(),
@@ -127,6 +112,7 @@ impl LiveEvents {
                 record: if has_aux { 0 } else { now },
             },
             released: 0,
+            is_waiting: false,
             lost: Duration::ZERO,
             stopped: None,
         };
@@ -138,18 +124,11 @@ impl LiveEvents {
         } else {
             live.pipeline.dispatcher.task_zero = TaskZero::Idle;
         }
-        // A pair can start on one CPU and end on another, so `cpus` then narrows only what is counted.
-        let narrowed = setup
-            .settings
-            .scope()
-            .cpus
-            .filter(|_| !live.needs.every_record);
-        let sampled_cpus = live.online.within(narrowed.as_ref());
         let mut opener = Opener {
             node: setup.node,
             kind,
             clock,
-            sizes: buffer_sizes(host, sampled_cpus.0.len(), clock, plan.bytes_per_second),
+            sizes,
             pipeline: &mut live.pipeline,
         };
         let mut first_failure = None;
@@ -213,7 +192,14 @@ impl LiveEvents {
 
     fn drain_ring(&mut self, index: usize, tasks: &mut Tasks, overflow: &mut Overflow) {
         let cpu = &mut self.cpus[index];
+        if let Some(copies) = &mut cpu.copies {
+            copies.side_band_ring.drain(|bytes| {
+                self.pipeline.push(bytes, tasks);
+            });
+        }
+        let mut samples = 0;
         let was_full = cpu.ring.drain(|bytes| {
+            samples += u64::from(matches!(record::header(bytes), Some((PERF_RECORD_SAMPLE, _))));
             if let Some(time) = self.pipeline.push(bytes, tasks) {
                 cpu.last_record = time;
             }
@@ -236,6 +222,14 @@ impl LiveEvents {
         });
         if was_full {
             note_earliest(&mut overflow.ring, cpu.last_record);
+        }
+        let Some(copies) = &mut cpu.copies else { return };
+        if copies.governor.size == CopySize::Short {
+            self.pipeline.dispatcher.count_drop(&[], "short_stack_copies", samples);
+        }
+        let change = copies.governor.note(samples, was_full, Instant::now());
+        if let Some(size) = change.filter(|_| self.stopped.is_none()) {
+            cpu.copy_stacks(size);
         }
     }
 
@@ -290,14 +284,20 @@ impl SampleSource for LiveEvents {
     }
 
     fn wakeups(&self) -> Vec<BorrowedFd<'_>> {
-        self.cpus
-            .iter()
-            .map(|cpu| cpu.ring_owner().wakeup())
-            .collect()
+        let mut wakeups = Vec::new();
+        for cpu in &self.cpus {
+            wakeups.push(cpu.ring_owner().wakeup());
+            if cpu.copies.is_some() {
+                wakeups.push(cpu.side_band.wakeup());
+            }
+        }
+        wakeups
     }
 
     fn poll_interval(&self) -> Duration {
-        if self.needs.code {
+        if self.is_waiting {
+            POLL_INTERVAL_WHILE_WAITING
+        } else if self.needs.code {
             POLL_INTERVAL_WITH_CODE
         } else {
             POLL_INTERVAL
@@ -320,16 +320,22 @@ impl SampleSource for LiveEvents {
         }
         self.note_overflow(&overflow);
         self.released = between_rounds.saturating_sub(LATENESS).max(latest_before);
-        let until = if self.stopped.is_some() {
-            u64::MAX
-        } else {
-            self.released
-        };
-        self.pipeline.release(until, Untimed::Count, tasks);
+        if self.stopped.is_some() {
+            return self.pipeline.release(u64::MAX, Untimed::Count, tasks);
+        }
+        let impatient_until = self.released.saturating_sub(PATIENCE);
+        let waiting = self.pipeline.release_patiently(self.released, impatient_until, Untimed::Count, tasks);
+        self.is_waiting = waiting.is_some();
+        self.released = waiting.unwrap_or(self.released);
     }
 
     fn stop(&mut self) {
         self.control(Control::Disable);
+        for copies in self.cpus.iter().filter_map(|cpu| cpu.copies.as_ref()) {
+            for event in &copies.short {
+                let _ = event.control(Control::Disable);
+            }
+        }
         self.stopped = Some(monotonic_nanoseconds());
     }
 

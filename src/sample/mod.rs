@@ -4,14 +4,14 @@
 //! counts each sample in a `tally`. When the run ends, `naming` turns the tally's addresses into functions.
 
 mod aux_stream;
+mod buffer_sizes;
 mod cachelines;
 mod clocks;
 mod cpu_events;
 mod decoder;
-mod frames;
+mod file_records;
 mod kinds;
 mod live;
-mod merge;
 mod namer;
 mod naming;
 mod perf_data;
@@ -22,7 +22,9 @@ mod replay;
 mod schedule;
 mod session;
 mod source;
+mod stack_copies;
 mod stack_counts;
+mod stacks;
 mod tally;
 
 pub use replay::{Replay, Replayed, ReplayedRun};

@@ -5,24 +5,23 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::cachelines::{CacheLine, CacheLines};
-use super::frames::FrameTable;
 use super::stack_counts::StackCounts;
 use super::tally::Tally;
 use crate::config::SymbolDepth;
 use crate::model::{
-    ContendedLine, FinishedRun, Frame, FrameKind, Function, LineUse, Map, Method, SAMPLES,
-    StackSamples, Text, Thread,
+    ContendedLine, FinishedRun, Frame, FrameKind, FrameTable, Function, LineUse, Map, Method, SAMPLES,
+    Set, StackSamples, Text, Thread,
 };
 use crate::symbols::{
-    Module, ModuleKey, ModuleNames, ModuleRequest, ModuleStore, NameRequest, RecordedKernel,
-    Return, Symbol, label,
+    FileKey, Module, ModuleKey, ModuleNames, ModuleRequest, ModuleStore, NameRequest, RecordedKernel,
+    Symbol, label,
 };
 use crate::tasks::{Location, ModuleId, ModuleUse, Tables};
 
 /// How many of a run's hottest addresses are disassembled.
 const DISASSEMBLED: usize = 256;
 
-/// Rewrites a sampled stack once its locations have names. It leaves no [`ModuleId::MARK`] in it.
+/// Rewrites a sampled stack once its locations have names.
 pub type StackResolver = fn(&[Location], &NamedLocations) -> ResolvedStack;
 
 #[derive(Debug, PartialEq, Eq)]
@@ -42,8 +41,10 @@ pub struct UnnamedRun {
     pub kernel_changed: bool,
     /// `None` for this kernel's own samples.
     pub recorded_kernel: Option<RecordedKernel>,
-    /// The modules that were opened while it ran.
-    pub opened: Map<ModuleId, Module>,
+    /// The modules that were opened while it ran, each with its alternatives.
+    pub opened: Map<ModuleId, Vec<Module>>,
+    /// The file whose unwind table was used for each module.
+    pub assumed_files: Map<ModuleId, FileKey>,
     stacks: StackCounts,
     modules: Map<ModuleId, ModuleUse>,
     threads: Vec<Option<Arc<Thread>>>,
@@ -53,8 +54,8 @@ pub struct UnnamedRun {
 pub struct NamedLocations {
     table: FrameTable,
     frames: Map<Location, u32>,
-    /// For each location in a C library, where it keeps its return address, if that is known.
-    pub returns: Map<Location, Option<Return>>,
+    /// The modules that did not turn out to be the file whose unwind table was used, so their callers are not known.
+    misread: Set<ModuleId>,
 }
 
 /// The function of the last symbol. Neighbouring addresses are mostly of one function, and share its name's memory.
@@ -97,6 +98,15 @@ fn frame_of(symbol: Symbol, key: &ModuleKey, function: u32, instruction: Option<
     }
 }
 
+/// Fills in what one module's names lack from those of an alternative.
+fn fill_in(names: &mut ModuleNames, alternative: ModuleNames) {
+    for (symbol, other) in names.symbols.iter_mut().zip(alternative.symbols) {
+        if symbol.function.is_none() {
+            *symbol = other;
+        }
+    }
+}
+
 impl NamedLocations {
     pub fn function(&self, location: &Location) -> Option<&Function> {
         Some(self.table.function_of(*self.frames.get(location)?))
@@ -122,9 +132,6 @@ impl NamedLocations {
                 .table
                 .add_frame(frame_of(symbol, key, function, instruction));
             self.frames.insert(*location, frame);
-        }
-        if let Some(returns) = names.returns {
-            self.returns.extend(locations.iter().copied().zip(returns));
         }
     }
 
@@ -199,6 +206,7 @@ impl UnnamedRun {
             kernel_changed: false,
             recorded_kernel: None,
             opened: Map::default(),
+            assumed_files: Map::default(),
             stacks: tally.stacks,
             modules,
             threads: tables.threads(),
@@ -226,7 +234,7 @@ impl UnnamedRun {
     ) -> NamedLocations {
         let mut named = NamedLocations::default();
         let mut locations: Vec<_> = self.stacks.locations().iter().copied().collect();
-        locations.retain(|location| ![ModuleId::GAP, ModuleId::MARK].contains(&location.module));
+        locations.retain(|location| location.module != ModuleId::GAP);
         if locations.is_empty() {
             return named;
         }
@@ -235,30 +243,41 @@ impl UnnamedRun {
             .chunk_by(|one, next| one.module == next.module)
             .collect();
         let hottest = self.hottest_locations();
+        // For each module, the request for itself and then those for its alternatives.
         let mut requests = Vec::new();
         for locations in &by_module {
             let id = locations[0].module;
-            let module = self.opened.remove(&id).unwrap_or_else(|| {
-                let ModuleUse { key, cgroup } = self.modules[&id].clone();
-                store.open(key, cgroup, depth)
-            });
+            let opened = self.opened.remove(&id);
+            let modules = opened.unwrap_or_else(|| self.modules[&id].open(store, depth));
             let hot = hottest.iter().filter(|location| location.module == id);
-            requests.push(ModuleRequest {
+            let request = |module| ModuleRequest {
                 module,
                 offsets: locations.iter().map(|location| location.offset).collect(),
-                disassemble: hot.map(|location| location.offset).collect(),
-            });
+                disassemble: hot.clone().map(|location| location.offset).collect(),
+            };
+            requests.push(Vec::from_iter(modules.into_iter().map(request)));
         }
         let names = store.name(NameRequest {
-            modules: requests.clone(),
+            modules: requests.concat(),
             depth,
             deadline,
             kernel_changed: self.kernel_changed,
             recorded_kernel: self.recorded_kernel.clone(),
-            return_rules: self.stack_resolver.is_some(),
         });
-        for ((locations, request), names) in by_module.iter().zip(&requests).zip(names.modules) {
-            named.add_module(locations, request, names);
+        let mut answers = names.modules.into_iter();
+        for (locations, requests) in by_module.iter().zip(&requests) {
+            let mut names = answers.next().unwrap_or_default();
+            for alternative in answers.by_ref().take(requests.len() - 1) {
+                fill_in(&mut names, alternative);
+            }
+            named.add_module(locations, &requests[0], names);
+            let id = locations[0].module;
+            let assumed = self.assumed_files.get(&id).copied();
+            // A recording's files do not change while it is read.
+            let is_live = self.recorded_kernel.is_none();
+            if is_live && assumed.is_some() && assumed != requests[0].module.file() {
+                named.misread.insert(id);
+            }
         }
         self.finished.problems.extend(names.problems);
         for (reason, count) in names.dropped {
@@ -282,6 +301,11 @@ impl UnnamedRun {
             locations.clear();
             locations.push(cell.location);
             locations.extend_from_slice(cell.callers);
+            let is_misread = |location: &Location| named.misread.contains(&location.module);
+            if let Some(last_true) = locations.iter().position(is_misread) {
+                locations.truncate(last_true + 1);
+                locations.push(Location::GAP);
+            }
             let mut own = cell.location;
             if let Some(resolve) = self.stack_resolver {
                 ResolvedStack { locations, own } = resolve(&locations, &named);

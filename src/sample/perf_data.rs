@@ -1,15 +1,21 @@
-//! A perf.data file, in file or pipe format. Neither its records nor its AUX data are held whole.
+//! A perf.data file in file or pipe format, or the folder that `perf record --threads` writes.
+//! Neither its records nor its AUX data are held whole.
 
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
 use std::fs::File;
-use std::io::{self, BufReader, Read, Seek, SeekFrom};
+use std::io::{self, Read};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
+use flate2::read::MultiGzDecoder;
+
+use super::file_records::{FileRecord, Records};
 use crate::decode::perf_file::{self, AuxTrace, MAGIC, Metadata, PIPE_HEADER_LEN, feature, kind};
-use crate::decode::record::{self, HEADER_LEN};
 use crate::decode::{Reader, Words};
+use crate::symbols::open_regular;
 
 const FILE_HEADER_LEN: u64 = 104;
 const BIG_ENDIAN_MAGIC: &[u8] = b"2ELIFREP";
@@ -19,8 +25,9 @@ const SECTION_PLACE_LEN: usize = 16;
 const MIN_ATTR_ENTRY_LEN: usize = 64 + SECTION_PLACE_LEN;
 const MAX_SECTION_LEN: u64 = 64 << 20;
 const MAX_AUX_CHUNKS: usize = 4 << 20;
-/// No record type is this large, so one that is marks damage.
-const RECORD_TYPES: Range<u32> = 1..128;
+const GZIP_MAGIC: &[u8] = &[0x1f, 0x8b];
+const MAX_UNZIPPED: u64 = 64 << 30;
+const MAX_THREAD_FILES: usize = 4096;
 
 /// An AUXTRACE record, with the place of its data in the file.
 pub struct AuxChunk {
@@ -28,17 +35,10 @@ pub struct AuxChunk {
     pub data: Range<u64>,
 }
 
-/// One record of the file.
-pub struct FileRecord<'a> {
-    pub kind: u32,
-    pub bytes: &'a [u8],
-    /// The place of the data that follows some of perf's own records.
-    payload: Range<u64>,
-}
-
 pub struct PerfData {
     pub file: Arc<File>,
     records: Range<u64>,
+    thread_files: Vec<File>,
     pub metadata: Metadata,
     /// What is wrong with the file, though some of it can be read.
     pub warnings: Vec<String>,
@@ -83,57 +83,45 @@ fn read_section_at(file: &File, place: &[u8]) -> Option<Vec<u8>> {
     read_section(file, place.u64()?, place.u64()?)
 }
 
-/// Hands over each record of a range. An error is the offset of the damage.
-fn walk(mut file: &File, records: Range<u64>, mut each: impl FnMut(FileRecord)) -> Result<(), u64> {
-    let mut offset = records.start;
-    file.seek(SeekFrom::Start(offset)).map_err(|_| offset)?;
-    let mut reader = BufReader::with_capacity(32 << 10, file);
-    let mut buffer = vec![0; usize::from(u16::MAX)];
-    while offset < records.end {
-        reader
-            .read_exact(&mut buffer[..HEADER_LEN])
-            .map_err(|_| offset)?;
-        let (kind, size) = record::header(&buffer).ok_or(offset)?;
-        if size < HEADER_LEN || !RECORD_TYPES.contains(&kind) {
-            return Err(offset);
-        }
-        reader
-            .read_exact(&mut buffer[HEADER_LEN..size])
-            .map_err(|_| offset)?;
-        let bytes = &buffer[..size];
-        let payload_start = offset + size as u64;
-        let payload_len = perf_file::payload_len(bytes).ok_or(offset)?;
-        let present = payload_len.min(records.end.saturating_sub(payload_start));
-        each(FileRecord {
-            kind,
-            bytes,
-            payload: payload_start..payload_start + present,
-        });
-        if present < payload_len {
-            return Err(offset);
-        }
-        if payload_len > 0 {
-            reader
-                .seek_relative(payload_len as i64)
-                .map_err(|_| offset)?;
-        }
-        offset = payload_start + payload_len;
-    }
-    Ok(())
-}
-
 /// Copies a pipe to a temporary file, since a recording is read more than once. What is no recording is not read on.
 fn spool(mut pipe: impl Read) -> io::Result<File> {
-    let mut file = tempfile::tempfile()?;
     let mut magic = Vec::new();
     pipe.by_ref()
         .take(MAGIC.len() as u64)
         .read_to_end(&mut magic)?;
-    io::copy(&mut &magic[..], &mut file)?;
-    if magic == MAGIC {
-        io::copy(&mut pipe, &mut file)?;
+    let mut whole = magic.chain(pipe);
+    let mut file = tempfile::tempfile()?;
+    if magic.starts_with(GZIP_MAGIC) {
+        let mut content = MultiGzDecoder::new(whole);
+        if io::copy(&mut content.by_ref().take(MAGIC.len() as u64), &mut file).is_ok()
+            && read_section(&file, 0, MAGIC.len() as u64).is_some_and(|start| start == MAGIC)
+        {
+            // What a cut or damaged file still gives is read as a cut recording.
+            if let Err(error) = io::copy(&mut content.take(MAX_UNZIPPED), &mut file) {
+                tracing::warn!("the gzipped recording could not be unpacked to its end: {error}");
+            }
+        }
+    } else if magic == MAGIC {
+        io::copy(&mut whole, &mut file)?;
     }
     Ok(file)
+}
+
+/// The `data.N` files beside a header, which hold what each thread of `perf record --threads` read.
+fn open_thread_files(folder: &Path) -> io::Result<Vec<File>> {
+    let mut files = Vec::new();
+    for entry in folder.read_dir()? {
+        let entry = entry?;
+        let name = entry.file_name();
+        let number = name.to_str().and_then(|name| name.strip_prefix("data."));
+        if number.is_some_and(|number| number.parse::<u32>().is_ok()) {
+            if files.len() == MAX_THREAD_FILES {
+                return Err(io::Error::other("it has more than 4,096 data files"));
+            }
+            files.push(open_regular(&entry.path())?);
+        }
+    }
+    Ok(files)
 }
 
 fn open_or_spool(path: &Path) -> io::Result<File> {
@@ -141,7 +129,8 @@ fn open_or_spool(path: &Path) -> io::Result<File> {
         return spool(io::stdin());
     }
     let file = File::open(path)?;
-    if file.metadata()?.is_file() {
+    let is_gzipped = || read_section(&file, 0, 2).is_some_and(|start| start == GZIP_MAGIC);
+    if file.metadata()?.is_file() && !is_gzipped() {
         Ok(file)
     } else {
         spool(file)
@@ -149,8 +138,32 @@ fn open_or_spool(path: &Path) -> io::Result<File> {
 }
 
 impl PerfData {
+    pub fn is_folder_of_threads(path: &Path) -> bool {
+        let header = open_regular(&path.join("data")).ok();
+        let magic = header.and_then(|file| read_section(&file, 0, MAGIC.len() as u64));
+        magic.is_some_and(|magic| magic == MAGIC)
+    }
+
     /// `-` is standard input.
     pub fn open(path: &Path) -> Result<Self, String> {
+        if !path.is_dir() {
+            return Self::open_file(path);
+        }
+        let mut data = Self::open_file(&path.join("data"))?;
+        data.thread_files = open_thread_files(path).map_err(|error| error.to_string())?;
+        for file in &data.thread_files {
+            let mut records = Records::of_whole(file);
+            while records.next().is_some() {}
+            if let Some(offset) = records.damage {
+                data.warnings.push(format!(
+                    "a data file is cut or damaged at offset {offset}; only what lies before was read"
+                ));
+            }
+        }
+        Ok(data)
+    }
+
+    fn open_file(path: &Path) -> Result<Self, String> {
         let file = open_or_spool(path).map_err(|error| error.to_string())?;
         let len = file.metadata().map_err(|error| error.to_string())?.len();
         let header = read_section(&file, 0, len.min(FILE_HEADER_LEN)).unwrap_or_default();
@@ -163,6 +176,7 @@ impl PerfData {
         let mut data = Self {
             file: Arc::new(file),
             records: PIPE_HEADER_LEN..len,
+            thread_files: Vec::new(),
             metadata: Metadata::default(),
             warnings: Vec::new(),
             aux_chunks: Vec::new(),
@@ -174,7 +188,7 @@ impl PerfData {
                 "the header or its events are cut or damaged, before offset {before}"
             ));
         }
-        let damage = data.read_own_records()?;
+        let damage = data.read_own_records();
         if data.metadata.events.is_empty() {
             let before = damage.unwrap_or(len);
             return Err(format!(
@@ -268,21 +282,15 @@ impl PerfData {
     }
 
     /// Takes in perf's own records, wherever they lie. Returns the offset at which damage ends the file.
-    fn read_own_records(&mut self) -> Result<Option<u64>, String> {
-        let mut is_compressed = false;
+    fn read_own_records(&mut self) -> Option<u64> {
         let mut first_damaged = None;
         let file = self.file.clone();
-        let walked = walk(&file, self.records.clone(), |record| match record.kind {
-            ..kind::FIRST => {}
-            kind::COMPRESSED | kind::COMPRESSED2 => is_compressed = true,
-            _ => {
-                if self.read_own_record(&record).is_none() {
-                    first_damaged.get_or_insert(record.payload.start - record.bytes.len() as u64);
-                }
+        let mut records = Records::new(&file, self.records.clone());
+        while let Some(record) = records.next() {
+            if record.kind >= kind::FIRST && self.read_own_record(&record).is_none() {
+                let start = record.payload.start.saturating_sub(record.bytes.len() as u64);
+                first_damaged.get_or_insert(start);
             }
-        });
-        if is_compressed {
-            return Err("the recording is compressed; record it without -z".into());
         }
         if self
             .metadata
@@ -296,11 +304,28 @@ impl PerfData {
             self.warnings
                 .push(format!("the record at offset {offset} is damaged"));
         }
-        Ok(walked.err())
+        records.damage
     }
 
-    /// Hands over each record up to any damage, which [`Self::warnings`] tells of.
-    pub fn for_each_record(&self, each: impl FnMut(FileRecord)) {
-        let _ = walk(&self.file, self.records.clone(), each);
+    /// Hands over each record up to any damage, which [`Self::warnings`] tells of. `each` returns the record's time.
+    ///
+    /// The files of threads take turns, the one that is furthest behind first, so their records come nearly in order.
+    pub fn for_each_record(&self, mut each: impl FnMut(FileRecord) -> Option<u64>) {
+        let mut records = Records::new(&self.file, self.records.clone());
+        while let Some(record) = records.next() {
+            each(record);
+        }
+        let mut files: Vec<_> = self.thread_files.iter().map(Records::of_whole).collect();
+        let mut turns: BinaryHeap<_> = (0..files.len()).map(|index| Reverse((0, index))).collect();
+        while let Some(Reverse((reached, index))) = turns.pop() {
+            if let Some(record) = files[index].next() {
+                // One file's round says nothing of the others.
+                let time = match record.kind {
+                    kind::FINISHED_ROUND => None,
+                    _ => each(record),
+                };
+                turns.push(Reverse((time.unwrap_or(reached), index)));
+            }
+        }
     }
 }

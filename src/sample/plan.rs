@@ -6,11 +6,12 @@ use perf_event_open_sys::bindings::PERF_SAMPLE_RAW;
 
 use super::decoder::Sampler;
 use super::source::SampleSource;
-use crate::config::Session;
+use crate::config::{Session, SymbolDepth};
 use crate::decode::tracepoint::{Field, Format};
 use crate::events::Resolver;
 use crate::kernel::Node;
 use crate::model::{Attr, Problem};
+use crate::symbols::ModuleStore;
 use crate::syntax::CpuList;
 
 /// Where an event's samples go.
@@ -61,6 +62,8 @@ pub struct Setup<'a> {
     pub node: &'a Node,
     pub resolver: &'a Resolver<'a>,
     pub settings: &'a Session,
+    pub store: &'a ModuleStore,
+    pub symbols: SymbolDepth,
     /// The bytes that a run's tally may take.
     pub run_memory: usize,
 }

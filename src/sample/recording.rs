@@ -21,7 +21,7 @@ use crate::decode::record::{self, Record};
 use crate::decode::tracepoint::Format;
 use crate::host::Tree;
 use crate::model::{CpuId, Map, Problem, Set};
-use crate::symbols::RecordedKernel;
+use crate::symbols::{ModuleStore, RecordedKernel};
 use crate::syntax::GenericEvent;
 use crate::tasks::{TaskMemory, Tasks};
 
@@ -34,6 +34,7 @@ const MAX_GAPS: usize = 4 << 20;
 /// What a kind is given to find its events in a recording.
 pub struct Recorded<'a> {
     pub metadata: &'a Metadata,
+    pub store: &'a ModuleStore,
     pub run_memory: usize,
     settings: &'a dyn Fn(SessionKind) -> Session,
 }
@@ -211,9 +212,7 @@ fn look_ahead(data: &PerfData, pipeline: &mut Pipeline) {
     let mut gaps = Vec::new();
     data.for_each_record(|record| {
         let event = pipeline.events.index_of(record.bytes);
-        let Some(event) = event.filter(|_| record.kind < kind::FIRST) else {
-            return;
-        };
+        let event = event.filter(|_| record.kind < kind::FIRST)?;
         let attr = &pipeline.events.events[event].attr;
         let cpu = record::cpu(attr, record.bytes);
         let time = record::time(attr, record.bytes).unwrap_or(0);
@@ -244,6 +243,7 @@ fn look_ahead(data: &PerfData, pipeline: &mut Pipeline) {
             }
             _ => {}
         }
+        Some(time)
     });
     // In this order each is added at the end of the dispatcher's list.
     gaps.sort_unstable_by_key(|gap| Reverse(gap.start));
@@ -261,13 +261,14 @@ fn feed(data: &PerfData, pipeline: &mut Pipeline, tasks: &mut Tasks) -> Duration
         kind::FINISHED_ROUND => {
             pipeline.release(last_round_end, Untimed::Wait, tasks);
             last_round_end = pipeline.latest();
+            None
         }
         ..kind::FIRST => {
-            if let Some(time) = pipeline.push(record.bytes, tasks) {
-                first_time = first_time.min(time);
-            }
+            let time = pipeline.push(record.bytes, tasks)?;
+            first_time = first_time.min(time);
+            Some(time)
         }
-        _ => {}
+        _ => None,
     });
     pipeline.release(u64::MAX, Untimed::Count, tasks);
     pipeline.dispatcher.end_streams();
@@ -296,11 +297,13 @@ fn without_empty_runs(runs: Vec<RecordedRun>) -> Vec<RecordedRun> {
 pub fn replay(
     data: &PerfData,
     tree: &Arc<Tree>,
+    store: &ModuleStore,
     settings: &dyn Fn(SessionKind) -> Session,
     cachelines: Option<&CacheLines>,
 ) -> Vec<RecordedRun> {
     let recorded = Recorded {
         metadata: &data.metadata,
+        store,
         run_memory: RECORDING_MEMORY,
         settings,
     };

@@ -6,7 +6,6 @@ use std::time::SystemTime;
 
 use super::cachelines::CacheLines;
 use super::kinds::KINDS;
-use super::merge::merge;
 use super::perf_data::PerfData;
 use super::recording::{self, RECORDING_MEMORY, RecordedRun};
 use crate::config::{Config, Session, SessionKind, SymbolDepth};
@@ -75,9 +74,9 @@ impl Replay<'_> {
         Err("a folder is not a recording".into())
     }
 
-    fn read_file(&self, data: &PerfData, tree: &Arc<Tree>) -> Vec<RecordedRun> {
+    fn read_file(&self, data: &PerfData, tree: &Arc<Tree>, store: &ModuleStore) -> Vec<RecordedRun> {
         let pass = |cachelines: Option<&CacheLines>| {
-            recording::replay(data, tree, &|kind| self.settings(kind), cachelines)
+            recording::replay(data, tree, store, &|kind| self.settings(kind), cachelines)
         };
         if !self.cachelines {
             return pass(None);
@@ -99,9 +98,10 @@ impl Replay<'_> {
         &self,
         path: &Path,
         tree: &Arc<Tree>,
+        store: &ModuleStore,
         replayed: &mut Replayed,
     ) -> Result<Vec<RecordedRun>, String> {
-        if path.is_dir() {
+        if path.is_dir() && !PerfData::is_folder_of_threads(path) {
             return Ok(vec![self.read_folder(path, tree)?]);
         }
         let data = PerfData::open(path)?;
@@ -113,7 +113,7 @@ impl Replay<'_> {
             }
             replayed.hostname.get_or_insert_with(|| hostname.clone());
         }
-        Ok(self.read_file(&data, tree))
+        Ok(self.read_file(&data, tree, store))
     }
 
     fn name_and_group(
@@ -147,17 +147,14 @@ impl Replay<'_> {
     }
 
     pub fn run(&self) -> Result<Replayed, String> {
-        let settings = Settings {
-            symfs: Some(self.symfs.clone()),
-            ..Settings::live(self.config)
-        };
+        let settings = Settings::of_recording(self.config, self.symfs.clone());
         let host = Arc::new(Host::under("/".as_ref()));
         let store = ModuleStore::start(host, settings).map_err(|error| error.to_string())?;
         let mut replayed = Replayed::default();
         let mut events = Vec::new();
         for path in self.paths {
             let tree = Arc::new(Tree::of_recording());
-            let runs = self.read(path, &tree, &mut replayed);
+            let runs = self.read(path, &tree, &store, &mut replayed);
             for recorded in runs.map_err(|reason| format!("{}: {reason}", path.display()))? {
                 self.name_and_group(recorded, &store, &mut events);
             }
@@ -171,7 +168,8 @@ impl Replay<'_> {
                     format!("replay/{}", event.name)
                 },
                 settings: self.settings(event.kind),
-                run: merge(event.first, event.others),
+                run: if event.others.is_empty() {
+ event.first } else { event.first.merged(&event.others) },
             });
         }
         Ok(replayed)

@@ -184,7 +184,7 @@ impl Schedule {
         if let Some(kept) = work.kept.take() {
             return Some(kept);
         }
-        let refusal = match source::open(&self.node, &work.assignment) {
+        let refusal = match source::open(&self.node, &self.store, &work.assignment) {
             Ok(source) => {
                 work.tasks.events_opened();
                 return Some(KeptSource {
@@ -255,7 +255,7 @@ impl Schedule {
         source: &mut dyn SampleSource,
         work: &mut Work,
         started: Instant,
-        opened: &mut Map<ModuleId, Module>,
+        opened: &mut Map<ModuleId, Vec<Module>>,
     ) -> Ending {
         let duration = work.assignment.settings.duration();
         let budget_share = work.assignment.settings.cpu_budget();
@@ -279,9 +279,8 @@ impl Schedule {
             self.bell.silence();
             source.poll(&mut work.tasks);
             for id in work.tasks.tables.take_newly_hit() {
-                let module = work.tasks.tables.module(id).clone();
-                let depth = work.assignment.symbol_depth();
-                opened.insert(id, self.store.open(module.key, module.cgroup, depth));
+                let module = work.tasks.tables.module(id);
+                opened.insert(id, module.open(&self.store, work.assignment.symbol_depth()));
             }
             let budget = duration.max(started.elapsed()).mul_f64(budget_share);
             if thread_time() - thread_time_before > budget.max(LEAST_BUDGET) {

@@ -66,7 +66,11 @@ impl Assignment {
 
     /// Whether a session can go over from one to the other with its events left open.
     pub fn has_same_events(&self, other: &Self) -> bool {
-        self.settings == other.settings && self.config.event_files == other.config.event_files
+        // Stacks are copied only if files may be opened.
+        let opens_files = |one: &Self| one.symbol_depth() != SymbolDepth::None;
+        self.settings == other.settings
+            && self.config.event_files == other.config.event_files
+            && opens_files(self) == opens_files(other)
     }
 
     pub(super) fn symbol_depth(&self) -> SymbolDepth {

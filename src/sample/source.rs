@@ -11,6 +11,7 @@ use super::session::Assignment;
 use crate::events::Resolver;
 use crate::kernel::Node;
 use crate::model::{Method, Problem, SessionEvent};
+use crate::symbols::ModuleStore;
 use crate::tasks::Tasks;
 
 /// Dropping it closes it.
@@ -61,11 +62,13 @@ impl From<Problem> for Refusal {
     }
 }
 
-pub fn open(node: &Node, assignment: &Assignment) -> Result<Box<dyn SampleSource>, Refusal> {
+pub fn open(node: &Node, store: &ModuleStore, assignment: &Assignment) -> Result<Box<dyn SampleSource>, Refusal> {
     let setup = Setup {
         node,
         resolver: &Resolver::new(&node.host, &assignment.config.event_files),
         settings: &assignment.settings,
+        store,
+        symbols: assignment.symbol_depth(),
         run_memory: assignment.run_memory,
     };
     match kinds::of(assignment.settings.kind).plan(&setup)? {
@@ -75,8 +78,8 @@ pub fn open(node: &Node, assignment: &Assignment) -> Result<Box<dyn SampleSource
 }
 
 /// Opens a session's source and closes it again.
-pub fn try_out(node: &Node, assignment: &Assignment) -> SessionEvent {
-    match open(node, assignment) {
+pub fn try_out(node: &Node, store: &ModuleStore, assignment: &Assignment) -> SessionEvent {
+    match open(node, store, assignment) {
         Ok(mut source) => {
             source.poll(&mut assignment.new_tasks(node));
             SessionEvent::Opened {

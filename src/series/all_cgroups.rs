@@ -189,6 +189,9 @@ impl AllCgroups {
         let run = update.run;
         let mut cgroups = scopes.roll_up(&self.directory, run);
         self.weigh(run, scopes, &cgroups);
+        let window = update.window.as_ref();
+        let window = window.map(|window| scopes.roll_up(&self.directory, window.run));
+        let mut window = window.unwrap_or_default();
         self.budget
             .refill(room.limits.new_series_per_hour, update.now.instant);
         let total_activity = self.accounts.total_activity();
@@ -219,7 +222,10 @@ impl AllCgroups {
             // The snapshot sheds what has ended before anything else, and the counts' tier last.
             let is_limited = tier(&run.method) == Tier::Detail && !has_ended(account);
             account.data.visibility = left.visibility(rank, share);
-            let portions = portions.unwrap_or_default();
+            let mut portions = portions.unwrap_or_default();
+            for (processor, portion) in window.remove(path).unwrap_or_default() {
+                portions.entry(processor).or_default().window_stacks = portion.stacks;
+            }
             let take_lines = |wanted| !is_limited || left.take_lines(wanted);
             account
                 .data

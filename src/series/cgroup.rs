@@ -37,6 +37,8 @@ pub enum Gauges {
 pub struct Update<'a> {
     pub run: &'a FinishedRun,
     pub functions: RunFunctions<'a>,
+    /// All runs of the session's window as one, if that is more than this run.
+    pub window: Option<RunFunctions<'a>>,
     pub settings: &'a Session,
     /// The `session` label.
     pub labels: &'a Labels,
@@ -128,15 +130,18 @@ impl CgroupSeries {
             series.measures.add(update.run, &labels, &portion.measures);
             let counters = self.cpu_seconds.as_ref();
             let has_counter = |function: &_| counters.is_some_and(|all| all.has_counter(function));
-            let shares = series.functions.update(
-                &update.functions,
-                &labels,
-                &portion.stacks,
-                budget,
-                has_counter,
-            );
+            let (functions, stacks) = match &update.window {
+                Some(window) => (window, &portion.window_stacks),
+                None => (&update.functions, &portion.stacks),
+            };
+            let shares = series
+                .functions
+                .update(functions, &labels, stacks, budget, has_counter);
             if processor.is_none() {
-                whole = shares;
+                whole = match update.window {
+                    Some(_) => update.functions.shares(&portion.stacks, &shares),
+                    None => shares,
+                };
             }
         }
         whole

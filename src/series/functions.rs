@@ -1,11 +1,11 @@
-//! The hottest functions of one cgroup, CPU or device in the last run, as gauges.
+//! The hottest functions of one cgroup, CPU or device in the last run or the session's window, as gauges.
 
 use std::cmp::Reverse;
 
 use super::top::{NewSeriesBudget, TopN};
 use crate::config::Session;
 use crate::model::{
-    Family, FinishedRun, Function, Labels, Map, Ranking, SAMPLES, Series, StackSamples, Weights,
+    Family, FinishedRun, Function, Labels, Map, Ranking, SAMPLES, Series, Set, StackSamples, Weights,
     add_weights,
 };
 
@@ -14,7 +14,7 @@ const MAX_WATCHED: usize = 100;
 
 /// A run, with what is worked out once for all its cgroups.
 pub struct RunFunctions<'a> {
-    run: &'a FinishedRun,
+    pub run: &'a FinishedRun,
     top: usize,
     /// By function, whether a `watch` pattern matches.
     is_watched: Vec<bool>,
@@ -45,6 +45,28 @@ impl<'a> RunFunctions<'a> {
             method.clock.is_some(),
         ];
         2 + optional.into_iter().filter(|is_there| *is_there).count()
+    }
+
+    /// The shares of the functions in this run alone. Those that the window has published count as published.
+    pub fn shares(&self, stacks: &[&StackSamples], in_window: &[FunctionShare]) -> Vec<FunctionShare<'a>> {
+        let published = in_window.iter().filter(|share| share.is_published);
+        let published: Set<_> = published.map(|share| share.function).collect();
+        let column = self.run.method.rankings.first().map_or(SAMPLES, |first| first.column);
+        let mut weights = Map::<u32, f64>::default();
+        for samples in stacks.iter().filter(|samples| samples.weights[column] > 0) {
+            let function = self.run.frames[samples.own as usize].function;
+            *weights.entry(function).or_default() += samples.weights[column] as f64;
+        }
+        let total: f64 = weights.values().sum();
+        let share = |(index, weight)| {
+            let function = &self.run.functions[index as usize];
+            FunctionShare {
+                function,
+                share: weight / total,
+                is_published: published.contains(function),
+            }
+        };
+        weights.into_iter().map(share).collect()
     }
 
     fn weigh(&self, stacks: &[&StackSamples]) -> Vec<Weighed<'a>> {

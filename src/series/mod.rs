@@ -14,6 +14,7 @@ mod status;
 #[cfg(test)]
 mod tests;
 mod top;
+mod window;
 
 use std::time::{Instant, SystemTime};
 

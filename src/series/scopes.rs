@@ -15,6 +15,8 @@ pub const NODE: &str = "/";
 pub struct Portion<'a> {
     pub stacks: Vec<&'a StackSamples>,
     pub measures: Vec<&'a Measure>,
+    /// The stacks of the session's window, if that is more than this run.
+    pub window_stacks: Vec<&'a StackSamples>,
 }
 
 /// A cgroup's portions: the whole under `None`, and then each CPU's or device's.

@@ -7,6 +7,7 @@ use super::all_cgroups::{AllCgroups, Room};
 use super::cgroup::{Gauges, Update};
 use super::functions::RunFunctions;
 use super::scopes::Scopes;
+use super::window::Window;
 use super::{Now, Status, profile};
 use crate::config::{Config, OneOrMany, Session};
 use crate::host::Tree;
@@ -33,6 +34,7 @@ struct LastRun {
     ended: Instant,
     profile: Option<Arc<Profile>>,
     named_ratio: Option<f64>,
+    complete_ratio: Option<f64>,
 }
 
 /// What the cgroups' blocks were made from. They are made again when any of it changes.
@@ -58,6 +60,7 @@ pub struct SessionSeries {
     /// What its runs measured that belongs to no cgroup.
     unowned: Totals,
     cgroups: AllCgroups,
+    window: Window,
     last_run: Option<LastRun>,
     blocks: Vec<Arc<Block>>,
     block_inputs: Option<BlockInputs>,
@@ -84,6 +87,7 @@ impl SessionSeries {
             status: Status::default(),
             own: Totals::default(),
             unowned: Totals::default(),
+            window: Window::default(),
             last_run: None,
             blocks: Vec::new(),
             block_inputs: None,
@@ -97,6 +101,9 @@ impl SessionSeries {
     /// Takes on new settings. The totals go on, unless the session has become one of another kind.
     pub fn configure(&mut self, settings: &Session, config: Arc<Config>, now: Now) {
         let is_same_kind = settings.kind == self.settings.kind;
+        if *settings != self.settings {
+            self.window = Window::default();
+        }
         self.settings = settings.clone();
         self.scopes = Scopes::new(&config.cgroups, settings);
         self.config = config;
@@ -123,6 +130,7 @@ impl SessionSeries {
             now.instant,
         );
         self.unowned = Totals::default();
+        self.window = Window::default();
         self.last_run = None;
     }
 
@@ -152,7 +160,7 @@ impl SessionSeries {
         self.refresh(now);
     }
 
-    fn add_run(&mut self, run: &FinishedRun, lines: usize, now: Now) {
+    fn add_run(&mut self, run: &Arc<FinishedRun>, lines: usize, now: Now) {
         if run.counts == Counts::FromTheBeginning {
             self.forget_runs(now);
         }
@@ -163,9 +171,12 @@ impl SessionSeries {
             busiest: self.settings.busiest.or(by_default).unwrap_or(usize::MAX),
             lines: lines.saturating_sub(OWN_LINES),
         };
+        let window = self.window.add(run, &self.settings, now.instant);
+        let merged = window.merged.as_ref();
         let update = Update {
             run,
             functions: RunFunctions::new(run, &self.settings),
+            window: merged.map(|merged| RunFunctions::new(merged, &self.settings)),
             settings: &self.settings,
             labels: &self.labels,
             now,
@@ -175,14 +186,16 @@ impl SessionSeries {
         for (reason, count) in run.dropped.iter().chain(shortfall.dropped.iter()) {
             self.own.dropped(&self.name, reason, count);
         }
+        self.own.dropped(&self.name, "window_limit", window.shed);
         self.add_own_totals(run);
-        let mut profile = profile::of_run(&self.name, run);
+        let mut profile = profile::of_run(&self.name, merged.unwrap_or(run));
         if let Some(profile) = &mut profile {
             profile::restrict(profile, &self.scopes, &self.directory);
         }
         self.last_run = Some(LastRun {
             ended: now.instant,
             named_ratio: profile.as_ref().and_then(Profile::named_ratio),
+            complete_ratio: profile.as_ref().filter(|_| run.method.unwinds).and_then(Profile::complete_ratio),
             profile: profile.map(Arc::new),
         });
         self.block_inputs = None;
@@ -264,6 +277,9 @@ impl SessionSeries {
         let mut gauge = |family, labels, value| series.push(Series::gauge(family, labels, value));
         if let Some(ratio) = self.last_run.as_ref().and_then(|run| run.named_ratio) {
             gauge(Family::SessionNamed, self.labels.clone(), ratio);
+        }
+        if let Some(ratio) = self.last_run.as_ref().and_then(|run| run.complete_ratio) {
+            gauge(Family::SessionCompleteStacks, self.labels.clone(), ratio);
         }
         if let Some(method) = &self.status.method {
             let labels = self.labels.and(&[

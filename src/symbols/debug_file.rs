@@ -8,6 +8,7 @@ use std::path::{Component, Path, PathBuf};
 use super::elf::Elf;
 use super::image::Image;
 use super::root::{Root, open_regular};
+use super::settings::Context;
 use crate::decode::Reader;
 
 const SYSTEM_FOLDER: &str = "/usr/lib/debug";
@@ -101,7 +102,7 @@ impl Search<'_> {
 }
 
 /// Looks in the configured folders, then in the file's own root, then on the host.
-pub fn find(elf: &Elf, debug_dirs: &[PathBuf]) -> Option<Image> {
+pub fn find_on_disk(elf: &Elf, debug_dirs: &[PathBuf]) -> Option<Image> {
     let search = Search {
         stripped: elf,
         link: debuglink(elf),
@@ -111,4 +112,30 @@ pub fn find(elf: &Elf, debug_dirs: &[PathBuf]) -> Option<Image> {
         .find_map(|folder| search.in_folder(folder))
         .or_else(|| search.in_root(elf.image.root.as_ref()?))
         .or_else(|| search.in_folder(SYSTEM_FOLDER.as_ref()))
+}
+
+pub enum DebugFile {
+    Found(Image),
+    /// It is not in debuginfod's cache now, but may be later.
+    Awaited,
+    None,
+}
+
+/// Looks on disk, and then asks debuginfod if that is on.
+pub fn find(elf: &Elf, context: &Context) -> DebugFile {
+    if let Some(image) = find_on_disk(elf, &context.settings.debug_dirs) {
+        return DebugFile::Found(image);
+    }
+    let (Some(debuginfod), Some(build_id)) = (&context.debuginfod, &elf.build_id) else {
+        return DebugFile::None;
+    };
+    let Ok(path) = debuginfod.find(build_id) else {
+        return DebugFile::Awaited;
+    };
+    let search = Search {
+        stripped: elf,
+        link: None,
+    };
+    let image = open_regular(&path).ok().and_then(|file| search.accept(file));
+    image.map_or(DebugFile::None, DebugFile::Found)
 }

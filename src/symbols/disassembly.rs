@@ -2,8 +2,7 @@
 
 use yaxpeax_arch::{Decoder, LengthedInstruction, U8Reader};
 
-use super::elf::Arch;
-use crate::model::Line;
+use crate::model::{Arch, Line};
 
 #[derive(Clone, Debug, serde::Serialize)]
 pub struct Instruction {

@@ -8,6 +8,7 @@ use super::budget::Reservation;
 use super::image::Image;
 use super::section::{Section, SectionKind};
 use crate::decode::Reader;
+use crate::model::Arch;
 
 const LE: Le = Le;
 const MAX_SEGMENTS: usize = 256;
@@ -18,14 +19,6 @@ const MAX_NOTE_SIZE: u64 = 64 << 10;
 const MAX_RELOCATION_SECTIONS: usize = 4;
 /// Past this many symbols or relocations in a section, the rest is left out.
 const MAX_ENTRIES: u64 = 4_000_000;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Arch {
-    X86_64,
-    Arm64,
-    Arm32,
-    Other,
-}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Segment {
@@ -82,7 +75,10 @@ pub struct Elf<'a> {
     pub memory: &'a Reservation,
     pub arch: Arch,
     pub is_64_bit: bool,
+    pub entry_point: u64,
     pub segments: Vec<Segment>,
+    /// The address of `.eh_frame_hdr`, which even a file without section headers gives.
+    pub eh_frame_header: Option<u64>,
     pub sections: Vec<Section>,
     section_names: Vec<u8>,
     pub build_id: Option<Vec<u8>>,
@@ -114,6 +110,7 @@ fn read_segments<H: FileHeader<Endian = Le>>(
     image: &Image,
     header: &H,
     notes: &mut Vec<Notes>,
+    eh_frame_header: &mut Option<u64>,
 ) -> Vec<Segment> {
     let mut segments = Vec::new();
     let count = header.e_phnum(LE).into();
@@ -126,6 +123,7 @@ fn read_segments<H: FileHeader<Endian = Le>>(
                 size,
                 executable: program.p_flags(LE).contains(elf::PF_X),
             }),
+            elf::PT_GNU_EH_FRAME => *eh_frame_header = Some(program.p_vaddr(LE).into()),
             elf::PT_NOTE if notes.len() < MAX_NOTES => notes.push(Notes {
                 offset,
                 size,
@@ -215,7 +213,8 @@ impl<'a> Elf<'a> {
         }
         memory.take(usize::from(header.e_shnum(LE)) * size_of::<Section>())?;
         let mut notes = Vec::new();
-        let segments = read_segments(image, header, &mut notes);
+        let mut eh_frame_header = None;
+        let segments = read_segments(image, header, &mut notes, &mut eh_frame_header);
         let sections = read_sections(image, header, &mut notes);
         let section_names = sections
             .get(usize::from(header.e_shstrndx(LE).0))
@@ -235,7 +234,9 @@ impl<'a> Elf<'a> {
                 _ => Arch::Other,
             },
             is_64_bit: header.is_class_64(),
+            entry_point: header.e_entry(LE).into(),
             segments,
+            eh_frame_header,
             sections,
             section_names: section_names.unwrap_or_default(),
             build_id,

@@ -118,6 +118,14 @@ impl Image {
         self.key.size
     }
 
+    /// Another descriptor of the file, for one that grows.
+    pub fn duplicate_file(&self) -> Option<File> {
+        match &self.content {
+            Content::File { file, .. } => file.try_clone().ok(),
+            Content::Memory(_) => None,
+        }
+    }
+
     pub fn is_in_memory(&self) -> bool {
         matches!(self.content, Content::Memory(_))
     }

@@ -13,6 +13,7 @@ use crate::model::Problem;
 
 /// kallsyms gives no sizes. Outside the kernel's own text and its modules, nothing is taken to be longer than this.
 const MAX_DYNAMIC_FUNCTION: u64 = 256 << 10;
+const SYSTEM_CALL_PREFIXES: [&str; 2] = ["__x64_sys_", "__arm64_sys_"];
 /// How long kallsyms is trusted for BPF programs, when no change was reported.
 const DYNAMIC_CODE_AGE: Duration = Duration::from_secs(10);
 
@@ -43,6 +44,15 @@ fn modules(host: &Host) -> Vec<Range<u64>> {
     list.lines().filter_map(range).collect()
 }
 
+/// The fields are in the order of their weight.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Obscurity {
+    is_not_system_call: bool,
+    underscores: usize,
+    is_local: bool,
+    length: usize,
+}
+
 struct Row<'a> {
     address: u64,
     kind: &'a str,
@@ -65,6 +75,20 @@ impl<'a> Row<'a> {
             || self.name.starts_with('$')
             || self.name.ends_with("text_start");
         matches!(self.kind, "t" | "T" | "w" | "W") && !is_marker
+    }
+
+    /// Of the names at one address, the one with the least is the one that people know: a system call's own entry,
+    /// and else the plainest.
+    fn obscurity(&self) -> Obscurity {
+        let is_system_call = SYSTEM_CALL_PREFIXES
+            .iter()
+            .any(|prefix| self.name.starts_with(prefix));
+        Obscurity {
+            is_not_system_call: !is_system_call,
+            underscores: self.name.len() - self.name.trim_start_matches('_').len(),
+            is_local: self.kind == "t",
+            length: self.name.len(),
+        }
     }
 }
 
@@ -121,6 +145,7 @@ impl Kallsyms {
         let mut reader = BufReader::with_capacity(64 << 10, file);
         let mut line = String::new();
         let mut addresses = Vec::new();
+        let mut last_function = None;
         while reader.read_line(&mut line).is_ok_and(|len| len > 0) {
             if let Some(row) = Row::parse(&line) {
                 memory.take(size_of_val(&row.address))?;
@@ -130,7 +155,16 @@ impl Kallsyms {
                     "_stext" => self.text.start = row.address,
                     "_etext" => self.text.end = row.address,
                     name if row.is_function() => {
-                        self.table.add(row.address, 0, name.as_bytes(), memory)?;
+                        // Aliases follow one another.
+                        let this = (row.address, row.obscurity());
+                        let alias = last_function.filter(|(address, _)| *address == row.address);
+                        if alias.is_none_or(|alias| this < alias) {
+                            if alias.is_some() {
+                                self.table.entries.pop();
+                            }
+last_function = Some(this);
+self.table.add(row.address, 0, name.as_bytes(), memory)?;
+}
                     }
                     _ => {}
                 }
@@ -215,6 +249,24 @@ mod tests {
                 .entry(address)
                 .and_then(|entry| table.name(entry, None));
             assert_eq!(name.as_deref(), expected);
+        }
+    }
+
+    #[test]
+    fn of_a_functions_aliases_the_known_one_is_picked() {
+        for (aliases, known) in [
+            (
+                ["t __do_sys_getppid", "T __ia32_sys_getppid", "T __x64_sys_getppid"],
+                "__x64_sys_getppid",
+            ),
+            (["T __memcpy", "T memcpy", "T __pi_memcpy"], "memcpy"),
+            (["t loop", "T clear_page", "T clear_page_start"], "clear_page"),
+        ] {
+            let rows = aliases.map(|alias| format!("1000 {alias}\n")).concat();
+            let table = load(&format!("1000 T _stext\n{rows}1200 T _etext\n"));
+            let table = table.unwrap().unwrap().table;
+            let name = table.name(table.entry(0x1000).unwrap(), None);
+            assert_eq!(name.as_deref(), Some(known));
         }
     }
 

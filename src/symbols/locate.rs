@@ -137,7 +137,7 @@ impl Locator<'_> {
             }
         };
         let root_at = |path: &Path| Root::new(path).ok().map(Arc::new);
-        let pid = lineage.first().copied().unwrap_or(0);
+        let pid = host.living_thread(lineage.first().copied().unwrap_or(0));
         let own_root = root_at(&host.process_file(pid, "root"));
         let ancestors = lineage.iter().skip(1);
         let other_roots = ancestors
@@ -179,6 +179,23 @@ impl Locator<'_> {
             _ if was_deleted => Err(ErrorKind::NotFound.into()),
             _ => Ok(image),
         }
+    }
+
+    /// The copy that `perf record` has kept of a recording's file.
+    pub fn in_build_id_cache(&self, caches: &[PathBuf]) -> Option<Arc<Image>> {
+        let FileId::Build(id) = &self.mapping.file else {
+            return None;
+        };
+        let (first, rest) = id.split_at_checked(1)?;
+        let entry = format!(".build-id/{}/{}", hex::encode(first), hex::encode(rest));
+        let root = Root::new("/".as_ref()).ok().map(Arc::new);
+        // An entry is a folder, or with an old perf the file itself.
+        let paths = |cache: &PathBuf| ["/elf", "/vdso", ""].map(|end| cache.join(entry.clone() + end));
+        caches
+            .iter()
+            .flat_map(paths)
+            .filter_map(|path| self.image_of(&RegularFile::at(&path).ok()?, root.as_ref()).ok())
+            .find(|image| self.has_build(image, id))
     }
 
     /// All 64-bit processes share the vdso, so ours serves.
@@ -227,13 +244,14 @@ fn has_open(host: &Host, pid: Pid, path: &Path) -> bool {
 /// A live process's perf map. One that was left by an earlier holder of the pid, or written by another user, is
 /// not its own. A map does not say who wrote it, so of one that the process does not keep open, only the age tells.
 pub fn perf_map(host: &Host, process: &ProcessInfo) -> Option<RegularFile> {
+    let thread = host.living_thread(process.pid);
     let path = PathBuf::from(format!("/tmp/perf-{}.map", host.own_pid(process.pid)?));
-    let root = Root::new(&host.process_file(process.pid, "root")).ok()?;
+    let root = Root::new(&host.process_file(thread, "root")).ok()?;
     let file = root.find(&path).ok()?;
     if ![0, host.user_of(process.pid)?].contains(&file.metadata.uid()) {
         return None;
     }
     let is_own =
-        was_written_since_start(&file.metadata, process)? || has_open(host, process.pid, &path);
+        was_written_since_start(&file.metadata, process)? || has_open(host, thread, &path);
     is_own.then_some(file)
 }

@@ -5,8 +5,8 @@ use std::time::Instant;
 
 use super::budget::{Pool, Reservation};
 use super::demangle::demangle;
-use super::{Instruction, ModuleNames, ModuleRequest, RecordedKernel, Return, Symbol, label};
-use crate::model::{Line, Map, Text};
+use super::{Instruction, ModuleNames, ModuleRequest, RecordedKernel, Symbol, label};
+use crate::model::{Line, Map, Problem, Text};
 
 /// What a shared allocation takes beside its content.
 const ALLOCATION_OVERHEAD: usize = 32;
@@ -32,7 +32,6 @@ pub struct Lookup {
     pub offsets: Vec<u64>,
     pub disassemble: Vec<u64>,
     pub detail: Detail,
-    pub return_rules: bool,
     pub recorded_kernel: Option<RecordedKernel>,
     /// When to stop, so that what was found by then still comes in time.
     pub until: Instant,
@@ -41,8 +40,9 @@ pub struct Lookup {
 
 #[derive(Debug)]
 pub struct Function {
-    pub name: Text,
-    pub mangled: Text,
+    /// `None` if only its bounds are known.
+    pub name: Option<Text>,
+    pub mangled: Option<Text>,
     pub range: (u64, u64),
     /// The kernel module that it lies in.
     pub module: Option<Text>,
@@ -64,9 +64,19 @@ impl Allowance {
         Some(kept)
     }
 
-    pub fn function(&self, symbol: &Text, range: (u64, u64)) -> Option<Function> {
+    pub fn unnamed_function(&self, range: (u64, u64)) -> Option<Function> {
         self.memory
             .take(size_of::<Function>() + ALLOCATION_OVERHEAD)?;
+        Some(Function {
+            name: None,
+            mangled: None,
+            range,
+            module: None,
+        })
+    }
+
+    pub fn function(&self, symbol: &Text, range: (u64, u64)) -> Option<Function> {
+        let unnamed = self.unnamed_function(range)?;
         let mangled = self.text(symbol)?;
         let demangled = demangle(symbol);
         let name = if demangled == *symbol {
@@ -75,10 +85,9 @@ impl Allowance {
             self.text(&demangled)?
         };
         Some(Function {
-            name,
-            mangled,
-            range,
-            module: None,
+            name: Some(name),
+            mangled: Some(mangled),
+            ..unnamed
         })
     }
 }
@@ -91,6 +100,12 @@ pub struct SourceLines {
     pub first_line: Option<u32>,
 }
 
+/// The name of a function without a symbol, such as `nginx+0x4a2f0`. It is the same wherever that build runs.
+fn name_by_start(path: &str, start: u64) -> Text {
+    let file_name = path.rsplit('/').next().unwrap_or_default();
+    label(&format!("{file_name}+{start:#x}").into())
+}
+
 /// What was found in one source.
 #[derive(Debug, Default)]
 pub struct Findings {
@@ -100,8 +115,6 @@ pub struct Findings {
     pub addresses: Vec<u64>,
     /// One for each offset.
     pub functions: Vec<Option<Arc<Function>>>,
-    /// One for each offset.
-    pub returns: Option<Vec<Option<Return>>>,
     /// By file address.
     pub lines: Map<u64, SourceLines>,
     /// By offset.
@@ -151,8 +164,9 @@ impl Findings {
         };
         symbol.file_address = self.addresses[index];
         if let Some(function) = &self.functions[index] {
-            symbol.function = Some(function.name.clone());
-            symbol.mangled = Some(function.mangled.clone());
+            let by_start = || name_by_start(module, function.range.0);
+            symbol.function = Some(function.name.clone().unwrap_or_else(by_start));
+            symbol.mangled = function.mangled.clone();
             symbol.range = Some(function.range);
             if let Some(module) = &function.module {
                 symbol.module = module.clone();
@@ -170,15 +184,9 @@ impl Findings {
         let module = asked.module.name();
         let symbol = |offset: &u64| self.symbol(&module, *offset);
         let instruction = |offset| Some(self.code.get(offset)?.first()?.text.as_str().into());
-        let rules = self.returns.as_ref();
-        let returns = rules.filter(|_| asked.module.is_c_library()).map(|rules| {
-            let rule = |offset| rules[self.offsets.binary_search(offset).ok()?];
-            asked.offsets.iter().map(rule).collect()
-        });
         ModuleNames {
             symbols: asked.offsets.iter().map(symbol).collect(),
             instructions: asked.disassemble.iter().map(instruction).collect(),
-            returns,
         }
     }
 }
@@ -193,6 +201,9 @@ pub enum Loss {
     ManyUnits,
     ManyLines,
     SlowDwarf,
+    LargeUnwindTable,
+    DamagedJitDump,
+    Download,
     Panic,
 }
 
@@ -205,13 +216,18 @@ impl Loss {
             | Self::ManyNames
             | Self::LargeDwarf
             | Self::ManyUnits
-            | Self::ManyLines => "symbol_limit",
-            Self::Panic => "symbol_failed",
+            | Self::ManyLines
+            | Self::LargeUnwindTable => "symbol_limit",
+            Self::DamagedJitDump | Self::Panic => "symbol_failed",
+            Self::Download => "download_failed",
         }
     }
 
-    /// What follows the file's name in a problem.
-    pub fn cause(self) -> &'static str {
+    pub fn problem(self, file: &str) -> Problem {
+        Problem::degraded(format!("{file} {}", self.cause()), self.remedy())
+    }
+
+    fn cause(self) -> &'static str {
         match self {
             Self::Deadline => "lacks names: it was not read in time",
             Self::LargeTable => "lacks names: its symbols do not fit in limits.symbol_memory",
@@ -226,15 +242,22 @@ impl Loss {
             }
             Self::ManyUnits => "has no lines: its DWARF has more than 200,000 units",
             Self::SlowDwarf => "lacks lines: its DWARF was not read in time",
+            Self::LargeUnwindTable => {
+                "cuts stacks short: its unwind table does not fit in limits.symbol_memory"
+            }
+            Self::DamagedJitDump => "names nothing: it is damaged",
+            Self::Download => "lacks names: its debug file could not be fetched from debuginfod",
             Self::Panic => "shows as [unknown]: reading it failed",
         }
     }
 
-    pub fn remedy(self) -> &'static str {
+    fn remedy(self) -> &'static str {
         match self {
             Self::Deadline => "if this lasts, check the mount that it lies on",
             Self::SlowDwarf | Self::ManyUnits => "if this lasts, use `symbols: elf`",
-            Self::LargeTable | Self::ManyNames | Self::LargeDwarf | Self::ManyLines => {
+            Self::DamagedJitDump => "have the JIT write a perf map instead",
+            Self::Download => "see the log for the cause",
+            Self::LargeTable | Self::ManyNames | Self::LargeDwarf | Self::ManyLines | Self::LargeUnwindTable => {
                 "raise the limit"
             }
             Self::Panic => "report this as a bug, with the log",

@@ -1,13 +1,16 @@
 //! Address to module, function and line. Containers supply the files, so all of them are hostile.
 
 mod budget;
+mod cfi;
 mod debug_file;
+mod debuginfod;
 mod demangle;
 mod disassembly;
 mod dwarf;
 mod elf;
 mod go;
 mod image;
+mod jitdump;
 mod kallsyms;
 mod label;
 mod locate;
@@ -24,9 +27,12 @@ mod settings;
 mod store;
 mod symtab;
 mod table;
-mod unwind;
+mod unwind_table;
 
+pub use cfi::{Row, RowContext};
 pub use disassembly::Instruction;
+pub use go::GoFrame;
+pub use image::FileKey;
 pub use label::label;
 pub use module::{Module, ModuleKey};
 pub use request::{
@@ -34,5 +40,5 @@ pub use request::{
 };
 pub use root::open_regular;
 pub use settings::Settings;
-pub use store::ModuleStore;
-pub use unwind::Return;
+pub use store::{ModuleStore, UnwindAnswer};
+pub use unwind_table::{Coverage, UnwindTable};

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use super::budget::Account;
 use super::image::FileKey;
-use crate::model::{CgroupId, Mapping, Pid, Text, text};
+use crate::model::{CgroupId, Inode, Mapping, Pid, Text, text};
 
 pub const VDSO: &str = "[vdso]";
 
@@ -21,10 +21,49 @@ pub enum ModuleKey {
     },
     /// Memory of a process that no file backs.
     Jit(Pid),
+    /// The same, as the jitdump file of this mapping names it.
+    JitDump {
+        mapping: Arc<Mapping>,
+        lineage: Vec<Pid>,
+    },
     /// A device's code, with its ELF file if the operator named one.
     Firmware(Option<PathBuf>),
     /// Code that cannot be named, with its module.
     Opaque(Text),
+}
+
+fn path_text(path: &Path) -> Text {
+    text(path.as_os_str().as_bytes())
+}
+
+impl ModuleKey {
+    /// The mapping of the file that is to be opened.
+    pub fn mapping(&self) -> Option<&Mapping> {
+        match self {
+            Self::File { mapping, .. } | Self::JitDump { mapping, .. } => Some(mapping),
+            _ => None,
+        }
+    }
+
+    fn name(&self) -> Text {
+        match self {
+            Self::Kernel => "[kernel]".into(),
+            Self::File { mapping, .. } => path_text(mapping.original_path()),
+            Self::Jit(_) | Self::JitDump { .. } => "[jit]".into(),
+            Self::Firmware(_) => "[firmware]".into(),
+            Self::Opaque(name) => name.clone(),
+        }
+    }
+
+    /// What a problem calls it.
+    pub(super) fn description(&self) -> String {
+        match self {
+            Self::Jit(pid) => format!("the perf map of process {pid}"),
+            Self::JitDump { mapping, .. } => super::label(&path_text(&mapping.path)).to_string(),
+            Self::Firmware(Some(path)) => path.display().to_string(),
+            _ => super::label(&self.name()).to_string(),
+        }
+    }
 }
 
 /// What names are read from. Modules with one source share its descriptor and its tables.
@@ -35,6 +74,9 @@ pub enum Source {
     Mapped(FileKey),
     /// An ELF file that is asked by address.
     Firmware(FileKey),
+    /// The unwind table of an ELF file, which is kept apart from its names.
+    Unwind(FileKey),
+    JitDump(Inode),
     PerfMap {
         pid: Pid,
         /// The start time, which tells apart the processes that had the pid.
@@ -89,7 +131,7 @@ impl Module {
             ModuleKey::File { mapping, .. } => {
                 mapping.path.is_absolute() || mapping.path == Path::new(VDSO)
             }
-            ModuleKey::Jit(_) | ModuleKey::Firmware(Some(_)) => true,
+            ModuleKey::Jit(_) | ModuleKey::JitDump { .. } | ModuleKey::Firmware(Some(_)) => true,
             ModuleKey::Kernel | ModuleKey::Firmware(None) | ModuleKey::Opaque(_) => false,
         };
         has_file && !self.is_open()
@@ -114,36 +156,21 @@ impl Module {
         }
     }
 
+    /// The mapped file, once it has been found.
+    pub fn file(&self) -> Option<FileKey> {
+        match self.source()? {
+            Source::Mapped(file) => Some(file),
+            _ => None,
+        }
+    }
+
     /// The file's path, or a name in brackets.
     pub(super) fn name(&self) -> Text {
-        let path_text = |path: &Path| text(path.as_os_str().as_bytes());
-        match self.key() {
-            ModuleKey::Kernel => "[kernel]".into(),
-            ModuleKey::File { mapping, .. } => path_text(mapping.original_path()),
-            ModuleKey::Jit(_) => "[jit]".into(),
-            ModuleKey::Firmware(_) => {
-                let identity = self.0.identity.get();
-                let path = identity.and_then(|identity| identity.real_path.as_deref());
-                path.map_or("[firmware]".into(), path_text)
-            }
-            ModuleKey::Opaque(name) => name.clone(),
+        let identity = self.0.identity.get();
+        match identity.and_then(|identity| identity.real_path.as_deref()) {
+            Some(path) => path_text(path),
+            None => self.key().name(),
         }
-    }
-
-    /// What a problem calls it.
-    pub(super) fn description(&self) -> String {
-        match self.key() {
-            ModuleKey::Jit(pid) => format!("the perf map of process {pid}"),
-            ModuleKey::Firmware(Some(path)) => path.display().to_string(),
-            _ => super::label(&self.name()).to_string(),
-        }
-    }
-
-    pub(super) fn is_c_library(&self) -> bool {
-        let name = self.name();
-        ["/libc.so", "/libc-", "/libpthread", "/ld-musl-"]
-            .iter()
-            .any(|part| name.contains(part))
     }
 
     pub(super) fn downgrade(&self) -> WeakModule {

@@ -21,14 +21,15 @@ use crate::model::{Mapping, Pid, Problem, text};
 #[derive(Clone, Debug)]
 pub enum OpenFile {
     Elf(Arc<Image>),
-    PerfMap(Arc<File>),
+    /// A perf map or a jitdump.
+    Growing(Arc<File>),
 }
 
 impl OpenFile {
     pub fn is_clone_of(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Elf(one), Self::Elf(other)) => Arc::ptr_eq(one, other),
-            (Self::PerfMap(one), Self::PerfMap(other)) => Arc::ptr_eq(one, other),
+            (Self::Growing(one), Self::Growing(other)) => Arc::ptr_eq(one, other),
             _ => false,
         }
     }
@@ -55,6 +56,23 @@ impl Opening {
             file: Some(OpenFile::Elf(image)),
         }
     }
+
+    fn into_jit_dump(self) -> Self {
+        let Self::Found {
+            file: Some(OpenFile::Elf(image)),
+            ..
+        } = self
+        else {
+            return self;
+        };
+        Self::Found {
+            identity: Identity {
+                source: Source::JitDump(image.key.inode),
+                real_path: None,
+            },
+            file: image.duplicate_file().map(Arc::new).map(OpenFile::Growing),
+        }
+    }
 }
 
 /// `candidates` are open files, one of which may be the module's.
@@ -68,6 +86,9 @@ pub fn open(
     match key {
         ModuleKey::File { mapping, lineage } => {
             open_mapped(context, mapping, lineage, candidates, &memory)
+        }
+        ModuleKey::JitDump { mapping, lineage } => {
+            open_mapped(context, mapping, lineage, &[], &memory).into_jit_dump()
         }
         ModuleKey::Jit(pid) => open_perf_map(context, *pid, candidates),
         ModuleKey::Firmware(Some(path)) => open_firmware(path, &memory).unwrap_or_else(|error| {
@@ -87,7 +108,7 @@ fn open_mapped(
 ) -> Opening {
     let image_of = |file: &OpenFile| match file {
         OpenFile::Elf(image) => Some(image.clone()),
-        OpenFile::PerfMap(_) => None,
+        OpenFile::Growing(_) => None,
     };
     let images: Vec<_> = candidates.iter().filter_map(image_of).collect();
     let locator = Locator {
@@ -95,15 +116,16 @@ fn open_mapped(
         open: &images,
         memory,
     };
+    let in_perf_cache = || locator.in_build_id_cache(&context.settings.build_id_caches);
     if mapping.path == Path::new(VDSO) {
         let image = match context.settings.symfs {
-            Some(_) => locator.recorded_vdso(),
+            Some(_) => locator.recorded_vdso().or_else(in_perf_cache),
             None => locator.live_vdso(),
         };
         return image.map_or(Opening::Missing, Opening::of_mapped);
     }
     let found = match &context.settings.symfs {
-        Some(symfs) => locator.recorded(symfs),
+        Some(symfs) => locator.recorded(symfs).or_else(|error| in_perf_cache().ok_or(error)),
         None => locator.live(&context.host, lineage),
     };
     match found {
@@ -182,7 +204,7 @@ fn open_perf_map(context: &Context, pid: Pid, candidates: &[OpenFile]) -> Openin
 
 fn reuse_or_open(perf_map: &RegularFile, candidates: &[OpenFile]) -> Option<OpenFile> {
     for candidate in candidates {
-        if let OpenFile::PerfMap(file) = candidate
+        if let OpenFile::Growing(file) = candidate
             && let Ok(open) = file.metadata()
             && open.dev() == perf_map.metadata.dev()
             && open.ino() == perf_map.metadata.ino()
@@ -190,5 +212,5 @@ fn reuse_or_open(perf_map: &RegularFile, candidates: &[OpenFile]) -> Option<Open
             return Some(candidate.clone());
         }
     }
-    Some(OpenFile::PerfMap(Arc::new(perf_map.open().ok()?)))
+    Some(OpenFile::Growing(Arc::new(perf_map.open().ok()?)))
 }

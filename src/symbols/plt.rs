@@ -1,10 +1,10 @@
 //! Names PLT stubs by the GOT slot that each one jumps through.
 
-use super::elf::{Arch, Elf};
+use super::elf::Elf;
 use super::section::SectionKind;
 use super::table::Table;
 use crate::decode::Reader;
-use crate::model::Map;
+use crate::model::{Arch, Map};
 
 const MAX_PLT: u64 = 4 << 20;
 const MAX_STUB_NAME: u64 = 1024;

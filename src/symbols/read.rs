@@ -1,28 +1,31 @@
 //! The job that reads a source's tables and looks addresses up in them. It runs on a worker, since any step may block.
 
-use std::fs::File;
+mod jit;
+
 use std::sync::Arc;
+use std::path::PathBuf;
 use std::time::Instant;
 
 use super::budget::{Account, Reservation, Shortage};
 use super::disassembly::{Instruction, disassemble};
-use super::elf::{Elf, address_of, offset_of};
+use super::debuginfod::Absence;
+use super::elf::{address_of, offset_of};
 use super::image::{Image, Stamp};
+use super::jitdump::JitDumpIndex;
 use super::kallsyms::{self, Kallsyms};
 use super::lookup::{Allowance, Detail, Findings, Function, Lookup, Loss, Pass};
 use super::module::{ModuleKey, Source};
 use super::open::{self, OpenFile, Opening};
-use super::perf_map::{self, MapLine, PerfMapIndex};
+use super::perf_map::PerfMapIndex;
 use super::settings::Context;
 use super::symtab::Functions;
 use super::table::{Entry, Table};
-use super::{dwarf, unwind};
-use crate::model::{Problem, text};
+use super::unwind_table::UnwindTable;
+use super::dwarf;
+use crate::model::Problem;
 
 const LONGEST_INSTRUCTION: u64 = 15;
 const LONGEST_LISTING: u64 = 1 << 20;
-/// The bookkeeping of a perf map's lookup, for each address.
-const PERF_MAP_BYTES_PER_ADDRESS: usize = 48;
 
 /// What is kept of an ELF file.
 pub struct ElfTables {
@@ -39,6 +42,8 @@ pub enum Tables {
     Kernel(Kallsyms),
     Elf(ElfTables),
     PerfMap(PerfMapIndex),
+    JitDump(JitDumpIndex),
+    Unwind(Arc<UnwindTable>),
 }
 
 impl Tables {
@@ -47,6 +52,8 @@ impl Tables {
             Self::Kernel(kallsyms) => kallsyms.table.bytes(),
             Self::Elf(tables) => tables.functions.as_ref().map_or(0, Functions::bytes),
             Self::PerfMap(index) => index.bytes(),
+            Self::JitDump(index) => index.bytes(),
+            Self::Unwind(table) => table.bytes(),
         }
     }
 }
@@ -105,7 +112,8 @@ impl ReadJob {
         };
         match (self.source, reopened.as_ref().or(self.file.as_ref())) {
             (Source::Kernel, _) => reading.read_kernel(kept),
-            (_, Some(OpenFile::PerfMap(file))) => reading.read_perf_map(kept, file),
+            (Source::JitDump(_), Some(OpenFile::Growing(file))) => reading.read_jit_dump(kept, file),
+            (_, Some(OpenFile::Growing(file))) => reading.read_perf_map(kept, file),
             (_, Some(OpenFile::Elf(image))) => match lookup.pass {
                 Pass::Names => reading.read_elf(kept, Some(image)),
                 Pass::Lines => reading.read_lines(image),
@@ -124,7 +132,7 @@ impl ReadJob {
 
     /// Opens a file that was closed, or a perf map that is new. Only the very same source is taken.
     fn reopen(&self) -> Option<OpenFile> {
-        if let Some(OpenFile::Elf(_)) = self.file {
+        if self.file.is_some() && !matches!(self.source, Source::PerfMap { .. }) {
             return None;
         }
         for key in &self.keys {
@@ -137,6 +145,12 @@ impl ReadJob {
             }
         }
         None
+    }
+
+    /// What has become of the debug file that debuginfod did not have when the tables were read.
+    fn awaited_debug_file(&self, tables: &ElfTables) -> Option<Result<PathBuf, Absence>> {
+        let build_id = tables.functions.as_ref()?.awaited_debug_file.as_ref()?;
+        Some(self.context.debuginfod.as_ref()?.find(build_id))
     }
 
     /// The kept tables if they still hold, or else new ones. A file that is closed or overwritten has only the former.
@@ -153,12 +167,15 @@ impl ReadJob {
         let Some(stamp) = image.and_then(Image::verify) else {
             return kept;
         };
-        let holds =
-            |kept: &ElfTables| kept.stamp == stamp && kept.shortage != Some(Shortage::Crowded);
+        let holds = |kept: &ElfTables| {
+            kept.stamp == stamp
+                && kept.shortage != Some(Shortage::Crowded)
+                && !matches!(self.awaited_debug_file(kept), Some(Ok(_)))
+        };
         if let Some(kept) = kept.filter(holds) {
             return Some(kept);
         }
-        let functions = Functions::load(image?, &self.context.settings.debug_dirs, memory);
+        let functions = Functions::load(image?, &self.context, memory);
         image?.verify()?;
         let still_held = functions.as_ref().map_or(0, Functions::bytes);
         memory.give_back(memory.used().saturating_sub(still_held));
@@ -280,40 +297,6 @@ impl Reading<'_> {
         }
     }
 
-    fn read_perf_map(&mut self, kept: Option<Tables>, file: &File) {
-        let mut index = match kept {
-            Some(Tables::PerfMap(index)) => index,
-            _ => PerfMapIndex::default(),
-        };
-        let findings = &mut self.result.findings;
-        let bookkeeping = findings.offsets.len() * PERF_MAP_BYTES_PER_ADDRESS;
-        if self
-            .memory
-            .take(perf_map::MAX_INDEX_BYTES + bookkeeping)
-            .is_some()
-        {
-            let mut last: Option<Arc<Function>> = None;
-            let found = |at: usize, line: &MapLine| {
-                let range = (line.code.start, line.code.end);
-                // An older line with the same range can name nothing, so the range tells the line.
-                if last.as_ref().is_none_or(|last| last.range != range) {
-                    last = self
-                        .allowance
-                        .function(&text(line.name), range)
-                        .map(Arc::new);
-                }
-                findings.functions[at] = last.clone();
-            };
-            if index.look_up(file, &findings.offsets, found).is_err() {
-                // The file shrank while it was read. It is indexed anew for the next request.
-                return;
-            }
-        } else {
-            self.result.losses.push(Loss::LargeTable);
-        }
-        self.result.tables = Some(Tables::PerfMap(index));
-    }
-
     fn read_elf(&mut self, kept: Option<Tables>, image: Option<&Image>) {
         let Some(tables) = self.job.elf_tables(kept, image, &self.memory) else {
             return;
@@ -321,12 +304,14 @@ impl Reading<'_> {
         if tables.shortage.is_some() {
             self.result.losses.push(Loss::LargeTable);
         }
+        if self.job.awaited_debug_file(&tables) == Some(Err(Absence::Failed)) {
+            self.result.losses.push(Loss::Download);
+        }
         if let Some(functions) = &tables.functions {
             let image = image.filter(|image| image.verify().is_some());
             self.name_in_file(functions, image);
             if let Some(image) = image {
                 self.add_code(functions, image);
-                self.add_return_rules(image);
                 if image.verify().is_none() {
                     // It was overwritten meanwhile, so only what the tables hold themselves is true.
                     let offsets = std::mem::take(&mut self.result.findings.offsets);
@@ -353,8 +338,12 @@ impl Reading<'_> {
             if is_late || self.allowance.memory.shortage().is_some() {
                 return None;
             }
+            let range = (entry.start, entry.end());
+            if !entry.has_name() {
+                return self.allowance.unnamed_function(range);
+            }
             let name = functions.table.name(entry, image)?;
-            self.allowance.function(&name, (entry.start, entry.end()))
+            self.allowance.function(&name, range)
         };
         let addresses = findings.addresses.iter().copied().map(Some);
         findings.functions = functions_at(&functions.table, addresses, describe);
@@ -384,17 +373,6 @@ impl Reading<'_> {
         }
     }
 
-    fn add_return_rules(&mut self, image: &Image) {
-        let pool = &self.job.context.working_memory;
-        let memory = pool.reservation(self.job.account);
-        if self.lookup.return_rules
-            && let Some(elf) = Elf::parse(image, &memory)
-        {
-            let findings = &mut self.result.findings;
-            findings.returns = unwind::returns(&elf, &findings.addresses);
-        }
-    }
-
     fn read_lines(&mut self, image: &Image) {
         let limits = dwarf::Limits {
             working_memory: &self.memory,
@@ -402,7 +380,7 @@ impl Reading<'_> {
             until: self.lookup.until,
         };
         let addresses = self.result.findings.addresses.clone();
-        let found = dwarf::find_lines(image, &self.job.context.settings, addresses, &limits);
+        let found = dwarf::find_lines(image, &self.job.context, addresses, &limits);
         if image.verify().is_some() {
             self.result.findings.lines = found.lines;
             self.result.losses.extend(found.loss);

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Instruction, Module, Return};
+use super::{Instruction, Module};
 use crate::config::SymbolDepth;
 use crate::model::{Line, Problem, Text};
 
@@ -16,8 +16,6 @@ pub struct NameRequest {
     pub kernel_changed: bool,
     /// `None` when the samples are this kernel's own.
     pub recorded_kernel: Option<RecordedKernel>,
-    /// Whether to fill in [`ModuleNames::returns`].
-    pub return_rules: bool,
 }
 
 /// What a recording says of the kernel that it ran on.
@@ -53,8 +51,6 @@ pub struct ModuleNames {
     pub symbols: Vec<Symbol>,
     /// One for each offset of `disassemble`.
     pub instructions: Vec<Option<Text>>,
-    /// For a C library, where the code at each offset keeps its return address.
-    pub returns: Option<Vec<Option<Return>>>,
 }
 
 /// All that is known of some offsets in one module, with no name cut.

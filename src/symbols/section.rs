@@ -3,13 +3,9 @@
 use flate2::{Decompress, FlushDecompress};
 use object::read::elf::CompressionHeader;
 use object::{LittleEndian as Le, elf};
-use ruzstd::decoding::FrameDecoder;
 
 use super::elf::{Elf, records};
 use super::image::Image;
-
-/// The window of zstd's levels up to 19. The decoder fills that much before it can see that a section is too long.
-const MAX_ZSTD_WINDOW: usize = 8 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SectionKind {
@@ -110,11 +106,8 @@ impl Elf<'_> {
                     .ok()?;
             }
             Format::Zstd => {
-                memory.take(MAX_ZSTD_WINDOW)?;
-                let mut decoder = FrameDecoder::new();
-                decoder.set_max_window_size(MAX_ZSTD_WINDOW as u64);
-                decoder.decode_all_to_vec(&packed, &mut content).ok()?;
-                memory.give_back(MAX_ZSTD_WINDOW);
+                let mut decoder = zstd::bulk::Decompressor::new().ok()?;
+                decoder.decompress_to_buffer(&packed, &mut content).ok()?;
             }
         }
         memory.give_back(packed.len());

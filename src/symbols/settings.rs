@@ -4,7 +4,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::budget::Pool;
-use crate::config::Config;
+use super::debuginfod::{Debuginfod, DebuginfodSettings};
+use crate::config::{self, Config};
 use crate::host::Host;
 
 /// A smaller `limits.symbol_memory` keeps fewer tables, but does not stop files from being read.
@@ -17,6 +18,19 @@ pub struct Settings {
     pub debug_dirs: Vec<PathBuf>,
     /// For a recording, the folder that its paths start from.
     pub symfs: Option<PathBuf>,
+    /// For a recording, the folders in which perf may have kept copies of its files.
+    pub build_id_caches: Vec<PathBuf>,
+    pub debuginfod: Option<DebuginfodSettings>,
+}
+
+fn debuginfod(config: &config::Debuginfod, waits: bool) -> Option<DebuginfodSettings> {
+    (!config.urls.is_empty()).then(|| DebuginfodSettings {
+        urls: config.urls.iter().map(|url| url.0.clone()).collect(),
+        cache: config.cache(),
+        max_file_size: config.max_file_size.0,
+        max_cache_size: config.max_cache_size.0,
+        waits,
+    })
 }
 
 impl Settings {
@@ -25,6 +39,27 @@ impl Settings {
             memory: config.limits.symbol_memory.0 as usize,
             debug_dirs: config.debug_dirs.clone(),
             symfs: None,
+            build_id_caches: Vec::new(),
+            debuginfod: debuginfod(&config.debuginfod, false),
+        }
+    }
+
+    /// A command obeys `DEBUGINFOD_URLS` too, and waits for what it fetches.
+    pub fn of_command(config: &Config) -> Self {
+        Self {
+            debuginfod: debuginfod(&config.debuginfod.for_command(), true),
+            ..Self::live(config)
+        }
+    }
+
+    pub fn of_recording(config: &Config, symfs: PathBuf) -> Self {
+        let of_user = std::env::var_os("PERF_BUILDID_DIR")
+            .map(PathBuf::from)
+            .or_else(|| Some(std::env::home_dir()?.join(".debug")));
+        Self {
+            build_id_caches: [symfs.join(".debug")].into_iter().chain(of_user).collect(),
+            symfs: Some(symfs),
+            ..Self::of_command(config)
         }
     }
 
@@ -49,12 +84,22 @@ pub struct Context {
     pub host: Arc<Host>,
     pub settings: Settings,
     pub working_memory: Arc<Pool>,
+    pub debuginfod: Option<Debuginfod>,
 }
 
 impl Context {
     pub fn new(host: Arc<Host>, settings: Settings) -> Arc<Self> {
+        let debuginfod = match settings.debuginfod.as_ref().map(Debuginfod::start) {
+            Some(Ok(debuginfod)) => Some(debuginfod),
+            Some(Err(error)) => {
+                tracing::warn!("debuginfod is off: {error:#}");
+                None
+            }
+            None => None,
+        };
         Arc::new(Self {
             host,
+            debuginfod,
             working_memory: Pool::for_work(settings.working_memory()),
             settings,
         })

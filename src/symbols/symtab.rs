@@ -2,15 +2,17 @@
 
 use std::cmp::Reverse;
 use std::io::Read;
-use std::path::PathBuf;
 
 use super::budget::Reservation;
-use super::elf::{Arch, Binding, Elf, RawSymbol, Segment, SymbolKind};
+use super::cfi::CfiSection;
+use super::debug_file::{self, DebugFile};
+use super::elf::{Binding, Elf, RawSymbol, Segment, SymbolKind};
 use super::image::Image;
 use super::section::{Section, SectionKind};
 use super::table::{Table, name_at};
-use super::{debug_file, go, plt};
-use crate::model::Text;
+use super::settings::Context;
+use super::{go, plt};
+use crate::model::{Arch, Text};
 
 /// String tables above this size stay in the file.
 pub const MAX_COPIED_NAMES: u64 = 512 << 10;
@@ -25,6 +27,8 @@ pub struct Functions {
     pub segments: Vec<Segment>,
     pub arch: Arch,
     pub build_id: Option<Text>,
+    /// The build id, if debuginfod may yet bring the file's symbols.
+    pub awaited_debug_file: Option<Vec<u8>>,
 }
 
 /// Where a symbol table lies.
@@ -142,22 +146,39 @@ fn add_mini_debug_info(table: &mut Table, elf: &Elf) -> Option<()> {
     add_symbols(table, &inner, SectionKind::Symbols, Origin::DebugFile)
 }
 
-fn add_from_debug_file(table: &mut Table, elf: &Elf, debug_dirs: &[PathBuf]) -> Option<()> {
-    let image = debug_file::find(elf, debug_dirs)?;
-    let debug = Elf::parse(&image, elf.memory)?;
+fn add_from_debug_file(table: &mut Table, image: &Image, memory: &Reservation) -> Option<()> {
+    let debug = Elf::parse(image, memory)?;
     add_symbols(table, &debug, SectionKind::Symbols, Origin::DebugFile)
+}
+
+/// `strip -x` leaves a symbol table with only the global functions.
+fn lacks_local_functions(elf: &Elf) -> bool {
+    let is_local = |symbol: RawSymbol| {
+        symbol.binding == Binding::Local && symbol.kind == SymbolKind::Function
+    };
+    let section = elf.section_of_kind(SectionKind::Symbols);
+    section.is_some_and(|section| !elf.symbols(section).any(is_local))
 }
 
 impl Functions {
     /// `None` for a file that is not ELF. Functions for which `memory` has no room are left out.
-    pub fn load(image: &Image, debug_dirs: &[PathBuf], memory: &Reservation) -> Option<Self> {
+    pub fn load(image: &Image, context: &Context, memory: &Reservation) -> Option<Self> {
         let elf = Elf::parse(image, memory)?;
         let mut table = Table::default();
         plt::add(&mut table, &elf);
-        let whole_table = add_symbols(&mut table, &elf, SectionKind::Symbols, Origin::MappedFile)
-            .or_else(|| add_from_debug_file(&mut table, &elf, debug_dirs));
-        if whole_table.is_none() {
-            go::add(&mut table, &elf);
+        let mut awaited_debug_file = None;
+        let mut symbols = add_symbols(&mut table, &elf, SectionKind::Symbols, Origin::MappedFile);
+        if symbols.is_none() {
+            match debug_file::find(&elf, context) {
+                DebugFile::Found(debug) => {
+                    symbols = add_from_debug_file(&mut table, &debug, memory);
+                }
+                DebugFile::Awaited => awaited_debug_file = elf.build_id.clone(),
+                DebugFile::None => {}
+            }
+        }
+        if symbols.is_none() {
+            go::add_names(&mut table, &elf);
             add_symbols(
                 &mut table,
                 &elf,
@@ -167,10 +188,16 @@ impl Functions {
             add_mini_debug_info(&mut table, &elf);
         }
         table.finish();
+        if (symbols.is_none() || lacks_local_functions(&elf))
+            && let Some(frames) = CfiSection::eh_frame(&elf)
+        {
+            table.add_unnamed(&frames.functions, memory);
+        }
         Some(Self {
             table,
             arch: elf.arch,
             build_id: elf.build_id.as_ref().map(|id| hex::encode(id).into()),
+            awaited_debug_file,
             segments: elf.segments,
         })
     }
@@ -185,7 +212,9 @@ mod tests {
     use super::*;
 
     fn load(bytes: Vec<u8>) -> Option<Functions> {
-        Functions::load(&Image::of_bytes(bytes), &[], &Reservation::of(24 << 20))
+        let settings = crate::symbols::Settings::live(&crate::config::Config::default());
+        let context = Context::new(crate::host::Host::under("/".as_ref()).into(), settings);
+        Functions::load(&Image::of_bytes(bytes), &context, &Reservation::of(24 << 20))
     }
 
     #[test]

@@ -3,6 +3,7 @@
 use std::ffi::CStr;
 
 use super::budget::Reservation;
+use super::cfi::Bounds;
 use super::image::Image;
 use crate::decode::Reader;
 use crate::model::{Text, text};
@@ -13,6 +14,8 @@ pub const MAX_NAME: usize = 16 << 10;
 const USUAL_NAME: u64 = 512;
 /// Marks a name that was left in the file.
 const IN_FILE: u32 = 1 << 31;
+/// Marks a function of which only the bounds are known.
+const UNNAMED: u32 = u32::MAX;
 /// How many entries back a function is looked for that has smaller ones nested in it.
 const MAX_NESTED: usize = 4;
 
@@ -26,6 +29,10 @@ pub struct Entry {
 impl Entry {
     pub fn end(&self) -> u64 {
         self.start.saturating_add(self.size.into())
+    }
+
+    pub fn has_name(&self) -> bool {
+        self.name != UNNAMED
     }
 }
 
@@ -76,6 +83,24 @@ impl Table {
         memory.take(size_of::<Entry>())?;
         self.push(start, size, name | IN_FILE);
         Some(())
+    }
+
+    /// Adds the functions that overlap none of a finished table, and finishes it again.
+    pub fn add_unnamed(&mut self, functions: &[Bounds], memory: &Reservation) {
+        let named = self.entries.len();
+        for bounds in functions {
+            let end = bounds.start.saturating_add(bounds.size.into());
+            let before_end = self.entries[..named].partition_point(|entry| entry.start < end);
+            let mut nearest = self.entries[..before_end].iter().rev().take(MAX_NESTED);
+            if nearest.any(|entry| entry.end() > bounds.start) {
+                continue;
+            }
+            if memory.take(size_of::<Entry>()).is_none() {
+                break;
+            }
+            self.push(bounds.start, bounds.size.into(), UNNAMED);
+        }
+        self.finish();
     }
 
     /// Sorts the entries. Of those at one address, the first added stays.

@@ -87,6 +87,8 @@ pub struct Found<'a> {
 pub struct AddressSpace {
     /// The oldest first. A later one hides what it covers.
     layers: Vec<Rc<Layer>>,
+    /// The last jitdump file that was mapped.
+    pub jit_dump: Option<Arc<Mapping>>,
 }
 
 impl AddressSpace {
@@ -102,6 +104,9 @@ impl AddressSpace {
                 module: Cell::new(None),
             })
         });
+        if let Some(file) = file.as_ref().filter(|file| file.mapping.is_jit_dump()) {
+            self.jit_dump = Some(file.mapping.clone());
+        }
         let region = Region { end, file };
         let bytes = region.bytes();
         match self.layers.last_mut().and_then(Rc::get_mut) {
@@ -137,6 +142,7 @@ impl AddressSpace {
     pub fn fork(&self) -> Self {
         Self {
             layers: self.layers.clone(),
+            jit_dump: self.jit_dump.clone(),
         }
     }
 

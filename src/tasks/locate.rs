@@ -138,12 +138,32 @@ impl Tasks {
             .collect()
     }
 
+    /// The parent of a process, if the process still runs the code that it inherited from that very parent.
+    fn forked_from(&self, pid: Pid) -> Option<Pid> {
+        if let Some(host) = &self.host
+            && let Some(child) = host.process(pid)
+        {
+            let parent = host.process(child.parent)?;
+            return child.is_fork_of(&parent).then_some(parent.pid);
+        }
+        let process = self.processes.get(&pid)?;
+        process.parent.filter(|_| process.runs_parents_program)
+    }
+
     fn jit_module(&mut self, pid: Pid, owner: OwnerId) -> Option<ModuleId> {
         let cached = self.process(pid).jit;
         if let Some(module) = self.tables.cached(cached) {
             return Some(module);
         }
-        let module = self.tables.add_module(ModuleKey::Jit(pid), owner)?;
+        let mut alternatives = Vec::new();
+        if let Some(mapping) = self.process(pid).space.jit_dump.clone() {
+            let lineage = self.lineage(pid);
+            alternatives.push(ModuleKey::JitDump { mapping, lineage });
+        }
+        let forked_from = std::iter::successors(Some(pid), |pid| self.forked_from(*pid));
+        alternatives.extend(forked_from.take(LINEAGE).skip(1).map(ModuleKey::Jit));
+        let key = ModuleKey::Jit(pid);
+        let module = self.tables.add_module_with(key, alternatives, owner)?;
         self.process(pid).jit = Some(self.tables.cache(module));
         Some(module)
     }

@@ -31,7 +31,11 @@ pub struct Process {
     pub started: Option<u64>,
     pub name: Option<Text>,
     pub parent: Option<Pid>,
+    /// A record told of its fork, and none of an exec since.
+    pub runs_parents_program: bool,
     pub space: AddressSpace,
+    /// How often procfs was asked whether anonymous memory holds a file's code.
+    pub checks_for_moved_code: u8,
     pub mappings: Mappings,
     /// The size of the address space when it was last read from procfs.
     pub bytes_when_read: usize,
@@ -68,6 +72,8 @@ impl Process {
         self.mappings = Mappings::Whole;
         self.bytes_when_read = 0;
         self.jit = None;
+        self.runs_parents_program = false;
+        self.checks_for_moved_code = 0;
         self.cgroup = None;
     }
 }

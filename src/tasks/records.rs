@@ -9,6 +9,7 @@ use crate::model::{Mapping, Pid, text};
 
 /// Samples can arrive after their task's exit, so this many exited threads are kept.
 pub(super) const KEPT_EXITS: usize = 1024;
+const MAX_CHECKS_FOR_MOVED_CODE: u8 = 8;
 
 impl Tasks {
     pub fn map(&mut self, pid: Pid, mapping: Mapping) {
@@ -17,7 +18,21 @@ impl Tasks {
         }
         self.recent = RecentRange::NONE;
         self.read_mappings_if_unread(pid);
+        let is_live = self.host.is_some();
         let process = self.process(pid);
+        if mapping.is_jit_dump() {
+            process.jit = None;
+        }
+        // No record tells of an unmapping, so only procfs can say whether this is the file's code in other memory.
+        if is_live
+            && mapping.is_anonymous()
+            && process.mappings == Mappings::Whole
+            && process.checks_for_moved_code < MAX_CHECKS_FOR_MOVED_CODE
+            && process.space.find(mapping.start).is_some_and(|old| old.file.is_some())
+        {
+            process.checks_for_moved_code += 1;
+            process.mappings = Mappings::Unread;
+        }
         // procfs will show the mapping when the address space is read again.
         if !matches!(process.mappings, Mappings::Shed { .. }) {
             self.growth += process.space.map(mapping);
@@ -91,6 +106,7 @@ impl Tasks {
         let parent = self.process(pid);
         Process {
             parent: Some(pid),
+            runs_parents_program: true,
             space: parent.space.fork(),
             mappings: parent.mappings,
             bytes_when_read: parent.bytes_when_read,

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use crate::config::SymbolDepth;
 use crate::host::Tree;
 use crate::model::{
     CgroupId, FairBudget, Function, Map, OwnerId, Priority, SampleOwner, Text, Thread,
 };
-use crate::symbols::ModuleKey;
+use crate::symbols::{Module, ModuleKey, ModuleStore};
 
 /// What an owner takes beside its path: its entries here, and in the finished run.
 const OWNER_BYTES: usize = 160;
@@ -25,8 +26,6 @@ impl ModuleId {
     pub const GUEST: Self = Self(2);
     /// No code: frames are missing.
     pub const GAP: Self = Self(3);
-    /// No code: a mark that a kind puts among the frames, and takes out again when the run is named.
-    pub const MARK: Self = Self(4);
 }
 
 /// A code address that no longer depends on where a process mapped it.
@@ -65,7 +64,29 @@ pub struct Cached<T> {
 #[derive(Clone, Debug)]
 pub struct ModuleUse {
     pub key: ModuleKey,
+    /// What else may name its code, the best first.
+    pub alternatives: Vec<ModuleKey>,
     pub cgroup: Option<CgroupId>,
+}
+
+impl ModuleUse {
+    fn of(key: ModuleKey) -> Self {
+        Self {
+            key,
+            alternatives: Vec::new(),
+            cgroup: None,
+        }
+    }
+
+    fn keys(&self) -> impl Iterator<Item = &ModuleKey> {
+        [&self.key].into_iter().chain(&self.alternatives)
+    }
+
+    /// The module, and then its alternatives.
+    pub fn open(&self, store: &ModuleStore, depth: SymbolDepth) -> Vec<Module> {
+        let open = |key: &ModuleKey| store.open(key.clone(), self.cgroup, depth);
+        self.keys().map(open).collect()
+    }
 }
 
 #[derive(Default)]
@@ -98,7 +119,6 @@ impl Tables {
             ModuleKey::Kernel,
             ModuleKey::Opaque("[guest]".into()),
             ModuleKey::Opaque(Function::TRUNCATED.into()),
-            ModuleKey::Opaque("[mark]".into()),
         ];
         Self {
             tree,
@@ -109,7 +129,7 @@ impl Tables {
             owners_by_id: Map::from_iter([((None, None), OwnerId::NODE)]),
             owners_by_path: Map::default(),
             is_hit: vec![true; fixed.len()],
-            modules: fixed.map(|key| ModuleUse { key, cgroup: None }).into(),
+            modules: fixed.map(ModuleUse::of).into(),
             newly_hit: Vec::new(),
             threads: vec![None],
         }
@@ -205,18 +225,26 @@ impl Tables {
 
     /// `None` if the owner has had its share of the memory.
     pub fn add_module(&mut self, key: ModuleKey, owner: OwnerId) -> Option<ModuleId> {
-        let path_bytes = match &key {
-            ModuleKey::File { mapping, .. } => mapping.path.capacity(),
-            _ => 0,
+        self.add_module_with(key, Vec::new(), owner)
+    }
+
+    pub(super) fn add_module_with(
+        &mut self,
+        key: ModuleKey,
+        alternatives: Vec<ModuleKey>,
+        owner: OwnerId,
+    ) -> Option<ModuleId> {
+        let module = ModuleUse {
+            key,
+            alternatives,
+            cgroup: self.owners[owner.index()].cgroup,
         };
-        if !self
-            .budget
-            .take(owner, MODULE_BYTES + path_bytes, Priority::High)
-        {
+        let path_bytes = |key: &ModuleKey| key.mapping().map_or(0, |one| one.path.capacity());
+        let bytes = module.keys().map(|key| MODULE_BYTES + path_bytes(key)).sum();
+        if !self.budget.take(owner, bytes, Priority::High) {
             return None;
         }
-        let cgroup = self.owners[owner.index()].cgroup;
-        self.modules.push(ModuleUse { key, cgroup });
+        self.modules.push(module);
         self.is_hit.push(false);
         Some(ModuleId(self.modules.len() as u32 - 1))
     }

@@ -19,6 +19,7 @@ mod release;
 mod replay;
 mod sampling;
 mod serving;
+mod stacks;
 mod symbols;
 mod tscpu;
 mod waits;

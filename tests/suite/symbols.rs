@@ -1,11 +1,14 @@
 //! Names for the code of real processes, and the files that hostile ones supply.
 
 mod command;
+mod debuginfod;
 mod identity;
 mod memory;
+mod odd_processes;
 mod perf_maps;
 mod stalls;
 mod store;
+mod stripped;
 
 use crate::support::*;
 use crate::{config, session};
@@ -210,7 +213,7 @@ fn a_stripped_file_is_named_by_each_kind_of_debug_file_and_else_not_at_all() {
             "{}; objcopy --add-gnu-debuglink=d.dbg d; cp b.dbg d.dbg; exec ./d spin 60",
             strip("d", "0x0303")
         ),
-        "[unknown]",
+        "d+0x",
         "d",
     );
 }

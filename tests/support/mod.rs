@@ -9,6 +9,8 @@ mod metrics;
 mod process;
 mod prometheus;
 pub mod records;
+pub mod servers;
+pub mod stacks;
 
 use std::fs::File;
 use std::io::Write;

@@ -228,7 +228,7 @@ function drawFlames(area, boxes, zoomed) {
 
 function flameGraph(profile) {
   if (profile.total === 0) {
-    return faint("No samples in the last run.");
+    return faint("No samples lately.");
   }
   const root = { row: 0, start: 0, width: profile.total, name: "all", module: "" };
   const boxes = [root];
@@ -260,7 +260,7 @@ function drawFunction(profile, { function: name, module }) {
   if (found) {
     fill("function", heading(found.name, found.path), linesTable(found), instructionsTable(found));
   } else if (name) {
-    fill("function", heading(name, "has no samples of its own in the last run"));
+    fill("function", heading(name, "has had no samples of its own lately"));
   } else {
     fill("function");
   }

@@ -9,7 +9,7 @@ use super::{Kind, Needs, cpu};
 use crate::config::{BranchFilter, Session, SessionKind};
 use crate::decode::record::{CpuMode, Sample};
 use crate::model::{Attr, FoldedValue, Method, Problem, Ranking, SAMPLES, SampleType};
-use crate::sample::decoder::{Decoder, Sampler, Sink};
+use crate::sample::decoder::{Decoder, Postponed, Sampler, Sink};
 use crate::sample::plan::{Plan, Setup};
 use crate::sample::recording::Recorded;
 use crate::sample::tally::{WEIGHT, one_sample};
@@ -72,9 +72,9 @@ impl Kind for Branch {
 struct BranchDecoder;
 
 impl Decoder for BranchDecoder {
-    fn sample(&mut self, _role: usize, sample: &Sample, sink: &mut Sink) {
+    fn sample(&mut self, _role: usize, sample: &Sample, sink: &mut Sink) -> Result<(), Postponed> {
         let Some(origin) = sink.origin(sample) else {
-            return;
+            return Ok(());
         };
         let sampled = sink.sampled(origin);
         sink.tally.samples += 1;
@@ -95,6 +95,7 @@ impl Decoder for BranchDecoder {
                 .stacks
                 .add(sampled, &[location], &one_sample(flags & MISPREDICTED));
         }
+        Ok(())
     }
 }
 

@@ -11,18 +11,18 @@ use crate::kernel::Target;
 use crate::model::{
     Attr, CgroupClock, CpuTime, Flag, FoldedValue, Method, Problem, Ranking, SampleType,
 };
-use crate::sample::decoder::{Decoder, Sampler, Sink};
+use crate::sample::decoder::{Decoder, Postponed, Sampler, Sink};
 use crate::sample::plan::{EventPlan, Plan, PlannedEvent, Setup};
 use crate::sample::recording::Recorded;
+use crate::sample::stacks::{self, Callers};
 use crate::sample::tally::{WEIGHT, one_sample};
 use crate::syntax::EventSpec;
 use crate::tasks::Location;
+use crate::unwind::UnwindReport;
 
 const DEFAULT_FREQUENCY: u64 = 99;
 /// With a fixed period the rate is not known, so the buffers are sized for this.
 const ASSUMED_FREQUENCY: u64 = 10_000;
-const SAMPLE_BYTES: u64 = 64;
-const SAMPLE_BYTES_WITH_STACK: u64 = 320;
 
 pub struct Cpu;
 
@@ -40,39 +40,50 @@ impl Kind for Cpu {
 
     fn plan(&self, setup: &Setup) -> Result<Plan, Problem> {
         if let Some(event) = &setup.settings.event {
-            return Ok(plan_event(setup, event)?.into());
+            return Ok(with_unwinding(plan_event(setup, event)?, setup).into());
         }
         if let Ok(cycles) = plan_generic_event(setup, "cycles")
             && cycles.events.iter().any(|event| opens(setup, event))
             && crate::count::self_test(setup.node).is_ok()
         {
-            return Ok(cycles.into());
+            return Ok(with_unwinding(cycles, setup).into());
         }
-        Ok(plan_generic_event(setup, "cpu-clock")?.into())
+        Ok(with_unwinding(plan_generic_event(setup, "cpu-clock")?, setup).into())
     }
 
     fn take_event(&self, recorded: &Recorded, attr: &Attr, name: &str) -> Option<Sampler> {
-        Some(sampler(attr, name, &recorded.settings(self.word())))
+        let settings = recorded.settings(self.word());
+        let callers = if settings.stacks() {
+            Callers::recorded(attr, recorded)
+        } else {
+            Callers::None
+        };
+        Some(sampler(attr, name, &settings, callers))
     }
 }
 
 struct CpuDecoder {
-    with_callers: bool,
+    callers: Callers,
     stack: Vec<Location>,
 }
 
 impl Decoder for CpuDecoder {
     #[inline]
-    fn sample(&mut self, _role: usize, sample: &Sample, sink: &mut Sink) {
+    fn sample(&mut self, _role: usize, sample: &Sample, sink: &mut Sink) -> Result<(), Postponed> {
         let Some(origin) = sink.origin(sample) else {
-            return;
+            return Ok(());
         };
-        sink.read_stack(origin, sample, self.with_callers, &mut self.stack);
+        self.callers.read(origin, sample, sink, &mut self.stack)?;
         let sampled = sink.sampled(origin);
         sink.tally.samples += 1;
         sink.tally
             .stacks
             .add(sampled, &self.stack, &one_sample(sample.period));
+        Ok(())
+    }
+
+    fn unwind_report(&mut self) -> UnwindReport {
+        self.callers.end_run()
     }
 }
 
@@ -108,7 +119,7 @@ fn time_per_sample(attr: &Attr) -> Option<Duration> {
     }
 }
 
-fn sampler(attr: &Attr, event: &str, settings: &Session) -> Sampler {
+fn sampler(attr: &Attr, event: &str, settings: &Session, callers: Callers) -> Sampler {
     let (name, unit) = if is_clock(attr) {
         ("cpu", "nanoseconds")
     } else if is_cycles(attr) {
@@ -135,12 +146,13 @@ fn sampler(attr: &Attr, event: &str, settings: &Session) -> Sampler {
                 folded: FoldedValue::Samples,
             },
         }],
+        unwinds: callers.are_unwound(),
         clock: described_time(attr, settings).map(CgroupClock::Cpu),
         busiest: Some(64),
         ..Method::default()
     };
     let decoder = CpuDecoder {
-        with_callers: settings.stacks(),
+        callers,
         stack: Vec::new(),
     };
     Sampler {
@@ -205,18 +217,29 @@ pub fn plan_event(setup: &Setup, event: &EventSpec) -> Result<EventPlan, Problem
     } else {
         frequency
     };
-    let sample_bytes = if settings.stacks() {
-        SAMPLE_BYTES_WITH_STACK
-    } else {
-        SAMPLE_BYTES
-    };
     let attr = events.first().map(|event| event.attr).unwrap_or_default();
     Ok(EventPlan {
-        sampler: sampler(&attr, &event.label, settings),
+        sampler: sampler(&attr, &event.label, settings, Callers::live(&attr, setup)),
         events,
-        bytes_per_second: samples_per_second.saturating_mul(sample_bytes),
+        bytes_per_second: samples_per_second.saturating_mul(stacks::sample_bytes(&attr)),
         problems,
     })
+}
+
+/// Has a plan's samples copy the stack, and its decoder unwind them, if the session asks for that.
+fn with_unwinding(mut plan: EventPlan, setup: &Setup) -> EventPlan {
+    let Some(plain) = plan.events.first().map(|event| event.attr) else {
+        return plan;
+    };
+    for event in &mut plan.events {
+        event.attr = stacks::with_stack_copies(event.attr, setup);
+    }
+    let attr = plan.events[0].attr;
+    let samples_per_second = plan.bytes_per_second / stacks::sample_bytes(&plain);
+    plan.bytes_per_second = samples_per_second.saturating_mul(stacks::sample_bytes(&attr));
+    let callers = Callers::live(&attr, setup);
+    plan.sampler = sampler(&attr, &plan.sampler.method.event, setup.settings, callers);
+    plan
 }
 
 pub fn plan_generic_event(setup: &Setup, name: &str) -> Result<EventPlan, Problem> {

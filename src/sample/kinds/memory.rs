@@ -15,10 +15,11 @@ use crate::model::{
     Ranking, SAMPLES, SampleType, Scale, Weights,
 };
 use crate::sample::aux_stream::{AuxSetup, AuxStream};
-use crate::sample::decoder::{Decoder, Sampler, Sink};
+use crate::sample::decoder::{Decoder, Postponed, Sampler, Sink};
 use crate::sample::plan::{Plan, Setup};
 use crate::sample::recording::Recorded;
 use crate::sample::stack_counts::CellId;
+use crate::sample::stacks::Callers;
 use crate::sample::tally::{Slot, Tally};
 use crate::tasks::Location;
 
@@ -168,7 +169,7 @@ struct MemoryDecoder {
     operations: Vec<Op>,
     mode: Mode,
     min_latency: u64,
-    with_callers: bool,
+    callers: Callers,
     stack: Vec<Location>,
 }
 
@@ -184,17 +185,17 @@ impl MemoryDecoder {
 }
 
 impl Decoder for MemoryDecoder {
-    fn sample(&mut self, _role: usize, sample: &Sample, sink: &mut Sink) {
+    fn sample(&mut self, _role: usize, sample: &Sample, sink: &mut Sink) -> Result<(), Postponed> {
         let mut access = data_source::access(sample.data_source.unwrap_or(0), sample.weight);
         access.address = (sample.address != 0).then_some(sample.address);
         access.physical = (sample.physical != 0).then_some(sample.physical);
         if !self.wants(sample, &access) {
-            return;
+            return Ok(());
         }
         let Some(origin) = sink.origin(sample) else {
-            return;
+            return Ok(());
         };
-        sink.read_stack(origin, sample, self.with_callers, &mut self.stack);
+        self.callers.read(origin, sample, sink, &mut self.stack)?;
         let sampled = sink.sampled(origin);
         let operation = SampledOperation {
             cell: sink.tally.stacks.cell(sampled, &self.stack),
@@ -209,6 +210,7 @@ impl Decoder for MemoryDecoder {
         if let (Some(lines), Some(location)) = (&mut sink.tally.cachelines, self.stack.first()) {
             lines.add(sample.task.map_or(0, |task| task.pid), *location, &access);
         }
+        Ok(())
     }
 
     fn describe(&self, slot: Slot) -> Option<(Family, Labels)> {
@@ -312,7 +314,7 @@ fn sampler(
             .min_latency
             .as_ref()
             .map_or(0, |min| min.value.into()),
-        with_callers: settings.stacks(),
+        callers: Callers::frame_pointers_if(settings.stacks()),
         stack: Vec::new(),
     };
     Sampler {

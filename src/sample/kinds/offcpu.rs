@@ -4,31 +4,26 @@ mod blocked;
 
 use perf_event_open_sys::bindings::*;
 
-use self::blocked::{LINK_REGISTER, stack_word};
 use super::sched_switch::{BYTES_PER_SECOND, Leaving, SwitchFields};
 use super::{Kind, Needs};
 use crate::config::SessionKind;
-use crate::decode::record::{CpuMode, Sample};
+use crate::decode::record::Sample;
 use crate::decode::tracepoint::Format;
 use crate::model::{
     FairBudget, FoldedValue, Map, Method, Pid, Priority, Problem, Ranking, SampleType,
 };
-use crate::sample::decoder::{Decoder, Sampler, Sink};
+use crate::sample::decoder::{Decoder, Postponed, Sampler, Sink};
 use crate::sample::naming::StackResolver;
 use crate::sample::plan::{EventPlan, Plan, Setup};
 use crate::sample::recording::{Recorded, RecordedSampler};
 use crate::sample::stack_counts::Sampled;
+use crate::sample::stacks::{self, Callers};
 use crate::sample::tally::{Tally, WEIGHT, one_sample};
-use crate::tasks::{Location, Origin};
+use crate::tasks::Location;
+use crate::unwind::UnwindReport;
 
-/// The bytes of the user stack that are copied: enough for the frames of a wait on a condition variable.
-const STACK_COPY: u32 = 384;
-/// arm64's x30, as a bit of `regs_user`.
-const LINK_REGISTER_BIT: u64 = 1 << 30;
-/// arm64 may sign a return address in the bits above these.
-const ADDRESS_BITS: u64 = (1 << 48) - 1;
-/// No code is mapped this low.
-const LOWEST_CODE: u64 = 0x10000;
+/// The switches a second on one CPU for which the rings have room with whole copies of the stack.
+const COPIES_PER_SECOND: u64 = 1000;
 /// What a sleep takes beside its stack, in a hash table that is half full.
 const SLEEP_BYTES: usize = 2 * size_of::<(Pid, Sleep)>();
 const MAX_SPARE_STACKS: usize = 256;
@@ -49,19 +44,14 @@ impl Kind for OffCpu {
 
     fn plan(&self, setup: &Setup) -> Result<Plan, Problem> {
         let (mut switch, format) = setup.tracepoint("sched", "sched_switch")?;
-        switch.attr = switch
-            .attr
-            .sampling(PERF_SAMPLE_IP | PERF_SAMPLE_CALLCHAIN | PERF_SAMPLE_STACK_USER);
-        switch.attr.stack_user = STACK_COPY;
-        let has_link_register = setup.node.host.machine.arch == "aarch64";
-        if has_link_register {
-            switch.attr = switch.attr.sampling(PERF_SAMPLE_REGS_USER);
-            switch.attr.regs_user = LINK_REGISTER_BIT;
-        }
+        let attr = switch.attr.sampling(PERF_SAMPLE_IP | PERF_SAMPLE_CALLCHAIN);
+        switch.attr = stacks::with_stack_copies(attr, setup);
+        let callers = Callers::live(&switch.attr, setup);
+        let with_copies = COPIES_PER_SECOND * stacks::sample_bytes(&switch.attr);
         let plan = EventPlan {
-            sampler: sampler(&format, has_link_register, setup.run_memory)?,
+            sampler: sampler(&format, callers, setup.run_memory)?,
             events: vec![switch],
-            bytes_per_second: 2 * BYTES_PER_SECOND,
+            bytes_per_second: with_copies.max(2 * BYTES_PER_SECOND),
             problems: Vec::new(),
         };
         Ok(plan.into())
@@ -69,25 +59,25 @@ impl Kind for OffCpu {
 
     fn find_tracepoints(&self, recorded: &Recorded) -> Option<RecordedSampler> {
         let switch = recorded.tracepoint("sched_switch")?;
-        if !recorded.metadata.events[switch.event]
-            .attr
-            .samples(PERF_SAMPLE_CALLCHAIN)
-        {
+        let attr = &recorded.metadata.events[switch.event].attr;
+        if !attr.samples(PERF_SAMPLE_CALLCHAIN) {
             return None;
         }
-        let sampler = sampler(switch.format, false, recorded.run_memory).ok()?;
+        let callers = Callers::recorded(attr, recorded);
+        let sampler = sampler(switch.format, callers, recorded.run_memory).ok()?;
         Some(RecordedSampler::named_for_kind(sampler, vec![switch.event]))
     }
 }
 
 fn sampler(
     format: &Format,
-    has_link_register: bool,
+    callers: Callers,
     run_memory: usize,
 ) -> Result<Sampler, Problem> {
+    let unwinds = callers.are_unwound();
     let decoder = OffCpuDecoder {
         switch: SwitchFields::new(format)?,
-        has_link_register,
+        callers,
         sleeps: Map::default(),
         budget: FairBudget::new(run_memory / 2),
         spare_stacks: Vec::new(),
@@ -106,6 +96,7 @@ fn sampler(
             },
         }],
         activity_column: WEIGHT,
+        unwinds,
         busiest: Some(32),
         ..Method::default()
     };
@@ -140,7 +131,7 @@ impl Sleep {
 
 struct OffCpuDecoder {
     switch: SwitchFields,
-    has_link_register: bool,
+    callers: Callers,
     sleeps: Map<Pid, Sleep>,
     /// For the sleeps.
     budget: FairBudget,
@@ -149,40 +140,27 @@ struct OffCpuDecoder {
 }
 
 impl OffCpuDecoder {
-    /// The frame-pointer chain, and then each copied word that points into code.
-    fn read_stack(&mut self, origin: Origin, sample: &Sample, sink: &mut Sink) -> Vec<Location> {
+    /// The sleep that a thread begins by blocking. `None` if the session leaves the thread out.
+    fn read_sleep(&mut self, sample: &Sample, sink: &mut Sink) -> Result<Option<Sleep>, Postponed> {
+        let Some(origin) = sink.origin(sample) else {
+            return Ok(None);
+        };
         let mut stack = self.spare_stacks.pop().unwrap_or_default();
-        sink.read_stack(origin, sample, true, &mut stack);
-        let offsets = (0..u64::from(STACK_COPY)).step_by(size_of::<u64>());
-        let link = sample.registers.get(0).filter(|_| self.has_link_register);
-        let words = offsets
-            .zip(sample.stack.iter())
-            .chain(link.map(|word| (LINK_REGISTER, word)));
-        for (offset, word) in words {
-            if word < LOWEST_CODE {
-                continue;
-            }
-            let call =
-                sink.tasks
-                    .locate(origin, CpuMode::User, (word & ADDRESS_BITS).wrapping_sub(1));
-            if call != Location::UNKNOWN {
-                stack.extend(stack_word(offset, call));
-            }
-        }
-        stack
-    }
-
-    fn begin_sleep(&mut self, tid: Pid, origin: Origin, sample: &Sample, sink: &mut Sink) {
-        let mut sleep = Sleep {
+        self.callers.read(origin, sample, sink, &mut stack)?;
+        Ok(Some(Sleep {
             since: sample.time,
             sampled: sink.sampled(origin),
-            stack: self.read_stack(origin, sample, sink),
-        };
-        if !self.budget.take(origin.owner, sleep.bytes(), Priority::Low) {
+            stack,
+        }))
+    }
+
+    fn begin_sleep(&mut self, tid: Pid, mut sleep: Sleep, sink: &mut Sink) {
+        let owner = sleep.sampled.owner;
+        if !self.budget.take(owner, sleep.bytes(), Priority::Low) {
             sleep.stack = vec![Location::GAP];
             if !self
                 .budget
-                .take(origin.owner, sleep.bytes(), Priority::High)
+                .take(owner, sleep.bytes(), Priority::High)
             {
                 return sink.tally.dropped.add("open_pairs", 1);
             }
@@ -200,9 +178,13 @@ impl OffCpuDecoder {
 }
 
 impl Decoder for OffCpuDecoder {
-    fn sample(&mut self, _role: usize, sample: &Sample, sink: &mut Sink) {
+    fn sample(&mut self, _role: usize, sample: &Sample, sink: &mut Sink) -> Result<(), Postponed> {
         let Some(switch) = self.switch.read(sample.raw) else {
-            return;
+            return Ok(());
+        };
+        let new_sleep = match switch.leaving {
+            Leaving::Blocked => self.read_sleep(sample, sink)?,
+            _ => None,
         };
         if let Some(mut sleep) = self.sleeps.remove(&switch.next) {
             sleep.credit(sample.time, sink.tally);
@@ -213,11 +195,10 @@ impl Decoder for OffCpuDecoder {
             sink.tally.dropped.add("open_pairs", 1);
             self.release(sleep);
         }
-        if switch.leaving == Leaving::Blocked
-            && let Some(origin) = sink.origin(sample)
-        {
-            self.begin_sleep(switch.previous, origin, sample, sink);
+        if let Some(sleep) = new_sleep {
+            self.begin_sleep(switch.previous, sleep, sink);
         }
+        Ok(())
     }
 
     fn forget_open_pairs(&mut self) -> usize {
@@ -235,7 +216,15 @@ impl Decoder for OffCpuDecoder {
         }
     }
 
+    fn unwind_report(&mut self) -> UnwindReport {
+        self.callers.end_run()
+    }
+
     fn stack_resolver(&self) -> Option<StackResolver> {
-        Some(blocked::resolve)
+        if self.callers.are_unwound() {
+            Some(blocked::for_library_caller)
+        } else {
+            Some(blocked::for_kernel_entry)
+        }
     }
 }

@@ -10,7 +10,7 @@ use crate::config::SessionKind;
 use crate::decode::record::Sample;
 use crate::decode::tracepoint::{Field, Format};
 use crate::model::{CgroupClock, CpuId, Family, Labels, Map, Method, OwnerId, Pid, Problem, Scale};
-use crate::sample::decoder::{Decoder, MAX_OPEN_PAIRS, Sampler, Sink};
+use crate::sample::decoder::{Decoder, Postponed, MAX_OPEN_PAIRS, Sampler, Sink};
 use crate::sample::plan::{EventPlan, Plan, Setup, required_field};
 use crate::sample::recording::{Recorded, RecordedSampler};
 use crate::sample::tally::{Slot, Tally};
@@ -197,7 +197,7 @@ impl RunqueueDecoder {
 }
 
 impl Decoder for RunqueueDecoder {
-    fn sample(&mut self, role: usize, sample: &Sample, sink: &mut Sink) {
+    fn sample(&mut self, role: usize, sample: &Sample, sink: &mut Sink) -> Result<(), Postponed> {
         if role == 0 {
             if let Some(switch) = self.switch.read(sample.raw) {
                 self.switch(&switch, sample, sink);
@@ -205,6 +205,7 @@ impl Decoder for RunqueueDecoder {
         } else if let Some(tid) = self.woken[role - 1].read(sample.raw) {
             self.start_wait(tid as Pid, sample.time, sink.tally);
         }
+        Ok(())
     }
 
     fn describe(&self, slot: Slot) -> Option<(Family, Labels)> {

@@ -8,7 +8,7 @@ use crate::decode::record::Sample;
 use crate::decode::tracepoint::{Field, Format};
 use crate::host::Host;
 use crate::model::{Family, Function, Labels, Map, Method, Pid, Problem, Scale, TopLabel};
-use crate::sample::decoder::{Decoder, MAX_OPEN_PAIRS, Sampler, Sink};
+use crate::sample::decoder::{Decoder, Postponed, MAX_OPEN_PAIRS, Sampler, Sink};
 use crate::sample::plan::{EventPlan, Plan, Setup, required_field};
 use crate::sample::recording::{Recorded, RecordedSampler};
 use crate::sample::tally::Slot;
@@ -165,19 +165,19 @@ struct SyscallDecoder {
 }
 
 impl Decoder for SyscallDecoder {
-    fn sample(&mut self, role: usize, sample: &Sample, sink: &mut Sink) {
+    fn sample(&mut self, role: usize, sample: &Sample, sink: &mut Sink) -> Result<(), Postponed> {
         let field = if role == ENTER {
             self.number_on_enter
         } else {
             self.number_on_exit
         };
         let (Some(number), Some(task)) = (field.read(sample.raw), sample.task) else {
-            return;
+            return Ok(());
         };
         let number = number.min(INVALID.into()) as Slot;
         // Tasks of other pid namespaces are all task 0, and cannot be told apart.
         if !self.is_timed[number as usize] || self.agent == Some(task.pid) || task.tid == 0 {
-            return;
+            return Ok(());
         }
         if role == ENTER {
             if self.open_calls.len() < MAX_OPEN_PAIRS {
@@ -201,6 +201,7 @@ impl Decoder for SyscallDecoder {
                 .histogram(origin.owner, number, Scale::Nanoseconds);
             histogram.record(sample.time.saturating_sub(call.since), 1);
         }
+        Ok(())
     }
 
     fn describe(&self, slot: Slot) -> Option<(Family, Labels)> {

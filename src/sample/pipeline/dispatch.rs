@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::path::PathBuf;
 
 use perf_event_open_sys::bindings::{
-    PERF_AUX_FLAG_COLLISION, PERF_AUX_FLAG_PARTIAL, PERF_AUX_FLAG_TRUNCATED,
+    PERF_AUX_FLAG_COLLISION, PERF_AUX_FLAG_PARTIAL, PERF_AUX_FLAG_TRUNCATED, PERF_SAMPLE_STACK_USER,
 };
 
 use super::{KnownEvent, Reader};
@@ -12,7 +12,7 @@ use crate::decode::record::{self, CpuMode, Record, Sample};
 use crate::model::{CpuId, FileId, Map, Mapping, Pid};
 use crate::sample::aux_stream::{AuxSetup, AuxStream, Untimed};
 use crate::sample::cachelines::CacheLines;
-use crate::sample::decoder::{Sampler, Sink, TaskZero};
+use crate::sample::decoder::{Postponed, Sampler, Sink, TaskZero};
 use crate::sample::naming::UnnamedRun;
 use crate::sample::tally::Tally;
 use crate::symbols::RecordedKernel;
@@ -123,6 +123,7 @@ impl Dispatcher {
                     tasks,
                     tally,
                     task_zero: self.task_zero,
+may_postpone: false,
                 };
                 stream.reader.advance(until, untimed, &mut sink);
             }
@@ -138,7 +139,7 @@ impl Dispatcher {
     }
 
     /// What no one event lost is counted for the first sampler, so that it is counted once.
-    pub(super) fn count_drop(&mut self, readers: &[Reader], reason: &'static str, count: u64) {
+    pub fn count_drop(&mut self, readers: &[Reader], reason: &'static str, count: u64) {
         let index = readers.first().map_or(0, |reader| reader.sampler);
         if let Some(counting) = self.samplers.get_mut(index) {
             counting.tally.dropped.add(reason, count);
@@ -153,22 +154,49 @@ impl Dispatcher {
         }
     }
 
+    pub(super) fn apply_now(&mut self, time: u64, event: &KnownEvent, bytes: &[u8], tasks: &mut Tasks) {
+        let applied = self.apply(time, event, bytes, false, tasks);
+        debug_assert_eq!(applied, Ok(()));
+    }
+
     #[inline]
-    pub(super) fn apply(&mut self, time: u64, event: &KnownEvent, bytes: &[u8], tasks: &mut Tasks) {
+    pub(super) fn apply(
+        &mut self,
+        time: u64,
+        event: &KnownEvent,
+        bytes: &[u8],
+        may_postpone: bool,
+        tasks: &mut Tasks,
+    ) -> Result<(), Postponed> {
         self.now = self.now.max(time);
         while let Some(gap) = self.coming_gaps.pop_if(|gap| gap.start < time) {
             self.gap_end = self.gap_end.max(gap.end);
             self.forget_open_pairs();
         }
         match record::parse(&event.attr, bytes) {
-            Some(Record::Sample(sample)) => self.apply_sample(time, &event.readers, &sample, tasks),
+            Some(Record::Sample(sample)) => {
+                return self.apply_sample(time, &event.readers, &sample, may_postpone, tasks);
+            }
+            // Samples with copies of the stack have a ring to themselves, so no record of a task was lost with them.
+            Some(Record::Lost(count)) if event.attr.samples(PERF_SAMPLE_STACK_USER) => {
+                self.count_drop(&event.readers, "lost_records", count);
+            }
             Some(record) => self.apply_side_band(time, &event.readers, record, tasks),
             None => self.count_drop(&event.readers, "damaged_records", 1),
         }
+        Ok(())
     }
 
+    /// Only live samples are postponed, and each of those has one reader.
     #[inline]
-    fn apply_sample(&mut self, time: u64, readers: &[Reader], sample: &Sample, tasks: &mut Tasks) {
+    fn apply_sample(
+        &mut self,
+        time: u64,
+        readers: &[Reader],
+        sample: &Sample,
+        may_postpone: bool,
+        tasks: &mut Tasks,
+    ) -> Result<(), Postponed> {
         for reader in readers {
             let Counting { sampler, tally } = &mut self.samplers[reader.sampler];
             if time < self.gap_end && sampler.kind.needs().every_record {
@@ -178,10 +206,12 @@ impl Dispatcher {
                     tasks,
                     tally,
                     task_zero: self.task_zero,
+                    may_postpone,
                 };
-                sampler.decoder.sample(reader.role, sample, &mut sink);
+                sampler.decoder.sample(reader.role, sample, &mut sink)?;
             }
         }
+        Ok(())
     }
 
     fn apply_side_band(
@@ -285,6 +315,7 @@ impl Dispatcher {
                 tasks,
                 tally,
                 task_zero: self.task_zero,
+may_postpone: false,
             };
             sampler.decoder.end_run(end.unwrap_or(self.now), &mut sink);
             let mut tally = std::mem::replace(tally, Tally::new(run_memory));
@@ -292,6 +323,9 @@ impl Dispatcher {
             let mut run = UnnamedRun::new(sampler.method.clone(), tally, &mut tasks.tables);
             run.finished.measures = measures;
             run.stack_resolver = sampler.decoder.stack_resolver();
+            let unwinding = sampler.decoder.unwind_report();
+            run.assumed_files = unwinding.assumed_files;
+            run.finished.add_shortfall(unwinding.shortfall);
             run.kernel_changed = self.kernel_changed;
             run.recorded_kernel = self.recording.as_ref().map(|facts| facts.kernel.clone());
             runs.push(run);

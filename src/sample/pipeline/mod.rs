@@ -53,7 +53,7 @@ impl Pipeline {
         let time = record::time(&event.attr, bytes).filter(|time| ![0, u64::MAX].contains(time));
         match time {
             Some(time) => self.order.push(time, index, bytes),
-            None => self.dispatcher.apply(0, event, bytes, tasks),
+            None => self.dispatcher.apply_now(0, event, bytes, tasks),
         }
         if let Some(until) = self.order.overflow() {
             self.release(until, Untimed::Wait, tasks);
@@ -63,10 +63,25 @@ impl Pipeline {
 
     /// Processes all records up to a time.
     pub fn release(&mut self, until: u64, untimed: Untimed, tasks: &mut Tasks) {
-        self.order.release(until, |time, index, bytes| {
+        self.release_patiently(until, u64::MAX, untimed, tasks);
+    }
+
+    /// The same, but a sample that is later than `impatient_until` may wait for an unwind table, and hold back the
+    /// records after it. Returns its time if one does.
+    pub fn release_patiently(
+        &mut self,
+        until: u64,
+        impatient_until: u64,
+        untimed: Untimed,
+        tasks: &mut Tasks,
+    ) -> Option<u64> {
+        let postponed = self.order.release(until, |time, index, bytes| {
+            let event = &self.events.events[index];
             self.dispatcher
-                .apply(time, &self.events.events[index], bytes, tasks);
+                .apply(time, event, bytes, time > impatient_until, tasks)
         });
+        let until = postponed.unwrap_or(until);
         self.dispatcher.advance_streams(None, until, untimed, tasks);
+        postponed
     }
 }

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use crate::sample::decoder::Postponed;
+
 /// Past this, the older half is released without waiting for stragglers.
 const MAX_BYTES: usize = 16 << 20;
 
@@ -54,13 +56,22 @@ impl Order {
     }
 
     /// Hands over the time, event and bytes of each record up to a time. Equal times keep their order.
-    pub fn release(&mut self, until: u64, mut each: impl FnMut(u64, usize, &[u8])) {
+    ///
+    /// A record that is postponed stays, with all later ones. Its time is returned.
+    pub fn release(
+        &mut self,
+        until: u64,
+        mut each: impl FnMut(u64, usize, &[u8]) -> Result<(), Postponed>,
+    ) -> Option<u64> {
         self.entries.sort_by_key(|entry| entry.time);
         let due = self.entries.partition_point(|entry| entry.time <= until);
-        for entry in self.entries.drain(..due) {
-            each(entry.time, entry.event.into(), &self.bytes[entry.range()]);
-        }
+        let postponed = self.entries[..due].iter().position(|entry| {
+            each(entry.time, entry.event.into(), &self.bytes[entry.range()]).is_err()
+        });
+        let postponed_time = postponed.map(|index| self.entries[index].time);
+        self.entries.drain(..postponed.unwrap_or(due));
         self.compact();
+        postponed_time
     }
 
     /// Moves the bytes of the records that still wait to the front.
@@ -98,7 +109,11 @@ mod tests {
             order.release(round * 100 + 100, |time, event, bytes| {
                 assert_eq!(event, 3);
                 assert_eq!(bytes, record_at(time));
+                if round < 50 && rng.u8(..30) == 0 {
+                    return Err(Postponed);
+                }
                 seen.push(time);
+                Ok(())
             });
         }
         assert!(seen.is_sorted());

@@ -4,6 +4,7 @@ mod cpu_seconds;
 mod limits;
 mod measures;
 mod selection;
+mod window;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -6,6 +6,7 @@
 mod lines;
 mod names;
 mod scopes;
+mod split;
 mod units;
 
 use std::cell::Cell;
@@ -15,17 +16,20 @@ use std::time::Instant;
 use gimli::{DebugInfoOffset, EndianSlice, LittleEndian, SectionId, UnitRef, UnitType};
 
 use self::lines::Files;
+use self::split::SplitFiles;
 use self::units::Units;
 use super::budget::Reservation;
-use super::debug_file;
+use super::debug_file::{self, DebugFile};
 use super::elf::Elf;
+use super::go;
 use super::image::Image;
 use super::lookup::{Allowance, Loss, SourceLines};
-use super::settings::Settings;
+use super::settings::Context;
 use super::table::MAX_NAME;
 use crate::model::{Line, Map, Text};
 
 type Slice<'a> = EndianSlice<'a, LittleEndian>;
+type Sections = Map<SectionId, Vec<u8>>;
 
 const SECTIONS: [SectionId; 9] = [
     SectionId::DebugInfo,
@@ -42,7 +46,7 @@ const MAX_INLINED: usize = 64;
 /// The clock is read once in this many steps.
 const STEPS_PER_CHECK: u32 = 64;
 /// What an address with lines takes in an answer, beside the lines.
-const ANSWER_BYTES: usize = 64;
+pub const ANSWER_BYTES: usize = 64;
 
 pub struct Limits<'a> {
     pub working_memory: &'a Reservation,
@@ -185,9 +189,25 @@ impl Wanted {
         }
         Ok(!has_ranges)
     }
+
+    /// Those of the addresses that lie in a unit's ranges, with nothing found of them.
+    fn in_unit(&self, unit: UnitRef<Slice>, meter: &Meter) -> Result<Self> {
+        let mut addresses = Vec::new();
+        let mut ranges = unit.unit_ranges()?;
+        while let Some(range) = ranges.next()? {
+            meter.step()?;
+            if !self.is_discarded(range.begin) {
+                let within = &self.addresses[self.within(range.begin, range.end)];
+                meter.take(within.len() * size_of::<Description>())?;
+                addresses.extend(within);
+            }
+        }
+        Ok(Self::new(addresses, self.has_code_at_zero))
+    }
 }
 
-fn search_unit(units: &mut Units, index: usize, wanted: &mut Wanted, meter: &Meter) -> Result<()> {
+/// What a split unit has goes straight into `answers`, since its entries are not among `units`.
+fn search_unit(units: &mut Units, index: usize, split_files: &SplitFiles, wanted: &mut Wanted, meter: &Meter, answers: &mut Map<u64, SourceLines>) -> Result<()> {
     let header = units.header(index)?;
     let has_no_code = matches!(
         header.type_(),
@@ -199,6 +219,9 @@ fn search_unit(units: &mut Units, index: usize, wanted: &mut Wanted, meter: &Met
     let unit = units.open(header, meter)?;
     let unit = unit.unit_ref(units.dwarf);
     if wanted.may_lie_in(unit, meter)? {
+        if unit.dwo_id.is_some() {
+            skip_malformed(split_files.search(unit, wanted, meter, answers))?;
+        }
         let mut files = Files::new(unit);
         skip_malformed(lines::find(unit, &mut files, wanted, meter))?;
         scopes::find(unit, &mut files, wanted, meter)?;
@@ -233,9 +256,18 @@ fn lines_of(description: Description, functions: &names::Functions) -> SourceLin
     }
 }
 
-fn read_sections(elf: &Elf, limit: usize) -> Result<Map<SectionId, Vec<u8>>> {
-    let present = SECTIONS.map(|id| Some((id, elf.section(id.name())?)));
-    let present = present.into_iter().flatten();
+fn slice_of(sections: &Sections, id: SectionId) -> Slice<'_> {
+    let content = sections.get(&id).map_or(&[][..], Vec::as_slice);
+    Slice::new(content, LittleEndian)
+}
+
+fn read_sections(
+    elf: &Elf,
+    ids: &[SectionId],
+    name_of: fn(SectionId) -> Option<&'static str>,
+    limit: usize,
+) -> Result<Sections> {
+    let present = ids.iter().filter_map(|id| Some((*id, elf.section(name_of(*id)?)?)));
     let sizes = present
         .clone()
         .map(|(_, section)| elf.content_size(section) as usize);
@@ -253,38 +285,48 @@ fn read_sections(elf: &Elf, limit: usize) -> Result<Map<SectionId, Vec<u8>>> {
     Ok(contents)
 }
 
-fn search(
-    sections: &Map<SectionId, Vec<u8>>,
-    mut wanted: Wanted,
+/// Names the scopes that were found, and adds the lines of each address that has none yet.
+fn add_answers(
+    units: &mut Units,
+    wanted: Wanted,
     meter: &Meter,
-    lines: &mut Map<u64, SourceLines>,
+    answers: &mut Map<u64, SourceLines>,
 ) -> Result<()> {
-    let dwarf = gimli::Dwarf::load(|id| {
-        let content = sections.get(&id).map_or(&[][..], Vec::as_slice);
-        Result::Ok(Slice::new(content, LittleEndian))
-    })?;
-    let mut units = Units::new(&dwarf, meter)?;
-    for index in 0..units.count() {
-        skip_malformed(search_unit(&mut units, index, &mut wanted, meter))?;
-    }
     let scopes = wanted.descriptions.iter().flat_map(|one| &one.scopes);
-    let functions = names::find(&mut units, scopes.map(|scope| scope.entry), meter)?;
+    let functions = names::find(units, scopes.map(|scope| scope.entry), meter)?;
     for (address, description) in wanted.addresses.into_iter().zip(wanted.descriptions) {
-        if description.position.is_some() || !description.scopes.is_empty() {
+        let is_found = description.position.is_some() || !description.scopes.is_empty();
+        if is_found && !answers.contains_key(&address) {
             let source = lines_of(description, &functions);
             let bytes = ANSWER_BYTES + size_of_val(&*source.lines);
             let taken = meter.limits.answer.memory.take(bytes);
             taken.ok_or(Error::Limit(Loss::ManyLines))?;
-            lines.insert(address, source);
+            answers.insert(address, source);
         }
     }
     Ok(())
 }
 
-/// The lines at some file addresses, from the file or its debug file.
+fn search(
+    sections: &Sections,
+    split_files: &SplitFiles,
+    mut wanted: Wanted,
+    meter: &Meter,
+    answers: &mut Map<u64, SourceLines>,
+) -> Result<()> {
+    let dwarf = gimli::Dwarf::load(|id| Result::Ok(slice_of(sections, id)))?;
+    let mut units = Units::new(&dwarf, meter)?;
+    for index in 0..units.count() {
+        let searched = search_unit(&mut units, index, split_files, &mut wanted, meter, answers);
+        skip_malformed(searched)?;
+    }
+    add_answers(&mut units, wanted, meter, answers)
+}
+
+/// The lines at some file addresses, from the file or its debug file. Without DWARF, Go's own table gives them.
 pub fn find_lines(
     image: &Image,
-    settings: &Settings,
+    context: &Context,
     addresses: Vec<u64>,
     limits: &Limits,
 ) -> FoundLines {
@@ -293,26 +335,30 @@ pub fn find_lines(
     let Some(own) = Elf::parse(image, memory) else {
         return found;
     };
-    let debug_image = match own.section(".debug_info") {
-        Some(_) => None,
-        None => debug_file::find(&own, &settings.debug_dirs),
+    let debug_file = match own.section(".debug_info") {
+        Some(_) => DebugFile::None,
+        None => debug_file::find(&own, context),
     };
-    let debug = debug_image
-        .as_ref()
-        .and_then(|image| Elf::parse(image, memory));
-    let elf = debug.unwrap_or(own);
+    let debug = match &debug_file {
+        DebugFile::Found(image) => Elf::parse(image, memory),
+        DebugFile::Awaited | DebugFile::None => None,
+    };
+    let elf = debug.as_ref().unwrap_or(&own);
     if elf.section(".debug_info").is_none() {
-        return found;
+        return go::find_lines(&own, addresses, limits);
     }
     let meter = Meter {
         limits,
         steps: Cell::new(0),
     };
-    let searched = read_sections(&elf, settings.memory).and_then(|sections| {
+    let settings = &context.settings;
+    let sections = read_sections(elf, &SECTIONS, |id| Some(id.name()), settings.memory);
+    let searched = sections.and_then(|sections| {
         meter.take(addresses.len() * size_of::<Description>())?;
         let mut code = elf.sections.iter().filter(|section| section.executable);
         let wanted = Wanted::new(addresses, code.any(|section| section.address == 0));
-        search(&sections, wanted, &meter, &mut found.lines)
+        let split_files = SplitFiles::new(image, settings);
+        search(&sections, &split_files, wanted, &meter, &mut found.lines)
     });
     if let Err(Error::Limit(loss)) = searched {
         found.loss = Some(loss);
@@ -321,106 +367,4 @@ pub fn find_lines(
 }
 
 #[cfg(test)]
-mod tests {
-    use std::time::Duration;
-
-    use super::*;
-    use crate::symbols::lookup::Detail;
-
-    /// One unit, with a function at 0x1000 in which another is inlined in itself this many times.
-    fn nested_inlining(depth: usize) -> (Vec<u8>, Vec<u8>) {
-        let named_range = [0x03, 0x08, 0x11, 0x01, 0x12, 0x0b, 0, 0];
-        let unit = [1, 0x11, 1, 0, 0];
-        let abbreviations = [
-            &unit[..],
-            &[2, 0x2e, 1],
-            &named_range,
-            &[3, 0x1d, 1],
-            &named_range,
-        ];
-        let range = [&0x1000u64.to_le_bytes()[..], &[16]].concat();
-        let inlined = [b"\x03inner\0", &range[..]].concat().repeat(depth);
-        let body = [
-            &[4, 0, 0, 0, 0, 0, 8, 1][..],
-            b"\x02outer\0",
-            &range,
-            &inlined,
-        ]
-        .concat();
-        let info = [&(body.len() as u32).to_le_bytes()[..], &body].concat();
-        (info, abbreviations.concat())
-    }
-
-    fn lines_at_0x1000(info: Vec<u8>, abbreviations: Vec<u8>, time: Duration) -> FoundLines {
-        let limits = Limits {
-            working_memory: &Reservation::of(24 << 20),
-            answer: &Allowance {
-                detail: Detail::Labels,
-                memory: Reservation::of(4 << 20),
-            },
-            until: Instant::now() + time,
-        };
-        let meter = Meter {
-            limits: &limits,
-            steps: Cell::new(0),
-        };
-        let sections = [
-            (SectionId::DebugInfo, info),
-            (SectionId::DebugAbbrev, abbreviations),
-        ];
-        let mut found = FoundLines::default();
-        let wanted = Wanted::new(vec![0x1000], false);
-        let sections = Map::from_iter(sections);
-        if let Err(Error::Limit(loss)) = search(&sections, wanted, &meter, &mut found.lines) {
-            found.loss = Some(loss);
-        }
-        found
-    }
-
-    const PATIENT: Duration = Duration::from_secs(60);
-
-    #[test]
-    fn deep_inlining_is_cut_and_endless_inlining_is_refused() {
-        for (depth, expected) in [(2, 3), (30_000, MAX_INLINED)] {
-            let (info, abbreviations) = nested_inlining(depth);
-            let found = lines_at_0x1000(info, abbreviations, PATIENT);
-            let lines = &found.lines[&0x1000].lines;
-            assert_eq!(lines.len(), expected);
-            assert_eq!(lines[0].function.as_deref(), Some("inner"));
-        }
-        let (info, abbreviations) = nested_inlining(600_000);
-        let found = lines_at_0x1000(info, abbreviations, PATIENT);
-        assert_eq!(found.loss, Some(Loss::LargeDwarf));
-    }
-
-    #[test]
-    fn abbreviations_that_would_not_fit_are_not_parsed() {
-        let found = lines_at_0x1000(
-            nested_inlining(1).0,
-            [1, 1, 0, 0, 0].repeat(200_000),
-            PATIENT,
-        );
-        assert_eq!(found.loss, Some(Loss::LargeDwarf));
-    }
-
-    #[test]
-    fn the_search_ends_when_its_time_is_over() {
-        let (info, abbreviations) = nested_inlining(1000);
-        let found = lines_at_0x1000(info, abbreviations, Duration::ZERO);
-        assert_eq!(found.loss, Some(Loss::SlowDwarf));
-    }
-
-    #[test]
-    fn garbled_dwarf_gives_few_lines_or_none() {
-        let mut rng = fastrand::Rng::with_seed(9);
-        for _ in 0..5000 {
-            let (mut info, mut abbreviations) = nested_inlining(3);
-            for bytes in [&mut info, &mut abbreviations] {
-                let at = rng.usize(..bytes.len());
-                bytes[at] = rng.u8(..);
-            }
-            let found = lines_at_0x1000(info, abbreviations, PATIENT);
-            assert!(found.lines.values().all(|source| source.lines.len() <= 4));
-        }
-    }
-}
+mod tests;

@@ -47,6 +47,14 @@ impl Cache {
         self.kept.get(source).is_some() || self.lent.contains_key(&source)
     }
 
+    /// Marks a source's tables as just used.
+    pub fn touch(&mut self, source: Source, account: Account) {
+        if let Some(tables) = self.kept.remove(source) {
+            let cost = cost(&tables);
+            self.kept.insert(source, tables, account, cost);
+        }
+    }
+
     pub fn lend(&mut self, source: Source) -> Option<Tables> {
         let tables = self.kept.remove(source)?;
         self.lent.insert(source, cost(&tables));

@@ -1,7 +1,8 @@
 //! The thread that owns the store's state. It hands jobs to workers and takes in their outcomes, and never blocks.
 
+mod jobs;
+
 use std::io;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{Receiver, SyncSender};
@@ -11,15 +12,16 @@ use super::cache::Cache;
 use super::open_files::{HeldFile, OpenFiles};
 use super::pending::{Answer, PendingRequest};
 use super::queue::{Claim, Queue, STAGES, Stage};
-use super::workers::{Job, WorkerId, Workers};
+use super::unwind_tables::{UnwindRequest, UnwindTables};
+use super::workers::{WorkerId, Workers};
 use crate::host::Host;
 use crate::model::Map;
-use crate::symbols::lookup::{Detail, Findings, Loss};
+use crate::symbols::lookup::{Detail, Loss};
 use crate::symbols::module::{Source, WeakModule};
-use crate::symbols::open::{self, OpenFile, Opening};
-use crate::symbols::read::{ReadJob, ReadResult};
+use crate::symbols::open::{OpenFile, Opening};
+use crate::symbols::read::ReadResult;
 use crate::symbols::settings::Context;
-use crate::symbols::{NameRequest, Settings};
+use crate::symbols::{NameRequest, Settings, UnwindTable};
 
 /// How often the clock is looked at while a deadline or a job's turn depends on it.
 const SHORT_SLEEP: Duration = Duration::from_millis(10);
@@ -31,8 +33,6 @@ const MAX_QUEUED_PER_LANE: usize = 1024;
 /// How many evicted files may wait, in each lane and in all, for their tables to be read.
 const MAX_PRELOADS_PER_LANE: usize = 16;
 const MAX_PRELOADS: usize = 32;
-/// How many of a batch's modules are tried, to open its file again.
-const MAX_REOPEN_KEYS: usize = 4;
 /// DWARF that ran out of time is left alone for this many times as long as it took.
 const SLOW_DWARF_REST: u32 = 10;
 /// A job that took longer was stalled, not working.
@@ -41,6 +41,7 @@ const LONGEST_COUNTED_TIME: Duration = Duration::from_secs(10);
 pub enum Message {
     Configure(Settings),
     Open(WeakModule),
+    Unwind(UnwindRequest),
     Name {
         request: Arc<NameRequest>,
         detail: Detail,
@@ -63,6 +64,7 @@ enum Task {
     /// Reads the tables of a file that cannot stay open.
     Preload(Source, OpenFile),
     Close(OpenFile),
+    Unwind(UnwindRequest),
 }
 
 pub enum Outcome {
@@ -79,11 +81,16 @@ pub enum Outcome {
         result: Box<ReadResult>,
     },
     Closed,
+    Unwind {
+        request: UnwindRequest,
+        loaded: Result<Option<UnwindTable>, Loss>,
+    },
 }
 
 pub struct Dispatcher {
     context: Arc<Context>,
     cache: Cache,
+    unwind_tables: UnwindTables,
     files: OpenFiles,
     queue: Queue<Task>,
     workers: Workers,
@@ -98,25 +105,18 @@ pub struct Dispatcher {
     memory: Arc<AtomicUsize>,
 }
 
-/// A parser's panic costs only its file.
-fn read_or_fail(read: impl FnOnce() -> ReadResult) -> Box<ReadResult> {
-    let result = catch_unwind(AssertUnwindSafe(read)).unwrap_or_else(|_| ReadResult {
-        losses: vec![Loss::Panic],
-        ..ReadResult::default()
-    });
-    Box::new(result)
-}
-
 impl Dispatcher {
     pub fn new(
         host: Arc<Host>,
         settings: Settings,
         inbox: SyncSender<Message>,
         memory: Arc<AtomicUsize>,
+        unwind_tables: UnwindTables,
     ) -> io::Result<Self> {
         Ok(Self {
             cache: Cache::new(settings.memory),
             context: Context::new(host, settings),
+            unwind_tables,
             files: OpenFiles::default(),
             queue: Queue::new(),
             workers: Workers::new(inbox)?,
@@ -138,6 +138,7 @@ impl Dispatcher {
                 Ok(Message::Stop) => return,
                 Ok(Message::Configure(settings)) => self.configure(settings),
                 Ok(Message::Open(module)) => self.queue_open(module),
+                Ok(Message::Unwind(request)) => self.queue_unwind(request),
                 Ok(Message::Name {
                     request,
                     detail,
@@ -182,8 +183,17 @@ impl Dispatcher {
         let Some(claim) = module.upgrade().as_ref().map(Claim::to_open) else {
             return;
         };
+        self.queue_if_room(claim, Task::Open(module, None));
+    }
+
+    fn queue_unwind(&mut self, request: UnwindRequest) {
+        let claim = Claim::to_find(Stage::Unwind, request.account, &request.key);
+        self.queue_if_room(claim, Task::Unwind(request));
+    }
+
+    fn queue_if_room(&mut self, claim: Claim, task: Task) {
         if self.queue.len() < MAX_QUEUED && self.queue.len_of(claim.lane) < MAX_QUEUED_PER_LANE {
-            self.queue.push(claim, Task::Open(module, None));
+            self.queue.push(claim, task);
         }
     }
 
@@ -234,7 +244,7 @@ impl Dispatcher {
                 self.requests.contains_key(&part.request)
             }
             Task::Open(module, None) => module.upgrade().is_some(),
-            Task::Preload(..) | Task::Close(_) => true,
+            Task::Preload(..) | Task::Close(_) | Task::Unwind(_) => true,
         });
     }
 
@@ -295,94 +305,6 @@ impl Dispatcher {
         self.workers.put_idle(worker);
     }
 
-    /// `None` if there is nothing left to do for the task.
-    fn job_for(&mut self, claim: Claim, task: Task) -> Option<Job> {
-        match task {
-            Task::Open(module, part) => self.open_job(module, part),
-            Task::Read(part) => self.lookup_job(claim, part),
-            Task::Preload(source, file) => {
-                let job = self.read_job(source, claim, Some(file));
-                Some(Box::new(move || Outcome::Read {
-                    source,
-                    part: None,
-                    context: job.context.clone(),
-                    result: read_or_fail(|| job.preload()),
-                }))
-            }
-            Task::Close(file) => Some(Box::new(move || {
-                drop(file);
-                Outcome::Closed
-            })),
-        }
-    }
-
-    fn open_job(&mut self, module: WeakModule, part: Option<Part>) -> Option<Job> {
-        let strong = module.upgrade()?;
-        if strong.is_open() {
-            let part = part?;
-            let pending = self.requests.get_mut(&part.request)?;
-            pending.finish_opening(part.index, None);
-            return None;
-        }
-        let context = self.context.clone();
-        let key = strong.key().clone();
-        let account = strong.account();
-        let candidates = self.files.candidates(&key);
-        Some(Box::new(move || {
-            let open = AssertUnwindSafe(|| open::open(&context, &key, account, &candidates));
-            Outcome::Opened {
-                module,
-                part,
-                opening: catch_unwind(open).unwrap_or(Opening::Missing),
-            }
-        }))
-    }
-
-    fn read_job(&mut self, source: Source, claim: Claim, file: Option<OpenFile>) -> ReadJob {
-        ReadJob {
-            context: self.context.clone(),
-            source,
-            account: claim.lane.account,
-            keys: Vec::new(),
-            file,
-            tables: match claim.lane.stage {
-                Stage::Read => self.cache.lend(source),
-                Stage::Open | Stage::Lines => None,
-            },
-            kernel_changed: source == Source::Kernel && std::mem::take(&mut self.kernel_changed),
-        }
-    }
-
-    fn lookup_job(&mut self, claim: Claim, part: Part) -> Option<Job> {
-        let pending = self.requests.get_mut(&part.request)?;
-        let source = pending.source_of(part.index);
-        if claim.lane.stage == Stage::Lines && self.no_lines_until.contains_key(&source) {
-            pending.finish_pass(part.index, Findings::default(), vec![Loss::SlowDwarf]);
-            return None;
-        }
-        let lookup = pending.lookup(part.index);
-        let modules = pending.modules_of(part.index).take(MAX_REOPEN_KEYS);
-        let keys = modules.map(|module| module.key().clone()).collect();
-        let job = ReadJob {
-            keys,
-            ..self.read_job(source, claim, self.files.get(source).cloned())
-        };
-        let can_hold = self.files.count() + self.closing < OpenFiles::limit();
-        Some(Box::new(move || {
-            let context = job.context.clone();
-            let mut result = read_or_fail(|| job.run(lookup));
-            if !can_hold {
-                result.reopened = None;
-            }
-            Outcome::Read {
-                source,
-                part: Some(part),
-                context,
-                result,
-            }
-        }))
-    }
-
     fn finish_job(&mut self, worker: WorkerId, outcome: Outcome) {
         let Some((claim, took)) = self.workers.release(worker) else {
             return;
@@ -413,6 +335,9 @@ impl Dispatcher {
                 }
             }
             Outcome::Closed => self.closing -= 1,
+            Outcome::Unwind { request, loaded } => {
+                self.unwind_tables.finish(&request, loaded, &mut self.cache, &self.context);
+            }
         }
         self.close_excess_files();
     }
@@ -431,6 +356,9 @@ impl Dispatcher {
                     self.hold(identity.source, file, claim);
                 }
                 if let Some(module) = module.upgrade() {
+                    if let Source::Mapped(file) = identity.source {
+                        self.unwind_tables.note_identity(module.key(), file);
+                    }
                     module.identify(identity);
                     self.files.add_user(&module, None);
                 }
@@ -448,6 +376,9 @@ impl Dispatcher {
     fn finish_lookup(&mut self, claim: Claim, source: Source, part: Part, result: ReadResult) {
         if let Some(file) = result.reopened {
             self.hold(source, file, claim);
+        }
+        if let Source::Mapped(file) = source {
+            self.cache.touch(Source::Unwind(file), claim.lane.account);
         }
         let Some(pending) = self.requests.get_mut(&part.request) else {
             return;

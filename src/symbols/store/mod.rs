@@ -9,19 +9,25 @@ mod fair_lru;
 mod open_files;
 mod pending;
 mod queue;
+mod unwind_tables;
 mod workers;
 
 use std::io;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
 
+use tokio::sync::watch;
+
 use self::dispatcher::{Dispatcher, Message};
 use self::pending::Answer;
+pub use self::unwind_tables::UnwindAnswer;
+use self::unwind_tables::{MappedName, Published, UnwindRequest, UnwindTables};
+use super::budget::Account;
 use super::lookup::{Detail, Findings};
-use super::{Inspection, Module, ModuleKey, ModuleRequest, NameRequest, Names, Settings};
+use super::{Inspection, Module, ModuleKey, ModuleRequest, NameRequest, Names, Settings, UnwindTable};
 use crate::config::SymbolDepth;
 use crate::host::Host;
-use crate::model::CgroupId;
+use crate::model::{CgroupId, Mapping};
 
 const INBOX_LENGTH: usize = 4096;
 
@@ -29,6 +35,7 @@ const INBOX_LENGTH: usize = 4096;
 struct Connection {
     inbox: mpsc::SyncSender<Message>,
     memory: Arc<AtomicUsize>,
+    unwind_tables: watch::Receiver<Published>,
 }
 
 impl Drop for Connection {
@@ -45,11 +52,12 @@ impl ModuleStore {
     pub fn start(host: Arc<Host>, settings: Settings) -> io::Result<Self> {
         let (inbox, messages) = mpsc::sync_channel(INBOX_LENGTH);
         let memory = Arc::new(AtomicUsize::new(0));
-        let dispatcher = Dispatcher::new(host, settings, inbox.clone(), memory.clone())?;
+        let (publish, unwind_tables) = watch::channel(Published::default());
+let dispatcher = Dispatcher::new(host, settings, inbox.clone(), memory.clone(), UnwindTables(publish))?;
         std::thread::Builder::new()
             .name("symbols".into())
             .spawn(move || dispatcher.run(&messages))?;
-        Ok(Self(Arc::new(Connection { inbox, memory })))
+        Ok(Self(Arc::new(Connection { inbox, memory, unwind_tables })))
     }
 
     pub fn configure(&self, settings: Settings) {
@@ -64,6 +72,28 @@ impl ModuleStore {
             let _ = self.0.inbox.try_send(Message::Open(module.downgrade()));
         }
         module
+    }
+
+    /// The table that was last read for a mapping like this one. Whether the file is still the same shows once it is
+    /// opened: see [`Module::file`].
+    pub fn kept_unwind_table(&self, mapping: &Mapping) -> Option<Arc<UnwindTable>> {
+        let published = self.0.unwind_tables.borrow();
+        published.get(&MappedName::of(mapping))?.upgrade()
+    }
+
+    /// Has a file's unwind table read. This never blocks, and the channel closes if no answer will come.
+    pub fn request_unwind_table(
+        &self,
+        key: ModuleKey,
+        cgroup: Option<CgroupId>,
+    ) -> mpsc::Receiver<UnwindAnswer> {
+        let (reply, answer) = mpsc::sync_channel(1);
+        let _ = self.0.inbox.try_send(Message::Unwind(UnwindRequest {
+            key,
+            account: Account::Cgroup(cgroup),
+            reply,
+        }));
+        answer
     }
 
     fn ask(&self, request: &Arc<NameRequest>, detail: Detail) -> Answer {
@@ -106,7 +136,6 @@ impl ModuleStore {
             deadline: None,
             kernel_changed: false,
             recorded_kernel: None,
-            return_rules: false,
         });
         let mut answer = self.ask(&request, Detail::Whole);
         let findings = answer.findings.remove(&0).unwrap_or_default();

@@ -145,9 +145,8 @@ impl PendingRequest {
     /// Counts each of these modules, which have one file, once for each reason.
     fn add_losses(&mut self, modules: &[usize], losses: &[Loss]) {
         for loss in losses {
-            let file = self.module(modules[0]).description();
-            let cause = format!("{file} {}", loss.cause());
-            self.add_problem(Problem::degraded(cause, loss.remedy()));
+            let file = self.module(modules[0]).key().description();
+            self.add_problem(loss.problem(&file));
         }
         let reasons: Set<_> = losses.iter().map(|loss| loss.reason()).collect();
         for reason in reasons {
@@ -225,7 +224,6 @@ impl PendingRequest {
             offsets: Vec::new(),
             disassemble: Vec::new(),
             detail: self.detail,
-            return_rules: request.return_rules && self.modules_of(number).any(Module::is_c_library),
             recorded_kernel: request.recorded_kernel.clone(),
             until: match request.deadline {
                 Some(deadline) => self.received + deadline.mul_f64(LOOKUP_END),

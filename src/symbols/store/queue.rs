@@ -27,9 +27,11 @@ pub enum Stage {
     Open,
     Read,
     Lines,
+    /// Reading unwind tables, which samples wait for.
+    Unwind,
 }
 
-pub const STAGES: [Stage; 3] = [Stage::Open, Stage::Read, Stage::Lines];
+pub const STAGES: [Stage; 4] = [Stage::Open, Stage::Read, Stage::Lines, Stage::Unwind];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Mount {
@@ -67,24 +69,29 @@ impl Claim {
         }
     }
 
-    pub fn to_open(module: &Module) -> Self {
-        let (stage, account) = (Stage::Open, module.account());
-        match module.key() {
-            ModuleKey::File { mapping, .. } => match &mapping.file {
-                FileId::Inode(inode) => {
-                    let file = (inode.device, inode.number);
-                    Self::new(stage, account, Mount::Device(inode.device), file)
-                }
-                _ => Self::new(stage, account, Mount::Unknown, &mapping.path),
-            },
-            _ => Self::new(stage, account, Mount::Unknown, module.description()),
+    /// For a job that begins by finding the file.
+    pub fn to_find(stage: Stage, account: Account, key: &ModuleKey) -> Self {
+        let Some(mapping) = key.mapping() else {
+            return Self::new(stage, account, Mount::Unknown, key.description());
+        };
+        match &mapping.file {
+            FileId::Inode(inode) => {
+                let file = (inode.device, inode.number);
+                Self::new(stage, account, Mount::Device(inode.device), file)
+            }
+            _ => Self::new(stage, account, Mount::Unknown, &mapping.path),
         }
+    }
+
+    pub fn to_open(module: &Module) -> Self {
+        Self::to_find(Stage::Open, module.account(), module.key())
     }
 
     pub fn to_read(source: Source, account: Account) -> Self {
         let mount = match source {
             Source::Kernel => Mount::Kernel,
-            Source::Mapped(key) | Source::Firmware(key) => Mount::Device(key.inode.device),
+            Source::Mapped(key) | Source::Firmware(key) | Source::Unwind(key) => Mount::Device(key.inode.device),
+            Source::JitDump(inode) => Mount::Device(inode.device),
             Source::PerfMap { .. } => Mount::Unknown,
         };
         Self::new(Stage::Read, account, mount, source)
@@ -132,7 +139,7 @@ impl Load {
         let mut on_file = others.filter(|other| other.file == claim.file);
         match claim.lane.stage {
             // A job that reads has the file's tables to itself.
-            Stage::Read | Stage::Lines => on_file.count() == 0,
+            Stage::Read | Stage::Lines | Stage::Unwind => on_file.count() == 0,
             Stage::Open => {
                 on_file.clone().count() < MAX_OPENS_PER_FILE
                     && on_file.all(|other| other.lane != claim.lane)

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use pmuscope::config::SymbolDepth;
+use pmuscope::config::{Config, SymbolDepth};
 use pmuscope::host::Host;
 use pmuscope::model::{CgroupId, Device, FileId, Inode, Mapping, Pid};
 use pmuscope::symbols::{
@@ -20,8 +20,7 @@ pub const PATIENT: Duration = Duration::from_secs(60);
 pub fn store_of(memory: usize) -> ModuleStore {
     let settings = Settings {
         memory,
-        debug_dirs: Vec::new(),
-        symfs: None,
+        ..Settings::live(&Config::default())
     };
     ModuleStore::start(Host::under("/".as_ref()).into(), settings).unwrap()
 }
@@ -83,7 +82,6 @@ pub fn request(modules: Vec<ModuleRequest>, deadline: Duration) -> NameRequest {
         deadline: Some(deadline),
         kernel_changed: false,
         recorded_kernel: None,
-        return_rules: false,
     }
 }
 

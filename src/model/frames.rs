@@ -3,7 +3,7 @@
 use foldhash::fast::RandomState;
 use indexmap::IndexSet;
 
-use crate::model::{FinishedRun, Frame, Function, Map, Text};
+use super::{FinishedRun, Frame, Function, Map, Text};
 
 /// What makes two frames the same. So the processes that map one file share its frames.
 #[derive(PartialEq, Eq, Hash)]

@@ -1,0 +1,86 @@
+//! The latest runs of a session, which its gauges and its profile describe together.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Instant;
+
+use crate::config::Session;
+use crate::model::{FinishedRun, Frame, Function, Method, StackSamples};
+
+/// The runs of a window take at most this much, and as much again once they are merged.
+const MAX_BYTES: usize = 12 << 20;
+/// What a shared allocation takes beside its content.
+const ALLOCATION_OVERHEAD: usize = 32;
+
+struct KeptRun {
+    run: Arc<FinishedRun>,
+    ended: Instant,
+    bytes: usize,
+}
+
+#[derive(Default)]
+pub struct Window {
+    /// The oldest first.
+    runs: VecDeque<KeptRun>,
+}
+
+pub struct WindowRuns {
+    /// `None` if the window is the last run alone.
+    pub merged: Option<FinishedRun>,
+    /// The runs that left the window early, for lack of memory.
+    pub shed: u64,
+}
+
+fn bytes_of(run: &FinishedRun) -> usize {
+    let of_stack = |samples: &StackSamples| {
+        size_of::<StackSamples>() + ALLOCATION_OVERHEAD + size_of_val(&*samples.stack)
+    };
+    let of_frame = |frame: &Frame| size_of::<Frame>() + size_of_val(&*frame.lines);
+    let of_function = |one: &Function| size_of::<Function>() + 2 * (ALLOCATION_OVERHEAD + one.name.len());
+    run.stacks.iter().map(of_stack).sum::<usize>()
+        + run.frames.iter().map(of_frame).sum::<usize>()
+        + run.functions.iter().map(of_function).sum::<usize>()
+}
+
+/// Whether the weights of two runs add up.
+fn are_alike(one: &Method, other: &Method) -> bool {
+    let columns = |method: &Method| Vec::from_iter(method.rankings.iter().map(|one| one.by));
+    one.event == other.event
+        && one.period == other.period
+        && one.time_per_sample == other.time_per_sample
+        && one.unwinds == other.unwinds
+        && columns(one) == columns(other)
+}
+
+impl Window {
+    /// Adds the run that has just ended, and lets go of those that are now too old.
+    pub fn add(&mut self, run: &Arc<FinishedRun>, settings: &Session, now: Instant) -> WindowRuns {
+        let mut runs = WindowRuns {
+            merged: None,
+            shed: 0,
+        };
+        let Some(span) = settings.window().filter(|_| !run.method.rankings.is_empty()) else {
+            self.runs.clear();
+            return runs;
+        };
+        // A run belongs to the window if its middle does.
+        self.runs.retain(|kept| {
+            now - kept.ended + kept.run.time.duration / 2 < span
+                && are_alike(&kept.run.method, &run.method)
+        });
+        self.runs.push_back(KeptRun {
+            run: run.clone(),
+            ended: now,
+            bytes: bytes_of(run),
+        });
+        while self.runs.iter().map(|kept| kept.bytes).sum::<usize>() > MAX_BYTES {
+            self.runs.pop_front();
+            runs.shed += 1;
+        }
+        let mut kept = self.runs.iter().map(|kept| &*kept.run);
+        if self.runs.len() > 1 {
+            runs.merged = kept.next().map(|first| first.merged(kept));
+        }
+        runs
+    }
+}

@@ -1,0 +1,246 @@
+//! Registers and a copy of the stack to frames: by a file's unwind table, and where that has nothing, by the frame
+//! pointer. Only addresses of code come out, and a stack that stops short ends in a gap.
+
+mod registers;
+mod rule;
+mod rules;
+mod signal;
+mod step;
+
+use registers::{Abi, Frame, Position, StackCopy};
+use rule::{Offsets, Rule};
+pub use rules::{Loading, UnwindReport};
+use rules::{Missing, Rules};
+use step::{Stack, Stop};
+
+use crate::decode::Words;
+use crate::decode::record::CpuMode;
+use crate::model::Arch;
+use crate::symbols::ModuleStore;
+use crate::tasks::{Location, Origin, Tasks};
+
+/// The deepest stack that is kept.
+pub const MAX_DEPTH: usize = 256;
+/// The size of an arm64 address on most kernels.
+const USUAL_ARM64_ADDRESS_BITS: u32 = 48;
+
+/// The registers that a sample must have on this instruction set. `None` if its stacks cannot be unwound.
+pub fn register_mask(arch: Arch) -> Option<u64> {
+    Some(Abi::of(arch)?.perf_mask)
+}
+
+/// What a sample holds of its thread's user side.
+#[derive(Clone, Copy)]
+pub struct UserState<'a> {
+    pub registers: Words<'a>,
+    pub stack: &'a [u8],
+    /// The return addresses that the kernel found by frame pointers. They go on past the copy.
+    pub chain: Words<'a>,
+}
+
+/// A table that the stack needs is being read. The stack is left as it would be without it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TableComing;
+
+/// How a walk ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Ending {
+    Root,
+    Short,
+    /// A table is at fault.
+    Damaged,
+    TableComing,
+}
+
+impl From<Missing> for Ending {
+    fn from(missing: Missing) -> Self {
+        match missing {
+            Missing::Coming => Self::TableComing,
+            Missing::Table => Self::Short,
+            Missing::Budget => Self::Damaged,
+        }
+    }
+}
+
+pub struct Unwinder {
+    abi: &'static Abi,
+    register_mask: u64,
+    address_mask: u64,
+    rules: Rules,
+}
+
+/// The bits of a user address. This kernel's are known, since it puts a thread's stack near the highest.
+fn address_mask(arch: Arch, loading: Loading) -> u64 {
+    let on_own_stack = std::ptr::from_ref(&arch).addr() as u64;
+    match (arch, loading) {
+        (Arch::Arm64, Loading::InBackground) => u64::MAX >> on_own_stack.leading_zeros(),
+        (Arch::Arm64, Loading::AtOnce) => (1 << USUAL_ARM64_ADDRESS_BITS) - 1,
+        _ => u64::MAX,
+    }
+}
+
+impl Unwinder {
+    /// `register_mask` says which registers the samples have. `None` for an instruction set that is not known.
+    pub fn new(store: ModuleStore, arch: Arch, register_mask: u64, loading: Loading) -> Option<Self> {
+        let abi = Abi::of(arch)?;
+        Some(Self {
+            abi,
+            register_mask,
+            address_mask: address_mask(arch, loading),
+            rules: Rules::new(store, abi, loading),
+        })
+    }
+
+    /// Appends a sample's user frames, the innermost first. A kernel thread has none.
+    pub fn unwind(
+        &mut self,
+        tasks: &mut Tasks,
+        origin: Origin,
+        user: UserState,
+        frames: &mut Vec<Location>,
+    ) -> Result<(), TableComing> {
+        let Some(first) = Frame::sampled(self.abi, self.register_mask, user.registers) else {
+            return Ok(());
+        };
+        self.rules.begin_stack();
+        let copy = StackCopy {
+            start: first.get(self.abi.stack_pointer).unwrap_or(0),
+            bytes: user.stack,
+        };
+        let mut walk = Walk {
+            stack: Stack {
+                abi: self.abi,
+                copy,
+                address_mask: self.address_mask,
+            },
+            first_record: first.get(self.abi.frame_pointer()),
+            chain: user.chain,
+            rules: &mut self.rules,
+            tasks,
+            origin,
+            frames,
+        };
+        let ending = walk.run(first);
+        if ending != Ending::Root {
+            frames.push(Location::GAP);
+        }
+        match ending {
+            Ending::TableComing => return Err(TableComing),
+            Ending::Damaged => self.rules.report.shortfall.dropped.add("bad_unwind_table", 1),
+            Ending::Root | Ending::Short => {}
+        }
+        Ok(())
+    }
+
+    pub fn end_run(&mut self) -> UnwindReport {
+        self.rules.end_run()
+    }
+}
+
+/// The unwinding of one sample.
+struct Walk<'a> {
+    stack: Stack<'a>,
+    /// The sampled frame pointer, from which the kernel's chain began.
+    first_record: Option<u64>,
+    chain: Words<'a>,
+    rules: &'a mut Rules,
+    tasks: &'a mut Tasks,
+    origin: Origin,
+    frames: &'a mut Vec<Location>,
+}
+
+impl<'a> Walk<'a> {
+    /// Adds a frame, and returns it with its rule.
+    #[inline]
+    fn add(&mut self, position: Position) -> Result<(Location, Rule), Ending> {
+        let location = self.tasks.locate(self.origin, CpuMode::User, position.code());
+        let is_call = matches!(position, Position::Calling(_));
+        // What returns to no code was no return address.
+        if (location == Location::UNKNOWN && is_call) || self.frames.len() >= MAX_DEPTH {
+            return Err(Ending::Short);
+        }
+        self.frames.push(location);
+        Ok((location, self.rules.at(location, &self.tasks.tables)?))
+    }
+
+    fn run(&mut self, mut frame: Frame) -> Ending {
+        loop {
+            let stepped = self
+                .add(frame.position)
+                .and_then(|(location, rule)| self.step(&mut frame, location, rule));
+            if let Err(ending) = stepped {
+                return ending;
+            }
+        }
+    }
+
+    /// Makes a frame its caller's.
+    #[inline]
+    fn step(&mut self, frame: &mut Frame, location: Location, rule: Rule) -> Result<(), Ending> {
+        let (stack, abi) = (&self.stack, self.stack.abi);
+        let is_interrupted = matches!(frame.position, Position::Interrupted(_));
+        let stepped = match rule {
+            Rule::Root => return Err(Ending::Root),
+            Rule::Damaged => Err(Stop::Damaged),
+            Rule::Offsets(offsets) => stack.step_by_offsets(frame, &offsets),
+            Rule::Expressions => {
+                let step = |row: &_| stack.step_by_row(frame, row);
+                let stepped = self.rules.read_row(location, &self.tasks.tables, step)?;
+                stepped.unwrap_or(Err(Stop::Damaged))
+            }
+            Rule::GoPrologue if is_interrupted => {
+                stack.step_by_offsets(frame, &Offsets::frame_pointer_pushed(abi))
+            }
+            Rule::GoFrame | Rule::GoPrologue if frame.get(abi.frame_pointer()) == Some(0) => {
+                return Err(Ending::Root);
+            }
+            Rule::GoFrame | Rule::GoPrologue | Rule::Generated => stack.step_by_frame_pointer(frame),
+            Rule::Uncovered | Rule::SignalReturn => match signal::interrupted_frame(stack, frame) {
+                Some(interrupted) => {
+                    *frame = interrupted;
+                    Ok(())
+                }
+                None if rule == Rule::Uncovered => stack.step_by_frame_pointer(frame),
+                None => Err(Stop::Unreadable),
+            },
+        };
+        match stepped {
+            Ok(()) => Ok(()),
+            Err(Stop::Unreadable) if rule.is_in_chain(abi) => Err(self.follow_chain(frame)),
+            Err(Stop::Unreadable) => Err(Ending::Short),
+            Err(Stop::Damaged) => Err(Ending::Damaged),
+        }
+    }
+
+    /// The part of the kernel's chain from a frame pointer on. `None` unless the copy shows that it passed there.
+    fn chain_from(&self, wanted: u64) -> Option<Words<'a>> {
+        let mut record = self.first_record?;
+        let mut rest = self.chain;
+        while record != wanted {
+            let saved = self.stack.copy.word(record.checked_add(8)?)?;
+            if (saved ^ rest.get(0)?) & self.stack.address_mask != 0 {
+                return None;
+            }
+            record = self.stack.copy.word(record)?;
+            rest = Words(&rest.0[1..]);
+        }
+        Some(rest)
+    }
+
+    /// Goes on past the copy, for as long as each function keeps a frame pointer.
+    #[cold]
+    fn follow_chain(&mut self, frame: &Frame) -> Ending {
+        let abi = self.stack.abi;
+        let record = frame.get(abi.frame_pointer());
+        let chain = record.and_then(|record| self.chain_from(record));
+        for address in chain.unwrap_or_default().iter() {
+            match self.add(Position::Calling(address & self.stack.address_mask)) {
+                Ok((_, Rule::Root)) => return Ending::Root,
+                Ok((_, rule)) if rule.is_in_chain(abi) => {}
+                Ok(_) => break,
+                Err(ending) => return ending,
+            }
+        }
+        Ending::Short
+    }
+}
