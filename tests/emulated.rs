@@ -247,7 +247,8 @@ fn arm64_has_its_own_system_call_names_stacks_and_module_symbols() {
 fn arm64_code_without_frame_pointers_shows_its_true_paths() {
     let top = guest();
     let job = top.child("job");
-    let session = "{frequency: 499, stacks: true, duration: 2s, every: 2s, window: 2m, cpu_budget: 100%}";
+    let session =
+        "{frequency: 499, stacks: true, duration: 2s, every: 2s, window: 2m, cpu_budget: 100%}";
     let agent = start(&top, "auto", "", session);
     let _process = job.start(&["/tmp/paths", "all", "600"]);
     let path = format!("/profiles/cpu?format=folded&cgroup={}", job.path);

@@ -75,10 +75,10 @@ pub fn stacks() {
     let path = folder.path().join("perf.data").display().to_string();
     let _busy = [(); 2].map(|()| Process::start(&[&work(), "shares", "600"]));
     let ours = || {
-        let (seconds, metrics, _) =
-            one_run("event: cpu-clock, frequency: 9999, stacks: true, unwind: frame-pointers", || {
-                pause(10_000)
-            });
+        let (seconds, metrics, _) = one_run(
+            "event: cpu-clock, frequency: 9999, stacks: true, unwind: frame-pointers",
+            || pause(10_000),
+        );
         lost.set(lost.get() + metrics.dropped("lost_records") + metrics.dropped("lost_samples"));
         seconds / metrics.get("session_samples_total", &[]) * 1e6
     };
@@ -161,9 +161,7 @@ pub fn cost_of_each_kind() {
         ("offcpu", "sleep"),
     ] {
         let traced = Cell::new(0.0);
-        let (seconds, metrics, _) = one_run(&format!("kind: {kind}"), || {
-            traced.set(cost(&relay))
-        });
+        let (seconds, metrics, _) = one_run(&format!("kind: {kind}"), || traced.set(cost(&relay)));
         let events = metrics.get("session_samples_total", &[]);
         let added = format!(
             "µs a {event} in the agent, {:.2} in the kernel, {} records lost",

@@ -30,9 +30,17 @@ fn beside_perf(what: &str, cgroup: &Cgroup, pid: u32) {
         seconds / replay(&[&path]).get("session_samples_total", &[]) * 1e6
     };
     let [ours, perf] = in_turns(3, [&ours, &perf]);
-    show(&format!("{what}: agent, from its start"), ours, "µs a sample");
+    show(
+        &format!("{what}: agent, from its start"),
+        ours,
+        "µs a sample",
+    );
     show("the share of its stacks that are whole", whole.get(), "");
-    show("perf record --call-graph dwarf and perf report", perf, "µs a sample");
+    show(
+        "perf record --call-graph dwarf and perf report",
+        perf,
+        "µs a sample",
+    );
     at_most("agent / perf", ours / perf, "", 0.1);
 }
 

@@ -83,7 +83,13 @@ pub fn raise_limits() {
 /// honours also when core dumps go to a program.
 fn forbid_core_dumps() {
     let limit = Some(getrlimit(Resource::Core).maximum.unwrap_or(1).min(1));
-    let _ = setrlimit(Resource::Core, Rlimit { current: limit, maximum: limit });
+    let _ = setrlimit(
+        Resource::Core,
+        Rlimit {
+            current: limit,
+            maximum: limit,
+        },
+    );
 }
 
 /// Whatever is refused here is refused by `check` too, which calls it. It needs a Tokio runtime.

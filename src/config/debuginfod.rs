@@ -64,7 +64,9 @@ impl Debuginfod {
             for url in urls.split_whitespace() {
                 match url.parse() {
                     Ok(url) => settings.urls.0.push(url),
-                    Err(cause) => tracing::warn!("a word of DEBUGINFOD_URLS is ignored: it {cause}"),
+                    Err(cause) => {
+                        tracing::warn!("a word of DEBUGINFOD_URLS is ignored: it {cause}")
+                    }
                 }
             }
         }

@@ -20,8 +20,14 @@ const CODE_MOVE: u32 = 1;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Event {
     /// `index` numbers the piece of code.
-    Load { code: Range<u64>, index: u64 },
-    Move { code: Range<u64>, index: u64 },
+    Load {
+        code: Range<u64>,
+        index: u64,
+    },
+    Move {
+        code: Range<u64>,
+        index: u64,
+    },
     Other,
 }
 

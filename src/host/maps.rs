@@ -50,8 +50,12 @@ fn moved_code(anonymous: &Mapping, line_before: &[u8], line_after: &[u8]) -> Opt
     if before.file != after.file || before.offset >= after.offset {
         return None;
     }
-    let by_before = before.offset.checked_add(anonymous.start.checked_sub(before.start)?)?;
-    let by_after = after.offset.checked_sub(after.start.checked_sub(anonymous.start)?);
+    let by_before = before
+        .offset
+        .checked_add(anonymous.start.checked_sub(before.start)?)?;
+    let by_after = after
+        .offset
+        .checked_sub(after.start.checked_sub(anonymous.start)?);
     // Segments may lie further apart in memory than in the file, so only code says where other code lay.
     let offset = if before.end == anonymous.start && is_executable(line_before) {
         by_before
@@ -130,11 +134,27 @@ mod tests {
     fn anonymous_code_is_a_files_only_between_two_parts_of_one_load_of_it() {
         let anonymous = parse(b"3000-5000 r-xp 0 00:00 0 /anon_hugepage (deleted)").unwrap();
         for (before, after, offset) in [
-            ("2000-3000 r-xp 1000 8:1 7", "9000-a000 rw-p 6000 8:1 7", Some(0x2000)),
-            ("1000-2000 r--p 0 8:1 7", "5000-6000 r-xp 3000 8:1 7", Some(0x1000)),
-            ("2000-3000 r--p 0 8:1 7", "5000-6000 r--p 3000 8:1 7", Some(0x1000)),
+            (
+                "2000-3000 r-xp 1000 8:1 7",
+                "9000-a000 rw-p 6000 8:1 7",
+                Some(0x2000),
+            ),
+            (
+                "1000-2000 r--p 0 8:1 7",
+                "5000-6000 r-xp 3000 8:1 7",
+                Some(0x1000),
+            ),
+            (
+                "2000-3000 r--p 0 8:1 7",
+                "5000-6000 r--p 3000 8:1 7",
+                Some(0x1000),
+            ),
             ("2000-3000 r--p 0 8:1 7", "5000-6000 r--p 2000 8:1 7", None),
-            ("2000-3000 r-xp 1000 8:1 7", "5000-6000 r-xp 4000 8:1 8", None),
+            (
+                "2000-3000 r-xp 1000 8:1 7",
+                "5000-6000 r-xp 4000 8:1 8",
+                None,
+            ),
             ("2000-3000 rw-p 9000 8:1 7", "5000-6000 r-xp 0 8:1 7", None),
         ] {
             let [before, after] = [before, after].map(|line| format!("{line} /program\n"));

@@ -64,7 +64,11 @@ impl Mapping {
 
     /// A JIT maps its `jit-PID.dump` to announce it.
     pub fn is_jit_dump(&self) -> bool {
-        let name = self.original_path().file_name().unwrap_or_default().as_bytes();
+        let name = self
+            .original_path()
+            .file_name()
+            .unwrap_or_default()
+            .as_bytes();
         name.starts_with(b"jit-") && name.ends_with(b".dump")
     }
 

@@ -161,7 +161,10 @@ impl Profile {
         let mut whole = 0.0;
         let mut all = 0.0;
         for row in &self.rows {
-            let root = row.stack.last().map(|frame| self.frames[*frame as usize].kind);
+            let root = row
+                .stack
+                .last()
+                .map(|frame| self.frames[*frame as usize].kind);
             match root {
                 Some(FrameKind::Native | FrameKind::Runtime) => {
                     whole += row.samples as f64;

@@ -123,7 +123,10 @@ impl<'a> Records<'a> {
     }
 
     pub fn of_whole(file: &'a File) -> Self {
-        Self::new(file, 0..file.metadata().map_or(0, |metadata| metadata.len()))
+        Self::new(
+            file,
+            0..file.metadata().map_or(0, |metadata| metadata.len()),
+        )
     }
 
     /// Reads the file's next record into the buffer, and returns its type and the place of its payload.

@@ -199,7 +199,10 @@ impl LiveEvents {
         }
         let mut samples = 0;
         let was_full = cpu.ring.drain(|bytes| {
-            samples += u64::from(matches!(record::header(bytes), Some((PERF_RECORD_SAMPLE, _))));
+            samples += u64::from(matches!(
+                record::header(bytes),
+                Some((PERF_RECORD_SAMPLE, _))
+            ));
             if let Some(time) = self.pipeline.push(bytes, tasks) {
                 cpu.last_record = time;
             }
@@ -223,9 +226,13 @@ impl LiveEvents {
         if was_full {
             note_earliest(&mut overflow.ring, cpu.last_record);
         }
-        let Some(copies) = &mut cpu.copies else { return };
+        let Some(copies) = &mut cpu.copies else {
+            return;
+        };
         if copies.governor.size == CopySize::Short {
-            self.pipeline.dispatcher.count_drop(&[], "short_stack_copies", samples);
+            self.pipeline
+                .dispatcher
+                .count_drop(&[], "short_stack_copies", samples);
         }
         let change = copies.governor.note(samples, was_full, Instant::now());
         if let Some(size) = change.filter(|_| self.stopped.is_none()) {
@@ -324,7 +331,9 @@ impl SampleSource for LiveEvents {
             return self.pipeline.release(u64::MAX, Untimed::Count, tasks);
         }
         let impatient_until = self.released.saturating_sub(PATIENCE);
-        let waiting = self.pipeline.release_patiently(self.released, impatient_until, Untimed::Count, tasks);
+        let waiting =
+            self.pipeline
+                .release_patiently(self.released, impatient_until, Untimed::Count, tasks);
         self.is_waiting = waiting.is_some();
         self.released = waiting.unwrap_or(self.released);
     }

@@ -9,12 +9,12 @@ use super::stack_counts::StackCounts;
 use super::tally::Tally;
 use crate::config::SymbolDepth;
 use crate::model::{
-    ContendedLine, FinishedRun, Frame, FrameKind, FrameTable, Function, LineUse, Map, Method, SAMPLES,
-    Set, StackSamples, Text, Thread,
+    ContendedLine, FinishedRun, Frame, FrameKind, FrameTable, Function, LineUse, Map, Method,
+    SAMPLES, Set, StackSamples, Text, Thread,
 };
 use crate::symbols::{
-    FileKey, Module, ModuleKey, ModuleNames, ModuleRequest, ModuleStore, NameRequest, RecordedKernel,
-    Symbol, label,
+    FileKey, Module, ModuleKey, ModuleNames, ModuleRequest, ModuleStore, NameRequest,
+    RecordedKernel, Symbol, label,
 };
 use crate::tasks::{Location, ModuleId, ModuleUse, Tables};
 

@@ -288,7 +288,10 @@ impl PerfData {
         let mut records = Records::new(&file, self.records.clone());
         while let Some(record) = records.next() {
             if record.kind >= kind::FIRST && self.read_own_record(&record).is_none() {
-                let start = record.payload.start.saturating_sub(record.bytes.len() as u64);
+                let start = record
+                    .payload
+                    .start
+                    .saturating_sub(record.bytes.len() as u64);
                 first_damaged.get_or_insert(start);
             }
         }

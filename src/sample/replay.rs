@@ -74,7 +74,12 @@ impl Replay<'_> {
         Err("a folder is not a recording".into())
     }
 
-    fn read_file(&self, data: &PerfData, tree: &Arc<Tree>, store: &ModuleStore) -> Vec<RecordedRun> {
+    fn read_file(
+        &self,
+        data: &PerfData,
+        tree: &Arc<Tree>,
+        store: &ModuleStore,
+    ) -> Vec<RecordedRun> {
         let pass = |cachelines: Option<&CacheLines>| {
             recording::replay(data, tree, store, &|kind| self.settings(kind), cachelines)
         };
@@ -169,7 +174,10 @@ impl Replay<'_> {
                 },
                 settings: self.settings(event.kind),
                 run: if event.others.is_empty() {
- event.first } else { event.first.merged(&event.others) },
+                    event.first
+                } else {
+                    event.first.merged(&event.others)
+                },
             });
         }
         Ok(replayed)

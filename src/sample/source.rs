@@ -62,7 +62,11 @@ impl From<Problem> for Refusal {
     }
 }
 
-pub fn open(node: &Node, store: &ModuleStore, assignment: &Assignment) -> Result<Box<dyn SampleSource>, Refusal> {
+pub fn open(
+    node: &Node,
+    store: &ModuleStore,
+    assignment: &Assignment,
+) -> Result<Box<dyn SampleSource>, Refusal> {
     let setup = Setup {
         node,
         resolver: &Resolver::new(&node.host, &assignment.config.event_files),

@@ -68,7 +68,11 @@ mod tests {
         let start = Instant::now();
         let mut governor = CopyGovernor::new(1000, start);
         let mut note = |milliseconds, samples, was_full| {
-            governor.note(samples, was_full, start + Duration::from_millis(milliseconds))
+            governor.note(
+                samples,
+                was_full,
+                start + Duration::from_millis(milliseconds),
+            )
         };
         assert_eq!(note(100, 90, false), None);
         assert_eq!(note(101, 60, false), None);

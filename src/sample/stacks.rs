@@ -65,7 +65,11 @@ fn split_chain(chain: Words) -> (Words, Words) {
 
 impl Callers {
     pub fn frame_pointers_if(is_wanted: bool) -> Self {
-        if is_wanted { Self::FramePointers } else { Self::None }
+        if is_wanted {
+            Self::FramePointers
+        } else {
+            Self::None
+        }
     }
 
     fn unwound(unwinder: Option<Unwinder>) -> Self {
@@ -79,7 +83,12 @@ impl Callers {
         }
         let arch = Arch::named(setup.node.host.machine.arch);
         let store = setup.store.clone();
-        Self::unwound(Unwinder::new(store, arch, attr.regs_user, Loading::InBackground))
+        Self::unwound(Unwinder::new(
+            store,
+            arch,
+            attr.regs_user,
+            Loading::InBackground,
+        ))
     }
 
     /// The best that a recorded event's samples allow. One that does not name its machine is taken for this one's.

@@ -5,8 +5,8 @@ use std::cmp::Reverse;
 use super::top::{NewSeriesBudget, TopN};
 use crate::config::Session;
 use crate::model::{
-    Family, FinishedRun, Function, Labels, Map, Ranking, SAMPLES, Series, Set, StackSamples, Weights,
-    add_weights,
+    Family, FinishedRun, Function, Labels, Map, Ranking, SAMPLES, Series, Set, StackSamples,
+    Weights, add_weights,
 };
 
 /// How many functions the `watch` patterns may add to one cgroup.
@@ -48,10 +48,19 @@ impl<'a> RunFunctions<'a> {
     }
 
     /// The shares of the functions in this run alone. Those that the window has published count as published.
-    pub fn shares(&self, stacks: &[&StackSamples], in_window: &[FunctionShare]) -> Vec<FunctionShare<'a>> {
+    pub fn shares(
+        &self,
+        stacks: &[&StackSamples],
+        in_window: &[FunctionShare],
+    ) -> Vec<FunctionShare<'a>> {
         let published = in_window.iter().filter(|share| share.is_published);
         let published: Set<_> = published.map(|share| share.function).collect();
-        let column = self.run.method.rankings.first().map_or(SAMPLES, |first| first.column);
+        let column = self
+            .run
+            .method
+            .rankings
+            .first()
+            .map_or(SAMPLES, |first| first.column);
         let mut weights = Map::<u32, f64>::default();
         for samples in stacks.iter().filter(|samples| samples.weights[column] > 0) {
             let function = self.run.frames[samples.own as usize].function;

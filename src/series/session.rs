@@ -195,7 +195,10 @@ impl SessionSeries {
         self.last_run = Some(LastRun {
             ended: now.instant,
             named_ratio: profile.as_ref().and_then(Profile::named_ratio),
-            complete_ratio: profile.as_ref().filter(|_| run.method.unwinds).and_then(Profile::complete_ratio),
+            complete_ratio: profile
+                .as_ref()
+                .filter(|_| run.method.unwinds)
+                .and_then(Profile::complete_ratio),
             profile: profile.map(Arc::new),
         });
         self.block_inputs = None;

@@ -36,7 +36,8 @@ fn bytes_of(run: &FinishedRun) -> usize {
         size_of::<StackSamples>() + ALLOCATION_OVERHEAD + size_of_val(&*samples.stack)
     };
     let of_frame = |frame: &Frame| size_of::<Frame>() + size_of_val(&*frame.lines);
-    let of_function = |one: &Function| size_of::<Function>() + 2 * (ALLOCATION_OVERHEAD + one.name.len());
+    let of_function =
+        |one: &Function| size_of::<Function>() + 2 * (ALLOCATION_OVERHEAD + one.name.len());
     run.stacks.iter().map(of_stack).sum::<usize>()
         + run.frames.iter().map(of_frame).sum::<usize>()
         + run.functions.iter().map(of_function).sum::<usize>()
@@ -59,7 +60,10 @@ impl Window {
             merged: None,
             shed: 0,
         };
-        let Some(span) = settings.window().filter(|_| !run.method.rankings.is_empty()) else {
+        let Some(span) = settings
+            .window()
+            .filter(|_| !run.method.rankings.is_empty())
+        else {
             self.runs.clear();
             return runs;
         };

@@ -136,6 +136,8 @@ pub fn find(elf: &Elf, context: &Context) -> DebugFile {
         stripped: elf,
         link: None,
     };
-    let image = open_regular(&path).ok().and_then(|file| search.accept(file));
+    let image = open_regular(&path)
+        .ok()
+        .and_then(|file| search.accept(file));
     image.map_or(DebugFile::None, DebugFile::Found)
 }

@@ -214,7 +214,10 @@ impl Downloader {
                 Err(error) => {
                     let server = url.origin().ascii_serialization();
                     let cause = printable(&format!("{error:#}"));
-                    tracing::warn!("debuginfod: {} from {server}: {cause}", hex::encode(build_id));
+                    tracing::warn!(
+                        "debuginfod: {} from {server}: {cause}",
+                        hex::encode(build_id)
+                    );
                     absence = Absence::Failed;
                 }
             }
@@ -242,7 +245,10 @@ impl Downloader {
         let mut file = std::fs::create_dir_all(cache)
             .and_then(|()| tempfile::NamedTempFile::new_in(cache))
             .with_context(|| format!("cannot write to {}", cache.display()))?;
-        let most = self.settings.max_file_size.min(self.settings.max_cache_size);
+        let most = self
+            .settings
+            .max_file_size
+            .min(self.settings.max_cache_size);
         let announced = response.content_length().unwrap_or(0);
         let mut size = 0;
         while let Some(chunk) = response

@@ -162,9 +162,9 @@ impl Kallsyms {
                             if alias.is_some() {
                                 self.table.entries.pop();
                             }
-last_function = Some(this);
-self.table.add(row.address, 0, name.as_bytes(), memory)?;
-}
+                            last_function = Some(this);
+                            self.table.add(row.address, 0, name.as_bytes(), memory)?;
+                        }
                     }
                     _ => {}
                 }
@@ -256,11 +256,18 @@ mod tests {
     fn of_a_functions_aliases_the_known_one_is_picked() {
         for (aliases, known) in [
             (
-                ["t __do_sys_getppid", "T __ia32_sys_getppid", "T __x64_sys_getppid"],
+                [
+                    "t __do_sys_getppid",
+                    "T __ia32_sys_getppid",
+                    "T __x64_sys_getppid",
+                ],
                 "__x64_sys_getppid",
             ),
             (["T __memcpy", "T memcpy", "T __pi_memcpy"], "memcpy"),
-            (["t loop", "T clear_page", "T clear_page_start"], "clear_page"),
+            (
+                ["t loop", "T clear_page", "T clear_page_start"],
+                "clear_page",
+            ),
         ] {
             let rows = aliases.map(|alias| format!("1000 {alias}\n")).concat();
             let table = load(&format!("1000 T _stext\n{rows}1200 T _etext\n"));

@@ -190,11 +190,15 @@ impl Locator<'_> {
         let entry = format!(".build-id/{}/{}", hex::encode(first), hex::encode(rest));
         let root = Root::new("/".as_ref()).ok().map(Arc::new);
         // An entry is a folder, or with an old perf the file itself.
-        let paths = |cache: &PathBuf| ["/elf", "/vdso", ""].map(|end| cache.join(entry.clone() + end));
+        let paths =
+            |cache: &PathBuf| ["/elf", "/vdso", ""].map(|end| cache.join(entry.clone() + end));
         caches
             .iter()
             .flat_map(paths)
-            .filter_map(|path| self.image_of(&RegularFile::at(&path).ok()?, root.as_ref()).ok())
+            .filter_map(|path| {
+                self.image_of(&RegularFile::at(&path).ok()?, root.as_ref())
+                    .ok()
+            })
             .find(|image| self.has_build(image, id))
     }
 
@@ -251,7 +255,6 @@ pub fn perf_map(host: &Host, process: &ProcessInfo) -> Option<RegularFile> {
     if ![0, host.user_of(process.pid)?].contains(&file.metadata.uid()) {
         return None;
     }
-    let is_own =
-        was_written_since_start(&file.metadata, process)? || has_open(host, thread, &path);
+    let is_own = was_written_since_start(&file.metadata, process)? || has_open(host, thread, &path);
     is_own.then_some(file)
 }

@@ -257,9 +257,11 @@ impl Loss {
             Self::SlowDwarf | Self::ManyUnits => "if this lasts, use `symbols: elf`",
             Self::DamagedJitDump => "have the JIT write a perf map instead",
             Self::Download => "see the log for the cause",
-            Self::LargeTable | Self::ManyNames | Self::LargeDwarf | Self::ManyLines | Self::LargeUnwindTable => {
-                "raise the limit"
-            }
+            Self::LargeTable
+            | Self::ManyNames
+            | Self::LargeDwarf
+            | Self::ManyLines
+            | Self::LargeUnwindTable => "raise the limit",
             Self::Panic => "report this as a bug, with the log",
         }
     }

@@ -125,7 +125,9 @@ fn open_mapped(
         return image.map_or(Opening::Missing, Opening::of_mapped);
     }
     let found = match &context.settings.symfs {
-        Some(symfs) => locator.recorded(symfs).or_else(|error| in_perf_cache().ok_or(error)),
+        Some(symfs) => locator
+            .recorded(symfs)
+            .or_else(|error| in_perf_cache().ok_or(error)),
         None => locator.live(&context.host, lineage),
     };
     match found {

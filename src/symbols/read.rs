@@ -2,13 +2,14 @@
 
 mod jit;
 
-use std::sync::Arc;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Instant;
 
 use super::budget::{Account, Reservation, Shortage};
-use super::disassembly::{Instruction, disassemble};
 use super::debuginfod::Absence;
+use super::disassembly::{Instruction, disassemble};
+use super::dwarf;
 use super::elf::{address_of, offset_of};
 use super::image::{Image, Stamp};
 use super::jitdump::JitDumpIndex;
@@ -21,7 +22,6 @@ use super::settings::Context;
 use super::symtab::Functions;
 use super::table::{Entry, Table};
 use super::unwind_table::UnwindTable;
-use super::dwarf;
 use crate::model::Problem;
 
 const LONGEST_INSTRUCTION: u64 = 15;
@@ -112,7 +112,9 @@ impl ReadJob {
         };
         match (self.source, reopened.as_ref().or(self.file.as_ref())) {
             (Source::Kernel, _) => reading.read_kernel(kept),
-            (Source::JitDump(_), Some(OpenFile::Growing(file))) => reading.read_jit_dump(kept, file),
+            (Source::JitDump(_), Some(OpenFile::Growing(file))) => {
+                reading.read_jit_dump(kept, file)
+            }
             (_, Some(OpenFile::Growing(file))) => reading.read_perf_map(kept, file),
             (_, Some(OpenFile::Elf(image))) => match lookup.pass {
                 Pass::Names => reading.read_elf(kept, Some(image)),

@@ -9,8 +9,8 @@ use super::debug_file::{self, DebugFile};
 use super::elf::{Binding, Elf, RawSymbol, Segment, SymbolKind};
 use super::image::Image;
 use super::section::{Section, SectionKind};
-use super::table::{Table, name_at};
 use super::settings::Context;
+use super::table::{Table, name_at};
 use super::{go, plt};
 use crate::model::{Arch, Text};
 
@@ -153,9 +153,8 @@ fn add_from_debug_file(table: &mut Table, image: &Image, memory: &Reservation) -
 
 /// `strip -x` leaves a symbol table with only the global functions.
 fn lacks_local_functions(elf: &Elf) -> bool {
-    let is_local = |symbol: RawSymbol| {
-        symbol.binding == Binding::Local && symbol.kind == SymbolKind::Function
-    };
+    let is_local =
+        |symbol: RawSymbol| symbol.binding == Binding::Local && symbol.kind == SymbolKind::Function;
     let section = elf.section_of_kind(SectionKind::Symbols);
     section.is_some_and(|section| !elf.symbols(section).any(is_local))
 }
@@ -214,7 +213,11 @@ mod tests {
     fn load(bytes: Vec<u8>) -> Option<Functions> {
         let settings = crate::symbols::Settings::live(&crate::config::Config::default());
         let context = Context::new(crate::host::Host::under("/".as_ref()).into(), settings);
-        Functions::load(&Image::of_bytes(bytes), &context, &Reservation::of(24 << 20))
+        Functions::load(
+            &Image::of_bytes(bytes),
+            &context,
+            &Reservation::of(24 << 20),
+        )
     }
 
     #[test]

@@ -28,7 +28,10 @@ impl Tasks {
             && mapping.is_anonymous()
             && process.mappings == Mappings::Whole
             && process.checks_for_moved_code < MAX_CHECKS_FOR_MOVED_CODE
-            && process.space.find(mapping.start).is_some_and(|old| old.file.is_some())
+            && process
+                .space
+                .find(mapping.start)
+                .is_some_and(|old| old.file.is_some())
         {
             process.checks_for_moved_code += 1;
             process.mappings = Mappings::Unread;

@@ -240,7 +240,10 @@ impl Tables {
             cgroup: self.owners[owner.index()].cgroup,
         };
         let path_bytes = |key: &ModuleKey| key.mapping().map_or(0, |one| one.path.capacity());
-        let bytes = module.keys().map(|key| MODULE_BYTES + path_bytes(key)).sum();
+        let bytes = module
+            .keys()
+            .map(|key| MODULE_BYTES + path_bytes(key))
+            .sum();
         if !self.budget.take(owner, bytes, Priority::High) {
             return None;
         }

@@ -81,7 +81,12 @@ fn address_mask(arch: Arch, loading: Loading) -> u64 {
 
 impl Unwinder {
     /// `register_mask` says which registers the samples have. `None` for an instruction set that is not known.
-    pub fn new(store: ModuleStore, arch: Arch, register_mask: u64, loading: Loading) -> Option<Self> {
+    pub fn new(
+        store: ModuleStore,
+        arch: Arch,
+        register_mask: u64,
+        loading: Loading,
+    ) -> Option<Self> {
         let abi = Abi::of(arch)?;
         Some(Self {
             abi,
@@ -126,7 +131,12 @@ impl Unwinder {
         }
         match ending {
             Ending::TableComing => return Err(TableComing),
-            Ending::Damaged => self.rules.report.shortfall.dropped.add("bad_unwind_table", 1),
+            Ending::Damaged => self
+                .rules
+                .report
+                .shortfall
+                .dropped
+                .add("bad_unwind_table", 1),
             Ending::Root | Ending::Short => {}
         }
         Ok(())
@@ -153,7 +163,9 @@ impl<'a> Walk<'a> {
     /// Adds a frame, and returns it with its rule.
     #[inline]
     fn add(&mut self, position: Position) -> Result<(Location, Rule), Ending> {
-        let location = self.tasks.locate(self.origin, CpuMode::User, position.code());
+        let location = self
+            .tasks
+            .locate(self.origin, CpuMode::User, position.code());
         let is_call = matches!(position, Position::Calling(_));
         // What returns to no code was no return address.
         if (location == Location::UNKNOWN && is_call) || self.frames.len() >= MAX_DEPTH {
@@ -194,7 +206,9 @@ impl<'a> Walk<'a> {
             Rule::GoFrame | Rule::GoPrologue if frame.get(abi.frame_pointer()) == Some(0) => {
                 return Err(Ending::Root);
             }
-            Rule::GoFrame | Rule::GoPrologue | Rule::Generated => stack.step_by_frame_pointer(frame),
+            Rule::GoFrame | Rule::GoPrologue | Rule::Generated => {
+                stack.step_by_frame_pointer(frame)
+            }
             Rule::Uncovered | Rule::SignalReturn => match signal::interrupted_frame(stack, frame) {
                 Some(interrupted) => {
                     *frame = interrupted;

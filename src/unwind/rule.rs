@@ -68,7 +68,8 @@ impl Offsets {
         let is_pair = frame_pointer != UNCHANGED
             && frame_pointer.checked_add(8) == Some(self.saved[SAVED_RETURN_ADDRESS]);
         // arm64's tables go on counting from the stack pointer after the frame pointer is set.
-        is_pair && (abi.arch == Arch::Arm64 || (self.base == abi.frame_pointer() && self.offset == 16))
+        is_pair
+            && (abi.arch == Arch::Arm64 || (self.base == abi.frame_pointer() && self.offset == 16))
     }
 
     fn of_row(row: &Row, abi: &Abi) -> Option<Self> {
@@ -124,9 +125,11 @@ impl Rule {
         match self {
             Self::Offsets(offsets) => offsets.keeps_frame_pointer(abi),
             Self::GoFrame | Self::GoPrologue | Self::Generated => true,
-            Self::Root | Self::Expressions | Self::Uncovered | Self::SignalReturn | Self::Damaged => {
-                false
-            }
+            Self::Root
+            | Self::Expressions
+            | Self::Uncovered
+            | Self::SignalReturn
+            | Self::Damaged => false,
         }
     }
 }

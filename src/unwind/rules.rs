@@ -178,7 +178,11 @@ impl Rules {
 
     /// Takes a module's table as far towards being ready as it can be now. Returns `None` for a runtime's code.
     #[cold]
-    fn fetch(&mut self, id: ModuleId, tables: &Tables) -> Result<Option<Arc<UnwindTable>>, Missing> {
+    fn fetch(
+        &mut self,
+        id: ModuleId,
+        tables: &Tables,
+    ) -> Result<Option<Arc<UnwindTable>>, Missing> {
         let mut module = self.modules.remove(&id).unwrap_or(ModuleTable {
             state: TableState::Unasked,
             requests: 0,
@@ -218,7 +222,11 @@ impl Rules {
 
     #[inline]
     pub fn at(&mut self, location: Location, tables: &Tables) -> Result<Rule, Missing> {
-        match self.modules.get(&location.module).map(|module| &module.state) {
+        match self
+            .modules
+            .get(&location.module)
+            .map(|module| &module.state)
+        {
             Some(TableState::Ready { id, .. }) => {
                 let cached = &self.cache[Self::slot(*id, location.offset)];
                 if cached.table == *id && cached.offset == location.offset {

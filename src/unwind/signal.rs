@@ -13,7 +13,8 @@ mod x86_64 {
     pub const FLAGS: u64 = 0;
     pub const LINK: u64 = 8;
     pub const REGISTERS: u64 = 40;
-    pub const REGISTER_ORDER: [Register; 16] = [8, 9, 10, 11, 12, 13, 14, 15, 5, 4, 6, 3, 1, 0, 2, 7];
+    pub const REGISTER_ORDER: [Register; 16] =
+        [8, 9, 10, 11, 12, 13, 14, 15, 5, 4, 6, 3, 1, 0, 2, 7];
     pub const INSTRUCTION_POINTER: u64 = 168;
     pub const CODE_SEGMENT: u64 = 184;
     pub const FLOAT_STATE: u64 = 224;
@@ -59,7 +60,12 @@ fn on_x86_64(copy: &StackCopy, start: u64) -> Option<Frame> {
     if !has_the_shape {
         return None;
     }
-    read_frame(context, INSTRUCTION_POINTER, REGISTERS, REGISTER_ORDER.into_iter())
+    read_frame(
+        context,
+        INSTRUCTION_POINTER,
+        REGISTERS,
+        REGISTER_ORDER.into_iter(),
+    )
 }
 
 fn on_arm64(copy: &StackCopy, start: u64) -> Option<Frame> {

@@ -94,7 +94,11 @@ impl Stack<'_> {
         for ((value, register), offset) in values.iter_mut().zip(abi.saved).zip(rule.saved) {
             *value = match offset {
                 UNCHANGED => frame.get(*register),
-                _ => self.restore(frame, *register, caller_stack.wrapping_add_signed(offset.into())),
+                _ => self.restore(
+                    frame,
+                    *register,
+                    caller_stack.wrapping_add_signed(offset.into()),
+                ),
             };
         }
         let [_, Some(return_address), ..] = values else {
@@ -141,7 +145,12 @@ impl Stack<'_> {
         frame.get(register).ok_or(Stop::Unreadable)
     }
 
-    fn evaluate(&self, frame: &Frame, code: Option<&[u8]>, first: Option<u64>) -> Result<u64, Stop> {
+    fn evaluate(
+        &self,
+        frame: &Frame,
+        code: Option<&[u8]>,
+        first: Option<u64>,
+    ) -> Result<u64, Stop> {
         let code = Slice::new(code.ok_or(Stop::Damaged)?, LittleEndian);
         let mut evaluation = Evaluation::<_, ExpressionStorage>::new_in(code, ENCODING);
         evaluation.set_max_iterations(MAX_OPERATIONS);
@@ -182,7 +191,8 @@ impl Stack<'_> {
         register: u8,
         caller_stack: u64,
     ) -> Result<Option<u64>, Stop> {
-        let evaluate = |place| match self.evaluate(frame, row.expression(place), Some(caller_stack)) {
+        let evaluate = |place| match self.evaluate(frame, row.expression(place), Some(caller_stack))
+        {
             Err(Stop::Unreadable) => Ok(None),
             other => other.map(Some),
         };

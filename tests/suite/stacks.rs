@@ -75,7 +75,10 @@ fn a_program_without_frame_pointers_shows_its_true_paths_however_it_is_linked() 
         stacks.assert_all_paths();
         if name == "dynamic" {
             let in_stub = stacks.with("abs@plt");
-            assert!(in_stub.share(|stack| stack.has("by_plt")) > 0.9, "{stacks:?}");
+            assert!(
+                in_stub.share(|stack| stack.has("by_plt")) > 0.9,
+                "{stacks:?}"
+            );
         }
     }
     let metrics = rig.agent.scrape();
@@ -105,9 +108,15 @@ fn a_stack_deeper_than_the_copy_is_marked_and_a_larger_copy_holds_it() {
 fn past_the_copy_the_frame_pointers_go_on_for_as_long_as_the_code_keeps_them() {
     need!("root", "unshare");
     let program = paths("with-pointers", "-fno-omit-frame-pointer");
-    let stacks = Rig::new().sample("job", &[&program, "deep", "600"], with_samples_in("in_depth"));
+    let stacks = Rig::new().sample(
+        "job",
+        &[&program, "deep", "600"],
+        with_samples_in("in_depth"),
+    );
     let path = [&["main"][..], &["by_depth"; 40], &["in_depth"]].concat();
-    let share = stacks.with("in_depth").share(|stack| stack.own_frames() == path);
+    let share = stacks
+        .with("in_depth")
+        .share(|stack| stack.own_frames() == path);
     assert!(share > 0.9, "{stacks:?}");
 }
 
@@ -121,7 +130,12 @@ fn a_secret_on_a_stack_is_in_no_output_or_log_and_the_agent_dumps_no_core() {
 
     let mut outputs = vec![rig.agent.log().into_bytes()];
     let query = format!("cgroup={}/job", rig.top.path);
-    for path in ["/metrics", "/status.json", &format!("/profiles/s?format=folded&{query}"), &format!("/profiles/s?format=json&{query}")] {
+    for path in [
+        "/metrics",
+        "/status.json",
+        &format!("/profiles/s?format=folded&{query}"),
+        &format!("/profiles/s?format=json&{query}"),
+    ] {
         outputs.push(rig.agent.text(path).into_bytes());
     }
     let pprof = rig.agent.get(&format!("/profiles/s?{query}"), &[]).body;
@@ -135,9 +149,16 @@ fn a_secret_on_a_stack_is_in_no_output_or_log_and_the_agent_dumps_no_core() {
     for number in [word, word - 1] {
         let mut varint = Vec::new();
         prost::encoding::encode_varint(number, &mut varint);
-        spellings.extend([varint, format!("{number}").into(), format!("{number:x}").into()]);
+        spellings.extend([
+            varint,
+            format!("{number}").into(),
+            format!("{number:x}").into(),
+        ]);
     }
-    for (output, spelling) in outputs.iter().flat_map(|one| spellings.iter().map(move |each| (one, each))) {
+    for (output, spelling) in outputs
+        .iter()
+        .flat_map(|one| spellings.iter().map(move |each| (one, each)))
+    {
         assert!(!output.windows(spelling.len()).any(|part| part == spelling));
     }
     assert!(figure(&rig.agent.process.proc("limits"), "Max core file size") <= 1.0);
@@ -147,14 +168,21 @@ fn a_secret_on_a_stack_is_in_no_output_or_log_and_the_agent_dumps_no_core() {
 fn a_looping_or_wild_rule_costs_only_its_own_stacks_and_is_counted() {
     need!("root", "unshare");
     let rig = Rig::new();
-    let faults = ["by_endless_expression", "by_standing_still", "by_wild_offset"];
+    let faults = [
+        "by_endless_expression",
+        "by_standing_still",
+        "by_wild_offset",
+    ];
     let stacks = rig.sample("job", &[&paths("dynamic", ""), "bad", "600"], |stacks| {
         let mut functions = faults.iter().chain(&["in_recursion"]);
         functions.all(|name| stacks.with(name).weight() >= 50.0)
     });
     stacks.assert_path(&recursion_path());
     for stack in &stacks.with("in_bad_table").0 {
-        assert!(!stack.is_whole() && stack.own_frames().len() <= 2, "{stack:?}");
+        assert!(
+            !stack.is_whole() && stack.own_frames().len() <= 2,
+            "{stack:?}"
+        );
     }
     assert!(rig.agent.scrape().dropped("bad_unwind_table") >= 100.0);
 }
@@ -164,7 +192,10 @@ fn a_program_that_is_overwritten_in_place_is_not_unwound_by_its_old_table() {
     need!("root", "unshare");
     let (rig, folder) = (Rig::new(), folder());
     let program = folder.path().join("program").display().to_string();
-    for (name, options) in [("dynamic", ""), ("with-pointers", "-fno-omit-frame-pointer")] {
+    for (name, options) in [
+        ("dynamic", ""),
+        ("with-pointers", "-fno-omit-frame-pointer"),
+    ] {
         run(&["cp", &paths(name, options), &program]);
         let stacks = rig.sample(name, &[&program, "bad", "600"], |stacks| {
             stacks.with("in_recursion").with("main").weight() >= 50.0
@@ -183,7 +214,10 @@ fn go_is_unwound_through_leaves_without_frames_and_through_cgo() {
         with_samples_in("main.leaf")(stacks) && with_samples_in("in_c")(stacks)
     });
     let start = "runtime.goexit.abi0;runtime.main;main.main;main.middle;";
-    for (leaf, end) in [("main.leaf", "main.middle;main.leaf"), ("in_c", "by_c;in_c")] {
+    for (leaf, end) in [
+        ("main.leaf", "main.middle;main.leaf"),
+        ("in_c", "by_c;in_c"),
+    ] {
         let share = stacks.with(leaf).share(|stack| {
             let folded = stack.frames.join(";");
             folded.starts_with(start) && folded.contains(end)
@@ -221,8 +255,13 @@ fn a_flood_of_samples_sheds_stack_copies_and_no_record_of_a_mapping() {
     rig.agent.process.signal(Signal::CONT);
 
     // A lost mapping would leave it unnamed, since a loss in these rings has procfs read no more.
-    let stacks = rig.stacks_once(&job, |stacks| stacks.with("in_secret").with("main").weight() >= 100.0);
-    assert!(stacks.share(|stack| stack.has("in_secret")) > 0.8, "{stacks:?}");
+    let stacks = rig.stacks_once(&job, |stacks| {
+        stacks.with("in_secret").with("main").weight() >= 100.0
+    });
+    assert!(
+        stacks.share(|stack| stack.has("in_secret")) > 0.8,
+        "{stacks:?}"
+    );
     let metrics = rig.agent.scrape();
     assert!(metrics.dropped("lost_records") > 0.0 && metrics.dropped("short_stack_copies") > 0.0);
 }
@@ -248,8 +287,18 @@ fn the_default_config_gives_whole_stacks_with_no_gap_between_runs() {
     let folded = agent.text(&format!("/profiles/cpu?format=folded&cgroup={}", job.path));
     let stacks = Stacks::parse(&folded);
     stacks.assert_path(&["main", "by_secret", "in_secret"]);
-    let seconds = |function| metrics.sum("function_cpu_seconds_total", &[job.label(), ("function", function)]);
+    let seconds = |function| {
+        metrics.sum(
+            "function_cpu_seconds_total",
+            &[job.label(), ("function", function)],
+        )
+    };
     assert!(seconds("[unsampled]") < 0.01 * seconds("in_secret"));
     // The profile has both runs, at 19 samples a second.
-    assert_near("the samples", stacks.weight(), 19.0 * seconds("in_secret"), 0.3);
+    assert_near(
+        "the samples",
+        stacks.weight(),
+        19.0 * seconds("in_secret"),
+        0.3,
+    );
 }

@@ -20,7 +20,9 @@ pub struct Server {
 }
 
 fn wait_for(port: u16) {
-    until("the server", || TcpStream::connect(("127.0.0.1", port)).is_ok());
+    until("the server", || {
+        TcpStream::connect(("127.0.0.1", port)).is_ok()
+    });
 }
 
 impl Server {
@@ -30,7 +32,9 @@ impl Server {
         let config = format!("bind 127.0.0.1\nport {port}\nsave ''\ndir {place}\nlogfile log\n");
         let process = cgroup.start(&["redis-server", &write(folder.path().join("config"), config)]);
         wait_for(port);
-        let load = format!("redis-benchmark -h 127.0.0.1 -p {port} -l -n 5000 -P 8 -r 10000 -t set,get,lpush,lpop,zadd,hset");
+        let load = format!(
+            "redis-benchmark -h 127.0.0.1 -p {port} -l -n 5000 -P 8 -r 10000 -t set,get,lpush,lpop,zadd,hset"
+        );
         Self {
             _load: Some(Process::quiet(&Vec::from_iter(load.split(' ')))),
             process,
@@ -41,9 +45,14 @@ impl Server {
     pub fn nginx(cgroup: &Cgroup) -> Self {
         let (folder, port) = (folder(), free_port());
         let place = folder.path().display().to_string();
-        write(folder.path().join("index.html"), "<p>Hello</p>\n".repeat(100));
+        write(
+            folder.path().join("index.html"),
+            "<p>Hello</p>\n".repeat(100),
+        );
         let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"];
-        let temporary = temporary.map(|name| format!("{name}_temp_path {place};")).concat();
+        let temporary = temporary
+            .map(|name| format!("{name}_temp_path {place};"))
+            .concat();
         let config = format!(
             "daemon off; master_process off; pid {place}/pid; events {{}}
              http {{ access_log /dev/null; {temporary} server {{ listen 127.0.0.1:{port}; root {place}; }} }}"

@@ -69,11 +69,7 @@ impl Kind for OffCpu {
     }
 }
 
-fn sampler(
-    format: &Format,
-    callers: Callers,
-    run_memory: usize,
-) -> Result<Sampler, Problem> {
+fn sampler(format: &Format, callers: Callers, run_memory: usize) -> Result<Sampler, Problem> {
     let unwinds = callers.are_unwound();
     let decoder = OffCpuDecoder {
         switch: SwitchFields::new(format)?,
@@ -158,10 +154,7 @@ impl OffCpuDecoder {
         let owner = sleep.sampled.owner;
         if !self.budget.take(owner, sleep.bytes(), Priority::Low) {
             sleep.stack = vec![Location::GAP];
-            if !self
-                .budget
-                .take(owner, sleep.bytes(), Priority::High)
-            {
+            if !self.budget.take(owner, sleep.bytes(), Priority::High) {
                 return sink.tally.dropped.add("open_pairs", 1);
             }
             sink.tally.dropped.add("stack_limit", 1);

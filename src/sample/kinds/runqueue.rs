@@ -10,7 +10,7 @@ use crate::config::SessionKind;
 use crate::decode::record::Sample;
 use crate::decode::tracepoint::{Field, Format};
 use crate::model::{CgroupClock, CpuId, Family, Labels, Map, Method, OwnerId, Pid, Problem, Scale};
-use crate::sample::decoder::{Decoder, Postponed, MAX_OPEN_PAIRS, Sampler, Sink};
+use crate::sample::decoder::{Decoder, MAX_OPEN_PAIRS, Postponed, Sampler, Sink};
 use crate::sample::plan::{EventPlan, Plan, Setup, required_field};
 use crate::sample::recording::{Recorded, RecordedSampler};
 use crate::sample::tally::{Slot, Tally};

@@ -8,7 +8,7 @@ use crate::decode::record::Sample;
 use crate::decode::tracepoint::{Field, Format};
 use crate::host::Host;
 use crate::model::{Family, Function, Labels, Map, Method, Pid, Problem, Scale, TopLabel};
-use crate::sample::decoder::{Decoder, Postponed, MAX_OPEN_PAIRS, Sampler, Sink};
+use crate::sample::decoder::{Decoder, MAX_OPEN_PAIRS, Postponed, Sampler, Sink};
 use crate::sample::plan::{EventPlan, Plan, Setup, required_field};
 use crate::sample::recording::{Recorded, RecordedSampler};
 use crate::sample::tally::Slot;

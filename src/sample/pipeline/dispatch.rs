@@ -123,7 +123,7 @@ impl Dispatcher {
                     tasks,
                     tally,
                     task_zero: self.task_zero,
-may_postpone: false,
+                    may_postpone: false,
                 };
                 stream.reader.advance(until, untimed, &mut sink);
             }
@@ -154,7 +154,13 @@ may_postpone: false,
         }
     }
 
-    pub(super) fn apply_now(&mut self, time: u64, event: &KnownEvent, bytes: &[u8], tasks: &mut Tasks) {
+    pub(super) fn apply_now(
+        &mut self,
+        time: u64,
+        event: &KnownEvent,
+        bytes: &[u8],
+        tasks: &mut Tasks,
+    ) {
         let applied = self.apply(time, event, bytes, false, tasks);
         debug_assert_eq!(applied, Ok(()));
     }
@@ -315,7 +321,7 @@ may_postpone: false,
                 tasks,
                 tally,
                 task_zero: self.task_zero,
-may_postpone: false,
+                may_postpone: false,
             };
             sampler.decoder.end_run(end.unwrap_or(self.now), &mut sink);
             let mut tally = std::mem::replace(tally, Tally::new(run_memory));

@@ -17,7 +17,10 @@ fn gauges_and_the_profile_add_up_the_runs_of_the_window_and_seconds_follow_each_
     for _ in 0..2 {
         session.add(Run::cpu().sampled("/a", "late", 300));
     }
-    assert_eq!(samples(&session, "/a"), [("early".into(), 100.0), ("late".into(), 600.0)]);
+    assert_eq!(
+        samples(&session, "/a"),
+        [("early".into(), 100.0), ("late".into(), 600.0)]
+    );
     let profile = session.series.report().profile.unwrap();
     assert_eq!(profile.duration, Duration::from_secs(3));
     assert_eq!(profile.rows.iter().map(|row| row.samples).sum::<u64>(), 700);

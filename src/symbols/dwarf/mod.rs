@@ -207,7 +207,14 @@ impl Wanted {
 }
 
 /// What a split unit has goes straight into `answers`, since its entries are not among `units`.
-fn search_unit(units: &mut Units, index: usize, split_files: &SplitFiles, wanted: &mut Wanted, meter: &Meter, answers: &mut Map<u64, SourceLines>) -> Result<()> {
+fn search_unit(
+    units: &mut Units,
+    index: usize,
+    split_files: &SplitFiles,
+    wanted: &mut Wanted,
+    meter: &Meter,
+    answers: &mut Map<u64, SourceLines>,
+) -> Result<()> {
     let header = units.header(index)?;
     let has_no_code = matches!(
         header.type_(),
@@ -267,7 +274,9 @@ fn read_sections(
     name_of: fn(SectionId) -> Option<&'static str>,
     limit: usize,
 ) -> Result<Sections> {
-    let present = ids.iter().filter_map(|id| Some((*id, elf.section(name_of(*id)?)?)));
+    let present = ids
+        .iter()
+        .filter_map(|id| Some((*id, elf.section(name_of(*id)?)?)));
     let sizes = present
         .clone()
         .map(|(_, section)| elf.content_size(section) as usize);

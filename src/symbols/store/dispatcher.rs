@@ -336,7 +336,8 @@ impl Dispatcher {
             }
             Outcome::Closed => self.closing -= 1,
             Outcome::Unwind { request, loaded } => {
-                self.unwind_tables.finish(&request, loaded, &mut self.cache, &self.context);
+                self.unwind_tables
+                    .finish(&request, loaded, &mut self.cache, &self.context);
             }
         }
         self.close_excess_files();

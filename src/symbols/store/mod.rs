@@ -24,7 +24,9 @@ pub use self::unwind_tables::UnwindAnswer;
 use self::unwind_tables::{MappedName, Published, UnwindRequest, UnwindTables};
 use super::budget::Account;
 use super::lookup::{Detail, Findings};
-use super::{Inspection, Module, ModuleKey, ModuleRequest, NameRequest, Names, Settings, UnwindTable};
+use super::{
+    Inspection, Module, ModuleKey, ModuleRequest, NameRequest, Names, Settings, UnwindTable,
+};
 use crate::config::SymbolDepth;
 use crate::host::Host;
 use crate::model::{CgroupId, Mapping};
@@ -53,11 +55,21 @@ impl ModuleStore {
         let (inbox, messages) = mpsc::sync_channel(INBOX_LENGTH);
         let memory = Arc::new(AtomicUsize::new(0));
         let (publish, unwind_tables) = watch::channel(Published::default());
-let dispatcher = Dispatcher::new(host, settings, inbox.clone(), memory.clone(), UnwindTables(publish))?;
+        let dispatcher = Dispatcher::new(
+            host,
+            settings,
+            inbox.clone(),
+            memory.clone(),
+            UnwindTables(publish),
+        )?;
         std::thread::Builder::new()
             .name("symbols".into())
             .spawn(move || dispatcher.run(&messages))?;
-        Ok(Self(Arc::new(Connection { inbox, memory, unwind_tables })))
+        Ok(Self(Arc::new(Connection {
+            inbox,
+            memory,
+            unwind_tables,
+        })))
     }
 
     pub fn configure(&self, settings: Settings) {

@@ -90,7 +90,9 @@ impl Claim {
     pub fn to_read(source: Source, account: Account) -> Self {
         let mount = match source {
             Source::Kernel => Mount::Kernel,
-            Source::Mapped(key) | Source::Firmware(key) | Source::Unwind(key) => Mount::Device(key.inode.device),
+            Source::Mapped(key) | Source::Firmware(key) | Source::Unwind(key) => {
+                Mount::Device(key.inode.device)
+            }
             Source::JitDump(inode) => Mount::Device(inode.device),
             Source::PerfMap { .. } => Mount::Unknown,
         };

@@ -14,14 +14,23 @@ fn leaves(folder: &str, perf_input: &str, our_input: &str) -> [Vec<(String, f64)
         let (name, count) = line.split_once(' ').unwrap();
         (name.to_owned(), count.parse().unwrap())
     };
-    let metrics = Metrics::parse(&replay_in(folder, &format!("{our_input} --top 1000 --format prometheus")));
+    let metrics = Metrics::parse(&replay_in(
+        folder,
+        &format!("{our_input} --top 1000 --format prometheus"),
+    ));
     let mut ours = metrics.by("function", "hot_function_samples", &[("module", "program")]);
     ours.retain(|name, _| name.starts_with("in_"));
-    [report.lines().map(row).collect(), ours.into_iter().collect()]
+    [
+        report.lines().map(row).collect(),
+        ours.into_iter().collect(),
+    ]
 }
 
 fn replay_in(folder: &str, arguments: &str) -> String {
-    shell(&format!("cd {folder}; HOME=$PWD {} replay {arguments}", binary()))
+    shell(&format!(
+        "cd {folder}; HOME=$PWD {} replay {arguments}",
+        binary()
+    ))
 }
 
 /// Records `paths all` into `perf.data` in a new folder, which is also perf's home.
@@ -47,8 +56,8 @@ fn compressed_recordings_and_those_of_several_threads_give_what_perf_reports() {
     need!("root", "perf");
     for options in ["-z", "--threads", "--threads -z"] {
         let (_folder, place) = record(options);
-assert_as_perf_reports(&place, "perf.data");
-        }
+        assert_as_perf_reports(&place, "perf.data");
+    }
 }
 
 #[test]
@@ -92,5 +101,8 @@ fn a_damaged_compressed_recording_gives_what_lies_before_the_damage_and_its_offs
     bytes[late..late + 600].fill(0xff);
     let (status, out, log) = pmuscope(&["replay", &write(&path, bytes), "--format", "prometheus"]);
     let part = Metrics::parse(&out).get("session_samples_total", &[]);
-    assert!(status == 0 && log.contains("offset") && 0.0 < part && part < whole, "{log}");
+    assert!(
+        status == 0 && log.contains("offset") && 0.0 < part && part < whole,
+        "{log}"
+    );
 }

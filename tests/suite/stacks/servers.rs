@@ -28,10 +28,16 @@ fn our_stacks(recording: &Path) -> UserStacks {
     let run = replay.run().unwrap().runs.remove(0).run;
     let mut stacks = UserStacks::new();
     for samples in &run.stacks {
-        let frames = samples.stack.iter().map(|frame| &run.frames[*frame as usize]);
+        let frames = samples
+            .stack
+            .iter()
+            .map(|frame| &run.frames[*frame as usize]);
         let user = frames.filter(|frame| frame.kind == FrameKind::Native);
         let place = |frame: &pmuscope::model::Frame| {
-            (frame.path.as_deref().unwrap_or("").to_owned(), frame.address)
+            (
+                frame.path.as_deref().unwrap_or("").to_owned(),
+                frame.address,
+            )
         };
         *stacks.entry(user.map(place).collect()).or_default() += samples.weights[SAMPLES];
     }
@@ -41,16 +47,32 @@ fn our_stacks(recording: &Path) -> UserStacks {
 /// perf gives file offsets, which in these programs are the addresses too.
 fn perfs_stacks(recording: &Path) -> UserStacks {
     let path = recording.display().to_string();
-    let script = run(&["perf", "script", "-f", "-i", &path, "-F", "ip,dso", "--no-inline", "--max-stack", "256"]);
+    let script = run(&[
+        "perf",
+        "script",
+        "-f",
+        "-i",
+        &path,
+        "-F",
+        "ip,dso",
+        "--no-inline",
+        "--max-stack",
+        "256",
+    ]);
     let mut stacks = UserStacks::new();
-    for sample in script.split("\n\n").filter(|sample| !sample.trim().is_empty()) {
+    for sample in script
+        .split("\n\n")
+        .filter(|sample| !sample.trim().is_empty())
+    {
         let place = |line: &str| {
             let (address, file) = line.trim().split_once(" (")?;
             let file = file.trim_end_matches(')');
             let is_user = file.starts_with('/') || file == "[vdso]";
             is_user.then(|| (file.to_owned(), u64::from_str_radix(address, 16).unwrap()))
         };
-        *stacks.entry(sample.lines().filter_map(place).collect()).or_default() += 1;
+        *stacks
+            .entry(sample.lines().filter_map(place).collect())
+            .or_default() += 1;
     }
     stacks
 }
@@ -80,7 +102,12 @@ fn assert_whole_named_and_as_perf_has_them(start: fn(&Cgroup) -> Server) {
     let all: u64 = perfs.values().sum();
     println!("{agreeing} of {all} stacks are perf's, address for address");
     let differing = |one: &UserStacks, other: &UserStacks| {
-        Vec::from_iter(one.keys().filter(|stack| !other.contains_key(*stack)).take(3).cloned())
+        Vec::from_iter(
+            one.keys()
+                .filter(|stack| !other.contains_key(*stack))
+                .take(3)
+                .cloned(),
+        )
     };
     assert!(
         all >= 50 && agreeing as f64 >= 0.97 * all as f64,

@@ -84,15 +84,24 @@ fn a_command_fetches_from_the_real_server_only_if_told_to_and_then_has_its_cache
     need!("root", "unshare", "ip", "curl", "debuginfod", "objcopy");
     let program = Stripped::new();
     let unasked = program.with_real_server(&program.symbolize("DEBUGINFOD_URLS=", ""));
-    assert!(unasked.contains("program+0x") && program.cached() == 0, "{unasked}");
+    assert!(
+        unasked.contains("program+0x") && program.cached() == 0,
+        "{unasked}"
+    );
 
     let urls = "DEBUGINFOD_URLS='http://127.0.0.1:8002/nothing http://127.0.0.1:8002/'";
     let fetched = program.with_real_server(&program.symbolize(urls, ""));
-    assert!(fetched.contains("alpha+0x0") && fetched.contains("work.c:"), "{fetched}");
+    assert!(
+        fetched.contains("alpha+0x0") && fetched.contains("work.c:"),
+        "{fetched}"
+    );
 
     let (url, requests) = server(None);
     let cached = shell(&program.symbolize(&format!("DEBUGINFOD_URLS={url}"), ""));
-    assert!(cached.contains("alpha+0x0") && requests.try_recv().is_err(), "{cached}");
+    assert!(
+        cached.contains("alpha+0x0") && requests.try_recv().is_err(),
+        "{cached}"
+    );
 }
 
 #[test]
@@ -127,7 +136,10 @@ fn a_file_of_another_build_or_past_the_cap_is_refused_and_not_kept() {
         let config = format!("debuginfod: {{urls: '{url}', max_file_size: {cap}}}");
         let arguments = format!("--config {}", write(program.path("config.yaml"), config));
         let answer = shell(&program.symbolize("", &arguments));
-        assert!(answer.contains("program+0x") && answer.contains(cause), "{answer}");
+        assert!(
+            answer.contains("program+0x") && answer.contains(cause),
+            "{answer}"
+        );
         assert_eq!((program.cached(), requests.try_iter().count()), (0, 1));
     }
 }
@@ -136,13 +148,20 @@ fn a_file_of_another_build_or_past_the_cap_is_refused_and_not_kept() {
 fn the_oldest_files_leave_a_full_cache_and_no_others() {
     need!("objcopy");
     let program = Stripped::new();
-    let [old, foreign] = ["00aa.debug", "notes.debug"]
-        .map(|name| write(program.path(&format!("cache/pmuscope/{name}")), [0; 999_000]));
+    let [old, foreign] = ["00aa.debug", "notes.debug"].map(|name| {
+        write(
+            program.path(&format!("cache/pmuscope/{name}")),
+            [0; 999_000],
+        )
+    });
     let (url, _requests) = server(std::fs::read(program.path("served/program.debug")).ok());
     let config = format!("debuginfod: {{urls: '{url}', max_cache_size: 1MB}}");
     let arguments = format!("--config {}", write(program.path("config.yaml"), config));
     assert!(shell(&program.symbolize("", &arguments)).contains("alpha+0x0"));
-    assert_eq!([old, foreign].map(|path| std::fs::exists(path).unwrap()), [false, true]);
+    assert_eq!(
+        [old, foreign].map(|path| std::fs::exists(path).unwrap()),
+        [false, true]
+    );
 }
 
 #[test]
@@ -161,7 +180,10 @@ fn a_server_that_never_answers_holds_up_no_run_and_no_other_name() {
     let name = format!("program+{:#x}", symbol(&program.path("whole"), "alpha").0);
     agent.after_run("cpu");
     agent.scrape_until("the function", |metrics| {
-        metrics.sum("hot_function_share_ratio", &[job.label(), ("function", &name)]) > 0.5
+        metrics.sum(
+            "hot_function_share_ratio",
+            &[job.label(), ("function", &name)],
+        ) > 0.5
     });
     assert!(requests.try_recv().is_err());
 }

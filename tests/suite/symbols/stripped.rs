@@ -38,7 +38,11 @@ fn stripped_functions_are_told_apart_by_their_bounds_and_never_take_a_neighbours
     ] {
         let addresses = all_of(&whole, function);
         let by_start = format!("{file}+{:#x}", addresses[0]);
-        let expected = if keeps_its_symbol { function } else { &by_start };
+        let expected = if keeps_its_symbol {
+            function
+        } else {
+            &by_start
+        };
         for answer in symbolize(&format!("{place}/{file}"), &addresses) {
             assert_eq!(answer["function"], expected, "{answer}");
         }
@@ -67,11 +71,15 @@ fn split_dwarf_gives_the_lines_and_inlined_frames_of_a_whole_build() {
         assert!(has_inlined(&expected));
         assert_eq!(frames("split"), expected, "DWARF {version} in a .dwo");
 
-        shell(&format!("cd {place}; llvm-dwp -e split -o package; mv package split.dwp; rm work.dwo"));
+        shell(&format!(
+            "cd {place}; llvm-dwp -e split -o package; mv package split.dwp; rm work.dwo"
+        ));
         assert_eq!(frames("split"), expected, "DWARF {version} in a .dwp");
 
         // The half of another build is not taken, and the lines stay.
-        shell(&format!("cd {place}; rm split.dwp; {compile} -O2 -gsplit-dwarf -c -o work.o"));
+        shell(&format!(
+            "cd {place}; rm split.dwp; {compile} -O2 -gsplit-dwarf -c -o work.o"
+        ));
         let alone = frames("split");
         assert!(!has_inlined(&alone) && alone[0][0]["line"] == expected[0][0]["line"]);
     }
@@ -82,10 +90,15 @@ fn stripped_go_has_the_lines_that_its_dwarf_gives() {
     need!("go", "strip");
     let command = r#"CGO_ENABLED=0 GOCACHE="${out%/*/*}/go-cache" go build -o "$out" "$in"; strip -o "$out.bare" "$out""#;
     let program = build("lines", "spin.go", command);
-    let addresses = ["main.grind", "main.main", "runtime.mallocgc"].map(|name| all_of(&program, name));
+    let addresses =
+        ["main.grind", "main.main", "runtime.mallocgc"].map(|name| all_of(&program, name));
     let places = |file: &str| {
         let answers = symbolize(file, &addresses.concat());
-        Vec::from_iter(answers.iter().map(|answer| (answer["file"].clone(), answer["line"].clone())))
+        Vec::from_iter(
+            answers
+                .iter()
+                .map(|answer| (answer["file"].clone(), answer["line"].clone())),
+        )
     };
     let stripped = places(&format!("{program}.bare"));
     assert!(stripped[0].0.as_str().unwrap().ends_with("spin.go"));
