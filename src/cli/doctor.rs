@@ -11,7 +11,7 @@ use super::{Failure, Outcome};
 use crate::config::{Config, Session, SessionKind, SymbolDepth};
 use crate::count::Counting;
 use crate::kernel::Node;
-use crate::model::{Problem, Source, printable};
+use crate::model::{Source, printable};
 use crate::sample::{self, Assignment};
 use crate::series::Status;
 use crate::symbols::{ModuleKey, ModuleStore, Settings};

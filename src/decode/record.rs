@@ -314,7 +314,7 @@ fn sample<'a>(attr: &Attr, misc: u32, reader: &mut Reader<'a>) -> Option<Sample<
         sample.branches = branches(attr, reader)?;
     }
     if attr.samples(PERF_SAMPLE_REGS_USER) {
-        sample.is_32_bit = reader.clone().u64()? == PERF_SAMPLE_REGS_ABI_32.into();
+        sample.is_32_bit = reader.clone().u64()? == u64::from(PERF_SAMPLE_REGS_ABI_32);
         sample.registers = registers(reader, attr.regs_user)?;
     }
     let stack_len = field(attr, reader, PERF_SAMPLE_STACK_USER)?;

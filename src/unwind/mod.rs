@@ -16,7 +16,7 @@ use step::{Stack, Stop};
 use crate::decode::Words;
 use crate::decode::record::CpuMode;
 use crate::model::Arch;
-use crate::symbols::ModuleStore;
+use crate::symbols::{ModuleStore, Row};
 use crate::tasks::{Location, Origin, Tasks};
 
 /// The deepest stack that is kept.
@@ -196,7 +196,7 @@ impl<'a> Walk<'a> {
             Rule::Damaged => Err(Stop::Damaged),
             Rule::Offsets(offsets) => stack.step_by_offsets(frame, &offsets),
             Rule::Expressions => {
-                let step = |row: &_| stack.step_by_row(frame, row);
+                let step = |row: &Row| stack.step_by_row(frame, row);
                 let stepped = self.rules.read_row(location, &self.tasks.tables, step)?;
                 stepped.unwrap_or(Err(Stop::Damaged))
             }

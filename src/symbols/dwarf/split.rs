@@ -129,13 +129,15 @@ impl<'a> SplitFiles<'a> {
 }
 
 /// Returns false if `split` has no unit with the skeleton's id, as when it was built again since.
-fn search_pair<'a>(
-    skeleton: UnitRef<Slice<'a>>,
-    split: &Dwarf<Slice<'a>>,
+fn search_pair<'a, 'program: 'a>(
+    skeleton: UnitRef<'a, Slice<'program>>,
+    split: &'a Dwarf<Slice<'a>>,
     wanted: &Wanted,
     meter: &Meter,
     answers: &mut Map<u64, SourceLines>,
 ) -> Result<bool> {
+    // Taken apart and put together, since a `UnitRef` cannot be lent for less time than it has.
+    let skeleton: UnitRef<Slice<'a>> = UnitRef::new(skeleton.dwarf, skeleton.unit);
     let mut units = Units::new(split, meter)?;
     for index in 0..units.count() {
         let mut unit = units.open(units.header(index)?, meter)?;

@@ -47,8 +47,7 @@ fn a_table_that_does_not_fit_costs_only_its_own_names_until_the_limit_is_raised(
     assert_eq!(names.dropped, [("symbol_limit", 1)]);
     store.configure(pmuscope::symbols::Settings {
         memory: 64 << 20,
-        debug_dirs: Vec::new(),
-        symfs: None,
+        ..pmuscope::symbols::Settings::live(&Default::default())
     });
     let names = store.name(request(asked, PATIENT));
     assert!(functions(&names)[0].starts_with('f') && names.dropped.is_empty());
