@@ -42,6 +42,7 @@ use tokio::sync::oneshot;
 
 pub use control::Command;
 use control::Control;
+pub use guard::cryptography;
 use pages::Pages;
 use push::Pusher;
 use routes::Backends;

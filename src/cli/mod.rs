@@ -129,6 +129,7 @@ fn report(format: LogFormat, message: &str) {
 
 pub fn main() -> ExitCode {
     crate::kernel::keep_heap_small();
+    let _ = crate::agent::cryptography().install_default();
     let cli = Cli::parse();
     start_logging(cli.log_format, cli.log_level);
     match execute(cli.command.unwrap_or(Command::Run(cli.run))) {

@@ -21,7 +21,7 @@ use crate::decode::record::{self, Record};
 use crate::decode::tracepoint::Format;
 use crate::host::Tree;
 use crate::model::{CpuId, Map, Problem, Set};
-use crate::symbols::{ModuleStore, RecordedKernel};
+use crate::symbols::{ModuleStore, RecordedKernel, VDSO, vdso_build_id};
 use crate::syntax::GenericEvent;
 use crate::tasks::{TaskMemory, Tasks};
 
@@ -159,8 +159,13 @@ fn new_pipeline(metadata: &Metadata, found: Vec<RecordedSampler>) -> Pipeline {
         samplers.push(one.sampler);
     }
     let mut dispatcher = Dispatcher::new(samplers, RECORDING_MEMORY);
+    let mut build_ids = metadata.build_ids.clone();
+    // perf notes no build ids in a compressed recording, and the vdso has no path to be found by.
+    if let Some(id) = metadata.release.as_deref().and_then(vdso_build_id) {
+        build_ids.entry(VDSO.into()).or_insert(id);
+    }
     dispatcher.recording = Some(RecordingFacts {
-        build_ids: metadata.build_ids.clone(),
+        build_ids,
         kernel: RecordedKernel {
             build_id: metadata
                 .build_ids

@@ -193,7 +193,7 @@ impl Reservation {
         self.granted.set(self.granted.get() - self.used.get());
     }
 
-    #[cfg(test)]
+    /// So many bytes, out of no shared pool.
     pub fn of(size: usize) -> Self {
         Pool::for_work(size).reservation(Account::Shared)
     }

@@ -133,10 +133,11 @@ fn index<'a, S: UnwindSection<Slice<'a>>>(
 
 /// The address and the bytes of `.eh_frame` in a file without section headers, up to the end of its segment.
 fn eh_frame_by_segment(elf: &Elf) -> Option<(u64, Vec<u8>)> {
-    let header_address = elf.eh_frame_header?;
-    let header_offset = offset_of(&elf.segments, header_address)?;
-    let header = elf.image.read_up_to(header_offset, 32)?;
-    let bases = BaseAddresses::default().set_eh_frame_hdr(header_address);
+    let place = elf.eh_frame_header?;
+    let header = elf
+        .image
+        .read_reserved(place.offset, place.size, elf.memory)?;
+    let bases = BaseAddresses::default().set_eh_frame_hdr(place.address);
     let header = EhFrameHdr::new(&header, LittleEndian).parse(&bases, 8);
     let address = header.ok()?.eh_frame_ptr().direct().ok()?;
     let mut segments = elf.segments.iter();

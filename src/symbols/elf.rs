@@ -77,8 +77,8 @@ pub struct Elf<'a> {
     pub is_64_bit: bool,
     pub entry_point: u64,
     pub segments: Vec<Segment>,
-    /// The address of `.eh_frame_hdr`, which even a file without section headers gives.
-    pub eh_frame_header: Option<u64>,
+    /// Where `.eh_frame_hdr` lies, which even a file without section headers tells.
+    pub eh_frame_header: Option<Segment>,
     pub sections: Vec<Section>,
     section_names: Vec<u8>,
     pub build_id: Option<Vec<u8>>,
@@ -110,20 +110,21 @@ fn read_segments<H: FileHeader<Endian = Le>>(
     image: &Image,
     header: &H,
     notes: &mut Vec<Notes>,
-    eh_frame_header: &mut Option<u64>,
+    eh_frame_header: &mut Option<Segment>,
 ) -> Vec<Segment> {
     let mut segments = Vec::new();
     let count = header.e_phnum(LE).into();
     for program in records::<H::ProgramHeader>(image, header.e_phoff(LE).into(), count) {
         let (offset, size) = program.file_range(LE);
+        let segment = Segment {
+            offset,
+            address: program.p_vaddr(LE).into(),
+            size,
+            executable: program.p_flags(LE).contains(elf::PF_X),
+        };
         match program.p_type(LE) {
-            elf::PT_LOAD if segments.len() < MAX_SEGMENTS => segments.push(Segment {
-                offset,
-                address: program.p_vaddr(LE).into(),
-                size,
-                executable: program.p_flags(LE).contains(elf::PF_X),
-            }),
-            elf::PT_GNU_EH_FRAME => *eh_frame_header = Some(program.p_vaddr(LE).into()),
+            elf::PT_LOAD if segments.len() < MAX_SEGMENTS => segments.push(segment),
+            elf::PT_GNU_EH_FRAME => *eh_frame_header = Some(segment),
             elf::PT_NOTE if notes.len() < MAX_NOTES => notes.push(Notes {
                 offset,
                 size,

@@ -12,6 +12,7 @@ use rustix::time::{ClockId, clock_gettime};
 use super::budget::Reservation;
 use super::elf::Elf;
 use super::image::{Image, device_of};
+use super::module::VDSO;
 use super::root::{RegularFile, Root};
 use crate::host::{Host, ProcessInfo};
 use crate::model::{FileId, Inode, Mapping, Pid};
@@ -210,12 +211,7 @@ impl Locator<'_> {
         if let Some(image) = self.open.iter().find(|image| image.is_in_memory()) {
             return Some(image.clone());
         }
-        let mut mappings = Host::own_mappings().into_iter();
-        let own = mappings.find(|own| own.path == self.mapping.path)?;
-        let mut bytes = vec![0; (own.end - own.start) as usize];
-        let memory = File::open("/proc/self/mem").ok()?;
-        memory.read_exact_at(&mut bytes, own.start).ok()?;
-        Some(Arc::new(Image::of_bytes(bytes)))
+        own_vdso().map(Arc::new)
     }
 
     /// Our vdso, if it has the recorded build id.
@@ -225,6 +221,24 @@ impl Locator<'_> {
         };
         self.live_vdso().filter(|image| self.has_build(image, id))
     }
+}
+
+fn own_vdso() -> Option<Image> {
+    let mut mappings = Host::own_mappings().into_iter();
+    let own = mappings.find(|own| own.path == Path::new(VDSO))?;
+    let mut bytes = vec![0; (own.end - own.start) as usize];
+    let memory = File::open("/proc/self/mem").ok()?;
+    memory.read_exact_at(&mut bytes, own.start).ok()?;
+    Some(Image::of_bytes(bytes))
+}
+
+/// The build id of the vdso of a kernel's release, if that is the one that runs.
+pub fn vdso_build_id(release: &str) -> Option<Vec<u8>> {
+    const HEADER_MEMORY: usize = 1 << 20;
+    if rustix::system::uname().release().to_bytes() != release.as_bytes() {
+        return None;
+    }
+    Elf::parse(&own_vdso()?, &Reservation::of(HEADER_MEMORY))?.build_id
 }
 
 fn was_written_since_start(metadata: &Metadata, process: &ProcessInfo) -> Option<bool> {

@@ -34,7 +34,8 @@ pub use disassembly::Instruction;
 pub use go::GoFrame;
 pub use image::FileKey;
 pub use label::label;
-pub use module::{Module, ModuleKey};
+pub use locate::vdso_build_id;
+pub use module::{Module, ModuleKey, VDSO};
 pub use request::{
     Inspection, ModuleNames, ModuleRequest, NameRequest, Names, RecordedKernel, Symbol,
 };

@@ -7,13 +7,19 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use super::budget::Reservation;
 use super::cfi::{CfiEntry, CfiSection};
 use super::debug_file;
-use super::elf::{Elf, Segment, address_of};
+use super::elf::{Elf, Segment, address_of, offset_of};
 use super::go::{GoFrame, GoFrames};
 use super::image::{FileKey, Image};
 
 const STUB_SECTIONS: [&str; 4] = [".plt", ".plt.sec", ".plt.got", ".iplt"];
 /// The assembly at a file's entry point is shorter than this.
 const LONGEST_ENTRY_CODE: u64 = 128;
+/// What glibc leaves without an entry in `clone` and `clone3` on x86-64: the system call, a test, two jumps and a return.
+const CLONE_CALL_BYTES: u64 = 10;
+const CLONE_CALL_START: [u8; 6] = [0x0f, 0x05, 0x48, 0x85, 0xc0, 0x7c];
+/// The entry after it is that of the new thread's first function, which is shorter than this.
+const LONGEST_THREAD_START: u32 = 32;
+const MAX_CLONE_CANDIDATES: usize = 256;
 
 /// It never changes, so sessions read it without asking the store.
 #[derive(Debug)]
@@ -28,6 +34,7 @@ pub struct UnwindTable {
     sections: Vec<CfiSection>,
     stubs: Vec<Range<u64>>,
     entry_code: Range<u64>,
+    clone_calls: Vec<Range<u64>>,
 }
 
 /// What a table has for some code.
@@ -38,6 +45,8 @@ pub enum Coverage<'a> {
     Stub,
     /// Where a process starts. The dynamic linker and musl have no entry for it.
     EntryPoint,
+    /// The system call that makes a thread, and that returns in both.
+    CloneCall,
     /// The table is damaged, and the code's entry may be among what could not be read.
     Damaged,
     None,
@@ -59,6 +68,25 @@ fn entry_code(entry_point: u64, sections: &[CfiSection]) -> Range<u64> {
         .filter(|start| *start >= entry_point);
     let longest = entry_point.saturating_add(LONGEST_ENTRY_CODE);
     entry_point..later.min().map_or(entry_point, |next| next.min(longest))
+}
+
+fn clone_calls(elf: &Elf, section: &CfiSection) -> Vec<Range<u64>> {
+    let gaps = section.functions.windows(2).filter_map(|pair| {
+        let gap = pair[0].start.checked_add(pair[0].size.into())?..pair[1].start;
+        let may_be_one = gap.end.checked_sub(gap.start) == Some(CLONE_CALL_BYTES)
+            && pair[1].size < LONGEST_THREAD_START;
+        may_be_one.then_some(gap)
+    });
+    let has_the_code = |gap: &Range<u64>| {
+        let offset = offset_of(&elf.segments, gap.start);
+        let code = offset.and_then(|offset| elf.image.read(offset, CLONE_CALL_BYTES));
+        code.is_some_and(|code| code.starts_with(&CLONE_CALL_START))
+    };
+    // A gap that only aligns the next function ends on a multiple of 16, and there are many of those.
+    let mut gaps: Vec<_> = gaps.collect();
+    gaps.sort_by_key(|gap| gap.end.is_multiple_of(16));
+    gaps.truncate(MAX_CLONE_CANDIDATES);
+    gaps.into_iter().filter(has_the_code).collect()
 }
 
 impl UnwindTable {
@@ -90,6 +118,9 @@ impl UnwindTable {
                 .map(|section| section.address..section.address.saturating_add(section.size))
                 .collect(),
             entry_code: entry_code(elf.entry_point, &sections),
+            clone_calls: sections
+                .first()
+                .map_or(Vec::new(), |first| clone_calls(&elf, first)),
             sections,
             segments: elf.segments,
         })
@@ -114,6 +145,8 @@ impl UnwindTable {
             Coverage::Cfi(entry)
         } else if self.stubs.iter().any(|stubs| stubs.contains(&address)) {
             Coverage::Stub
+        } else if self.clone_calls.iter().any(|call| call.contains(&address)) {
+            Coverage::CloneCall
         } else if self.sections.iter().any(|section| section.is_damaged) {
             Coverage::Damaged
         } else if self.entry_code.contains(&address) {

@@ -23,6 +23,8 @@ use crate::tasks::{Location, Origin, Tasks};
 pub const MAX_DEPTH: usize = 256;
 /// The size of an arm64 address on most kernels.
 const USUAL_ARM64_ADDRESS_BITS: u32 = 48;
+/// Where a system call returns its result, on both instruction sets.
+const RESULT_REGISTER: registers::Register = 0;
 
 /// The registers that a sample must have on this instruction set. `None` if its stacks cannot be unwound.
 pub fn register_mask(arch: Arch) -> Option<u64> {
@@ -194,6 +196,8 @@ impl<'a> Walk<'a> {
         let stepped = match rule {
             Rule::Root => return Err(Ending::Root),
             Rule::Damaged => Err(Stop::Damaged),
+            Rule::CloneCall if frame.get(RESULT_REGISTER) == Some(0) => return Err(Ending::Root),
+            Rule::CloneCall => stack.step_by_offsets(frame, &Offsets::frameless(abi)),
             Rule::Offsets(offsets) => stack.step_by_offsets(frame, &offsets),
             Rule::Expressions => {
                 let step = |row: &Row| stack.step_by_row(frame, row);

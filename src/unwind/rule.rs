@@ -35,6 +35,8 @@ pub enum Rule {
     /// A runtime made the code, which may keep a frame pointer.
     Generated,
     SignalReturn,
+    /// The root of a new thread, to which the call returns 0. In the thread that made it, it has no frame.
+    CloneCall,
     /// Its entry in the table is malformed or too long.
     Damaged,
 }
@@ -129,6 +131,7 @@ impl Rule {
             | Self::Expressions
             | Self::Uncovered
             | Self::SignalReturn
+            | Self::CloneCall
             | Self::Damaged => false,
         }
     }

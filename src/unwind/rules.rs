@@ -254,6 +254,7 @@ impl Rules {
             Coverage::Go(frame) => Rule::of_go(frame, abi),
             Coverage::Stub => Rule::Offsets(Offsets::frameless(abi)),
             Coverage::EntryPoint => Rule::Root,
+            Coverage::CloneCall => Rule::CloneCall,
             Coverage::Damaged => Rule::Damaged,
             Coverage::None => Rule::Uncovered,
         };

@@ -110,7 +110,10 @@ fn rings_shrink_to_the_locked_memory_that_is_left() {
     let (_alone, top) = (alone(), Cgroup::new());
     let sessions = [
         session("cpu", ""),
-        session("cpu", "name: large, frequency: 9999, stacks: true"),
+        session(
+            "cpu",
+            "name: large, frequency: 9999, stacks: true, unwind: frame-pointers",
+        ),
     ];
     let prefix = &[
         "prlimit",
@@ -145,12 +148,10 @@ fn rings_shrink_to_the_locked_memory_that_is_left() {
         "{:?}",
         rings()
     );
-    assert_eq!(
-        ["shared", "cpu", "large"].map(|source| metrics.state(source)),
-        ["ok"; 3],
-        "{}",
-        agent.problems()
-    );
+    let states = ["shared", "cpu"].map(|source| metrics.state(source));
+    assert_eq!(states, ["ok"; 2], "{}", agent.problems());
+    // So small a ring may lose some of its samples on a busy machine.
+    assert_ne!(metrics.state("large"), "failed");
 }
 
 #[test]

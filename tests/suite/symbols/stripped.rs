@@ -51,7 +51,7 @@ fn stripped_functions_are_told_apart_by_their_bounds_and_never_take_a_neighbours
 
 #[test]
 fn split_dwarf_gives_the_lines_and_inlined_frames_of_a_whole_build() {
-    need!("llvm-dwp");
+    need!("dwp");
     for version in [4, 5] {
         let folder = folder();
         let place = folder.path().display();
@@ -71,18 +71,41 @@ fn split_dwarf_gives_the_lines_and_inlined_frames_of_a_whole_build() {
         assert!(has_inlined(&expected));
         assert_eq!(frames("split"), expected, "DWARF {version} in a .dwo");
 
-        shell(&format!(
-            "cd {place}; llvm-dwp -e split -o package; mv package split.dwp; rm work.dwo"
-        ));
-        assert_eq!(frames("split"), expected, "DWARF {version} in a .dwp");
+        // Debian 12 has no tool that packs gcc's DWARF 5.
+        if version == 4 {
+            shell(&format!("cd {place}; dwp -e split; rm work.dwo"));
+            assert_eq!(frames("split"), expected, "in a .dwp");
+        }
 
         // The half of another build is not taken, and the lines stay.
         shell(&format!(
-            "cd {place}; rm split.dwp; {compile} -O2 -gsplit-dwarf -c -o work.o"
+            "cd {place}; rm -f split.dwp; {compile} -O2 -gsplit-dwarf -c -o work.o"
         ));
         let alone = frames("split");
         assert!(!has_inlined(&alone) && alone[0][0]["line"] == expected[0][0]["line"]);
     }
+}
+
+#[test]
+fn a_package_of_dwarf_5_gives_inlined_frames() {
+    need!("rustc");
+    let folder = folder();
+    let program = folder.path().join("packed").display().to_string();
+    let source = "#[inline(always)] fn inner(n: u64) -> u64 { std::hint::black_box(n) * 3 }
+        #[unsafe(no_mangle)] #[inline(never)] pub fn outer(n: u64) -> u64 { inner(n) + 1 }
+        fn main() { outer(1); }";
+    std::fs::write(format!("{program}.rs"), source).unwrap();
+    shell(&format!(
+        "rustc -g -O -C split-debuginfo=packed -C dwarf-version=5 -o {program} {program}.rs"
+    ));
+    let has_inner = || {
+        let answers = symbolize(&program, &all_of(&program, "outer"));
+        let mut frames = answers.iter().map(|answer| answer["frames"].to_string());
+        frames.any(|frames| frames.contains("inner"))
+    };
+    assert!(has_inner());
+    std::fs::remove_file(format!("{program}.dwp")).unwrap();
+    assert!(!has_inner());
 }
 
 #[test]
