@@ -54,7 +54,9 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
                 chain: Words::new(bytes),
             };
             let mut frames = Vec::new();
-            unwinder.unwind(&mut tasks, origin, user, &mut frames).unwrap();
+            unwinder
+                .unwind(&mut tasks, origin, user, &mut frames)
+                .unwrap();
             assert!((1..=MAX_DEPTH + 1).contains(&frames.len()));
         }
     }

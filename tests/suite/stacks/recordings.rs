@@ -97,8 +97,13 @@ fn a_damaged_compressed_recording_gives_what_lies_before_the_damage_and_its_offs
     let whole = replay(&[&path]).get("session_samples_total", &[]);
     let mut bytes = std::fs::read(&path).unwrap();
     let word = |at: usize| u64::from_le_bytes(bytes[at..at + 8].try_into().unwrap()) as usize;
-    let late = word(40) + word(48) * 3 / 4;
-    bytes[late..late + 600].fill(0xff);
+    const COMPRESSED: u8 = 81;
+    let records = std::iter::successors(Some(word(40)), |at| Some(at + (word(*at) >> 48)));
+    let records = records.take_while(|at| *at < word(40) + word(48));
+    let compressed: Vec<_> = records.filter(|at| bytes[*at] == COMPRESSED).collect();
+    // Each begins with a block's header. Damage further in may pass, since zstd has no checksum here.
+    let late = compressed[compressed.len() * 3 / 4] + 8;
+    bytes[late..late + 3].fill(0xff);
     let (status, out, log) = pmuscope(&["replay", &write(&path, bytes), "--format", "prometheus"]);
     let part = Metrics::parse(&out).get("session_samples_total", &[]);
     assert!(
