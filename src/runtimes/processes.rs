@@ -1,0 +1,360 @@
+//! One session's processes: which have a runtime, and the reader of each.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::memory::{Memory, PageCache};
+use super::recognise::{OpenProcess, Recognised, candidates, unreadable};
+use super::runtime::{Reader, Walk};
+use crate::host::Host;
+use crate::kernel::monotonic_nanoseconds;
+use crate::model::{Language, Map, Pid, RuntimeProcess, Shortfall, State};
+use crate::tasks::{Location, Origin, Program, Tasks};
+use crate::unwind::{
+    Code, Frame, Frames, RuntimeFrames, Stack, Step, TableComing, UnwindReport, Unwinder, UserState,
+};
+
+const MAX_PROCESSES: usize = 8192;
+/// Each takes two descriptors. Past this, the one that was sampled longest ago is closed.
+const MAX_OPEN: usize = 256;
+/// For the caches of all readers.
+const CACHE_BYTES: usize = 6 << 20;
+/// A process is searched for a runtime again whenever it has mapped a file, this many times in a run.
+const MAX_SEARCHES: u32 = 16;
+/// A process that could not be opened is tried again after this time, and then after twice as long.
+const FIRST_RETRY: Duration = Duration::from_millis(10);
+const LONGEST_RETRY: Duration = Duration::from_secs(10);
+/// A runtime that is still unreadable after so many tries, over more than a second, is not merely starting.
+const STARTING_TRIES: u32 = 8;
+/// Samples are wanted at once for this long after the last one of a runtime.
+const HURRY_FOR: Duration = Duration::from_secs(60);
+/// A process has failed if more than half of a run's samples did, and at least this many.
+const LEAST_FAILURES: u32 = 4;
+
+enum Phase {
+    /// No runtime was found when it had mapped so many files.
+    Native { files_mapped: Option<u32> },
+    Open(Box<OpenProcess>),
+    /// It has a runtime, and is opened at its next sample after this time. `None` is never.
+    Closed { retry: Option<Instant> },
+}
+
+struct Process {
+    program: Program,
+    phase: Phase,
+    /// `None` until a runtime is found.
+    status: Option<RuntimeProcess>,
+    failed_opens: u32,
+    last_sampled: Instant,
+    this_run: RunCounts,
+}
+
+#[derive(Default)]
+struct RunCounts {
+    searches: u32,
+    samples: u32,
+    failures: u32,
+}
+
+/// Whose pages are in the cache, and the time before which none of them was read.
+struct CacheContent {
+    program: u64,
+    since: u64,
+}
+
+pub struct Runtimes {
+    host: Arc<Host>,
+    languages: Vec<Language>,
+    processes: Map<Pid, Process>,
+    pages: PageCache,
+    cache_content: Option<CacheContent>,
+    cache_bytes: usize,
+    last_runtime_sample: Option<Instant>,
+    shortfall: Shortfall,
+}
+
+/// Lends a reader to the unwinder for one sample.
+struct Reading<'a> {
+    reader: &'a mut dyn Reader,
+    memory: Memory<'a>,
+    has_failed: bool,
+}
+
+impl RuntimeFrames for Reading<'_> {
+    fn step(&mut self, frame: &mut Frame, code: Code, stack: &Stack, frames: &mut Frames) -> Step {
+        let walk = &mut Walk { stack, frames };
+        let step = self.reader.step(frame, code, walk, &mut self.memory);
+        self.has_failed |= step.is_none();
+        step.unwrap_or(Step::Native)
+    }
+
+    fn finish(&mut self, stack: &Stack, frames: &mut Frames) {
+        let walk = &mut Walk { stack, frames };
+        self.has_failed |= self.reader.finish(walk, &mut self.memory).is_none();
+    }
+}
+
+impl Process {
+    fn new(program: Program) -> Self {
+        Self {
+            program,
+            phase: Phase::Native { files_mapped: None },
+            status: None,
+            failed_opens: 0,
+            last_sampled: Instant::now(),
+            this_run: RunCounts::default(),
+        }
+    }
+
+    fn wants_opening(&self) -> bool {
+        match self.phase {
+            Phase::Native { files_mapped } => {
+                files_mapped != Some(self.program.files_mapped)
+                    && self.this_run.searches < MAX_SEARCHES
+            }
+            Phase::Open(_) => false,
+            Phase::Closed { retry } => retry.is_some_and(|retry| retry <= self.last_sampled),
+        }
+    }
+
+    fn open(&mut self, found: &Recognised, host: &Host, pid: Pid, pages: &mut PageCache) {
+        let mut status = RuntimeProcess {
+            pid,
+            language: found.language(),
+            version: found.version(),
+            problem: None,
+        };
+        match found.open(host, pid, pages) {
+            Ok(process) => {
+                status.version = process.reader.version();
+                self.phase = Phase::Open(Box::new(process));
+                self.failed_opens = 0;
+            }
+            Err(problem) => {
+                let wait = FIRST_RETRY.saturating_mul(2u32.saturating_pow(self.failed_opens));
+                let may_pass = problem.state == State::Failed;
+                self.phase = Phase::Closed {
+                    retry: may_pass.then(|| Instant::now() + wait.min(LONGEST_RETRY)),
+                };
+                self.failed_opens += 1;
+                if may_pass && self.failed_opens < STARTING_TRIES {
+                    return;
+                }
+                status.problem = Some(problem);
+            }
+        }
+        self.status = Some(status);
+    }
+
+    /// The bytes that closing it would free.
+    fn cache_bytes(&self) -> usize {
+        match &self.phase {
+            Phase::Open(open) => open.reader.bytes(),
+            Phase::Native { .. } | Phase::Closed { .. } => 0,
+        }
+    }
+
+    /// Returns whether it is to be remembered.
+    fn end_run(&mut self, pid: Pid, host: &Host, tasks: &Tasks) -> bool {
+        let counts = std::mem::take(&mut self.this_run);
+        match (&self.phase, &mut self.status) {
+            (Phase::Open(open), Some(status)) => {
+                if counts.samples > 0 {
+                    let has_failed =
+                        counts.failures >= LEAST_FAILURES && 2 * counts.failures > counts.samples;
+                    status.problem = has_failed.then(unreadable);
+                }
+                !open.source.memory.has_ended()
+            }
+            (_, Some(_)) => {
+                tasks.still_runs(pid, self.program)
+                    && host.process(pid).is_some_and(|process| !process.zombie)
+            }
+            (_, None) => counts.samples > 0,
+        }
+    }
+}
+
+impl Runtimes {
+    /// `None` if no language is wanted.
+    pub fn new(host: Arc<Host>, languages: &[Language]) -> Option<Self> {
+        (!languages.is_empty()).then(|| Self {
+            host,
+            languages: languages.to_vec(),
+            processes: Map::default(),
+            pages: PageCache::new(),
+            cache_content: None,
+            cache_bytes: 0,
+            last_runtime_sample: None,
+            shortfall: Shortfall::default(),
+        })
+    }
+
+    /// A runtime's memory changes while a sample waits.
+    pub fn wants_samples_at_once(&self) -> bool {
+        self.last_runtime_sample
+            .is_some_and(|last| last.elapsed() < HURRY_FOR)
+    }
+
+    /// Looks for a runtime in a process, and opens the process if it has one.
+    #[cold]
+    fn search(
+        &mut self,
+        pid: Pid,
+        origin: Origin,
+        unwinder: &mut Unwinder,
+        tasks: &mut Tasks,
+    ) -> Result<(), TableComing> {
+        let mut found = None;
+        let mut is_final = true;
+        for mapping in candidates(tasks.mapped_files(pid), &self.languages) {
+            let Some(table) = unwinder.table_at(tasks, origin, mapping.start)? else {
+                // A table that is slow to come may be there for a later sample.
+                is_final = false;
+                continue;
+            };
+            found = Recognised::new(mapping, table, &self.languages);
+            if found.is_some() {
+                self.make_room_to_open();
+                break;
+            }
+        }
+        let Some(process) = self.processes.get_mut(&pid) else {
+            return Ok(());
+        };
+        process.this_run.searches += 1;
+        match found {
+            Some(found) => {
+                self.cache_content = None;
+                process.open(&found, &self.host, pid, &mut self.pages);
+            }
+            None => {
+                process.phase = Phase::Native {
+                    files_mapped: is_final.then_some(process.program.files_mapped),
+                };
+            }
+        }
+        Ok(())
+    }
+
+    fn make_room_to_open(&mut self) {
+        let is_open = |process: &&mut Process| matches!(process.phase, Phase::Open(_));
+        if self.processes.values_mut().filter(is_open).count() < MAX_OPEN {
+            return;
+        }
+        let open = self.processes.values_mut().filter(is_open);
+        if let Some(idlest) = open.min_by_key(|process| process.last_sampled) {
+            idlest.phase = Phase::Closed {
+                retry: Some(idlest.last_sampled),
+            };
+        }
+    }
+
+    /// The readers with the largest caches start again, until half of the memory is free.
+    #[cold]
+    fn shrink_caches(&mut self) {
+        let mut processes: Vec<_> = self.processes.values_mut().collect();
+        processes.sort_by_cached_key(|process| process.cache_bytes());
+        self.cache_bytes = processes.iter().map(|one| one.cache_bytes()).sum();
+        while self.cache_bytes > CACHE_BYTES / 2
+            && let Some(largest) = processes.pop()
+            && let Phase::Open(open) = &mut largest.phase
+        {
+            self.cache_bytes -= open.reader.bytes();
+            open.reader.forget();
+        }
+    }
+
+    /// Notes a sample of a process, and opens the process if it is time to.
+    #[inline]
+    fn meet(
+        &mut self,
+        pid: Pid,
+        origin: Origin,
+        unwinder: &mut Unwinder,
+        tasks: &mut Tasks,
+    ) -> Result<(), TableComing> {
+        let program = tasks.program(pid);
+        if self.processes.len() >= MAX_PROCESSES {
+            self.processes.retain(|_, one| one.status.is_some());
+            if self.processes.len() >= MAX_PROCESSES / 2 {
+                self.processes
+                    .retain(|_, one| matches!(one.phase, Phase::Open(_)));
+            }
+        }
+        let entry = self.processes.entry(pid);
+        let process = entry.or_insert_with(|| Process::new(program));
+        if process.program.id != program.id {
+            *process = Process::new(program);
+        }
+        process.program = program;
+        process.last_sampled = Instant::now();
+        process.this_run.samples += 1;
+        if process.wants_opening() {
+            self.search(pid, origin, unwinder, tasks)?;
+        }
+        Ok(())
+    }
+
+    /// Like [`Unwinder::unwind`], with the frames of the process's runtime. `time` is the sample's.
+    pub fn unwind(
+        &mut self,
+        unwinder: &mut Unwinder,
+        tasks: &mut Tasks,
+        origin: Origin,
+        user: UserState,
+        time: u64,
+        frames: &mut Vec<Location>,
+    ) -> Result<(), TableComing> {
+        let Some(task) = origin.task.filter(|_| !user.stack.is_empty()) else {
+            return unwinder.unwind(tasks, origin, user, None, frames);
+        };
+        let searched = self.meet(task.pid, origin, unwinder, tasks);
+        let Some(Process {
+            phase: Phase::Open(open),
+            program,
+            last_sampled,
+            this_run,
+            ..
+        }) = self.processes.get_mut(&task.pid)
+        else {
+            return searched.and(unwinder.unwind(tasks, origin, user, None, frames));
+        };
+        self.last_runtime_sample = Some(*last_sampled);
+        // Pages that were read after the sample was taken are as good as any that could be read now.
+        let content = self.cache_content.as_ref();
+        if !content.is_some_and(|content| content.program == program.id && time <= content.since) {
+            self.pages.clear();
+            self.cache_content = Some(CacheContent {
+                program: program.id,
+                since: monotonic_nanoseconds(),
+            });
+        }
+        let bytes_before = open.reader.bytes();
+        let mut reading = Reading {
+            reader: &mut *open.reader,
+            memory: open.source.for_sample(&mut self.pages),
+            has_failed: false,
+        };
+        reading.reader.begin(&mut reading.memory);
+        let unwound = unwinder.unwind(tasks, origin, user, Some(&mut reading), frames);
+        if reading.has_failed && unwound.is_ok() {
+            this_run.failures += 1;
+            self.shortfall.dropped.add("runtime_read", 1);
+        }
+        self.cache_bytes += open.reader.bytes().saturating_sub(bytes_before);
+        if self.cache_bytes > CACHE_BYTES {
+            self.shrink_caches();
+        }
+        unwound
+    }
+
+    pub fn end_run(&mut self, tasks: &Tasks, report: &mut UnwindReport) {
+        self.processes
+            .retain(|pid, process| process.end_run(*pid, &self.host, tasks));
+        let statuses = self.processes.values();
+        report.runtimes = statuses.filter_map(|one| one.status.clone()).collect();
+        let shortfall = std::mem::take(&mut self.shortfall);
+        report.shortfall.dropped.merge(&shortfall.dropped);
+    }
+}

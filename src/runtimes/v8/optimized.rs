@@ -1,0 +1,167 @@
+//! The functions at an address of optimized code: the one that was compiled, and those inlined into it.
+
+use std::rc::Rc;
+
+use super::functions::Functions;
+use super::heap::{Object, small_integer};
+use super::layout::{ARRAY_DATA, CODE_STREAM, Layout, STREAM_CODE, WRAPPED_FUNCTION};
+use super::positions::{PositionTable, SourcePosition};
+use crate::runtimes::cache::Cache;
+use crate::runtimes::lines::MAX_TABLE_BYTES;
+use crate::runtimes::memory::Memory;
+use crate::runtimes::runtime::SourceFrame;
+
+/// Machine code begins at a multiple of this.
+const CODE_ALIGNMENT: u64 = 32;
+/// The header of larger code is not found.
+const LARGEST_CODE: u64 = 256 << 10;
+const MAX_INLINED: usize = 64;
+/// An inlined call is its position, and then the index of its function among the literals.
+const INLINING_BYTES: u64 = 16;
+
+/// Machine code on the heap.
+pub struct MachineCode {
+    pub start: u64,
+    /// The `Code` object that describes it.
+    object: Object,
+}
+
+/// No two optimizations of one heap have one id, so new code in old code's place has another key.
+#[derive(PartialEq, Eq, Hash)]
+struct Key {
+    start: u64,
+    optimization_id: i32,
+}
+
+pub struct Optimized {
+    layout: Layout,
+    /// The first word of every `InstructionStream`, once one has been found.
+    stream_map: Option<u64>,
+    positions: Cache<Key, Rc<PositionTable>>,
+}
+
+impl Optimized {
+    pub fn new(layout: Layout) -> Self {
+        Self {
+            layout,
+            stream_map: None,
+            positions: Cache::default(),
+        }
+    }
+
+    /// The `Code` of the `InstructionStream` at an address, if there is one. Each points to the other.
+    fn code_of_stream(&self, memory: &mut Memory, address: u64) -> Option<Object> {
+        let stream = Object::of_unknown(memory, address | 1)?;
+        let code = stream.of_kind(&[self.layout.types.stream])?.field(memory, STREAM_CODE)?;
+        (code.word(memory, CODE_STREAM)? == address | 1).then_some(code)
+    }
+
+    /// Searches backwards for the header of the code that holds an address.
+    pub fn code_at(&mut self, memory: &mut Memory, address: u64) -> Option<MachineCode> {
+        let nearest = address - address % CODE_ALIGNMENT;
+        for distance in (0..LARGEST_CODE).step_by(CODE_ALIGNMENT as usize) {
+            let start = nearest.checked_sub(distance)?;
+            let header = start.checked_sub(self.layout.stream_start)?;
+            if !memory.is_resident(header) {
+                return None;
+            }
+            let map = memory.u64(header)?;
+            if self.stream_map.is_none_or(|known| known == map)
+                && let Some(object) = self.code_of_stream(memory, header)
+            {
+                self.stream_map = Some(map);
+                return Some(MachineCode { start, object });
+            }
+        }
+        None
+    }
+
+    /// `None` for code that no optimizing compiler made.
+    pub fn deoptimization_data(&self, memory: &mut Memory, code: &MachineCode) -> Option<Object> {
+        let data = code.object.field(memory, self.layout.release.code_deoptimization)?;
+        let data = data.of_kind(&self.layout.types.arrays)?;
+        data.element(memory, self.layout.deoptimization.inlinings)?;
+        Some(data)
+    }
+
+    fn positions(
+        &mut self,
+        memory: &mut Memory,
+        code: &MachineCode,
+        data: Object,
+    ) -> Option<Rc<PositionTable>> {
+        let id = data.element(memory, self.layout.deoptimization.optimization_id)?;
+        let key = Key {
+            start: code.start,
+            optimization_id: small_integer(id)?,
+        };
+        if let Some(known) = self.positions.get(&key) {
+            return Some(known.clone());
+        }
+        let release = self.layout.release;
+        let table = code.object.field(memory, release.code_positions)?;
+        let bytes = table.of_kind(&self.layout.types.bytes)?.bytes(memory, 2 * MAX_TABLE_BYTES)?;
+        let table = Rc::new(PositionTable::decode(&bytes, release.has_flags_in_offsets));
+        self.positions.insert(key, table.clone(), table.bytes());
+        Some(table)
+    }
+
+    fn outer_function(&self, memory: &mut Memory, data: Object) -> Option<Object> {
+        let shared = [self.layout.types.shared_function];
+        let function = data.object_at(memory, self.layout.deoptimization.function)?;
+        let unwrapped = || function.field(memory, WRAPPED_FUNCTION)?.of_kind(&shared);
+        function.of_kind(&shared).or_else(unwrapped)
+    }
+
+    /// The function of an inlined call, and where the call is.
+    fn inlined_call(
+        &self,
+        memory: &mut Memory,
+        data: Object,
+        inlining: usize,
+    ) -> Option<(Object, SourcePosition)> {
+        let calls = data.object_at(memory, self.layout.deoptimization.inlinings)?;
+        let calls = calls.of_kind(&self.layout.types.bytes)?;
+        let call = ARRAY_DATA + INLINING_BYTES * inlining as u64;
+        let position = SourcePosition(calls.word(memory, call)?);
+        let function = match u64::try_from(calls.word(memory, call + 8)? as i32) {
+            Ok(index) => {
+                let literals = data.object_at(memory, self.layout.deoptimization.literals)?;
+                literals.object_at(memory, index)?.of_kind(&[self.layout.types.shared_function])?
+            }
+            // The function is inlined into itself.
+            Err(_) => self.outer_function(memory, data)?,
+        };
+        Some((function, position))
+    }
+
+    /// The innermost comes first.
+    pub fn frames_at(
+        &mut self,
+        memory: &mut Memory,
+        functions: &mut Functions,
+        code: &MachineCode,
+        data: Object,
+        address: u64,
+    ) -> Option<Vec<SourceFrame>> {
+        let mut position = self.positions(memory, code, data)?.at(address - code.start);
+        let mut frames = Vec::new();
+        while let Some(inner) = position
+            && let Some(inlining) = inner.inlining()
+        {
+            let (function, call) = self.inlined_call(memory, data, inlining)?;
+            frames.push(functions.frame(memory, function, inner.offset())?);
+            position = Some(call);
+            if frames.len() > MAX_INLINED {
+                return None;
+            }
+        }
+        let outer = self.outer_function(memory, data)?;
+        frames.push(functions.frame(memory, outer, position.and_then(SourcePosition::offset))?);
+        Some(frames)
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.positions.bytes()
+    }
+}

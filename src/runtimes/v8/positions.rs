@@ -1,0 +1,61 @@
+//! V8's tables of where in the source each part of some bytecode or machine code comes from.
+
+/// A place in a script, as seen through inlining.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SourcePosition(pub u64);
+
+impl SourcePosition {
+    /// In characters from the start of the script. Both fields count from 1, and 0 is none.
+    pub fn offset(self) -> Option<u32> {
+        (self.0 as u32 >> 1 & 0x3fff_ffff).checked_sub(1)
+    }
+
+    /// Which of the code's inlined calls it is in.
+    pub fn inlining(self) -> Option<usize> {
+        usize::from((self.0 >> 31) as u16).checked_sub(1)
+    }
+}
+
+/// Seven bits a byte, the lowest first.
+fn unsigned(bytes: &mut std::slice::Iter<u8>) -> Option<u64> {
+    let mut value = 0;
+    for shift in (0..u64::BITS).step_by(7) {
+        let byte = bytes.next()?;
+        value |= u64::from(byte & 0x7f) << shift;
+        if byte & 0x80 == 0 {
+            return Some(value);
+        }
+    }
+    None
+}
+
+#[derive(Debug, Default)]
+pub struct PositionTable(Vec<(u32, SourcePosition)>);
+
+impl PositionTable {
+    /// Each entry says how far the offset in the code and the position advance.
+    pub fn decode(bytes: &[u8], has_flags_in_offsets: bool) -> Self {
+        let mut bytes = bytes.iter();
+        let mut entries = Vec::new();
+        let (mut offset, mut position) = (0u32, 0u64);
+        while let (Some(advance), Some(change)) = (unsigned(&mut bytes), unsigned(&mut bytes)) {
+            let advance = advance >> if has_flags_in_offsets { 2 } else { 1 };
+            offset = offset.wrapping_add(advance as u32);
+            // The sign is the lowest bit.
+            position = position.wrapping_add(change >> 1 ^ (change & 1).wrapping_neg());
+            // The check of the stack on entry stands at -1.
+            entries.push(((offset as i32).max(0) as u32, SourcePosition(position)));
+        }
+        entries.shrink_to_fit();
+        Self(entries)
+    }
+
+    pub fn at(&self, offset: u64) -> Option<SourcePosition> {
+        let later = self.0.partition_point(|(start, _)| u64::from(*start) <= offset);
+        Some(self.0[..later].last()?.1)
+    }
+
+    pub fn bytes(&self) -> usize {
+        size_of_val(&*self.0)
+    }
+}
