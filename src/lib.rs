@@ -12,6 +12,7 @@ pub mod host;
 pub mod identity;
 pub mod kernel;
 pub mod model;
+pub mod runtimes;
 pub mod sample;
 pub mod series;
 pub mod symbols;

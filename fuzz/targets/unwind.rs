@@ -55,7 +55,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
             };
             let mut frames = Vec::new();
             unwinder
-                .unwind(&mut tasks, origin, user, &mut frames)
+                .unwind(&mut tasks, origin, user, None, &mut frames)
                 .unwrap();
             assert!((1..=MAX_DEPTH + 1).contains(&frames.len()));
         }

@@ -12,7 +12,7 @@ use tokio::sync::watch;
 use crate::identity::Directory;
 use crate::model::{Report, SessionEvent, Text};
 use crate::sample::Assignment;
-use crate::series::{Now, SessionSeries};
+use crate::series::{Now, SessionSeries, report_runtimes};
 
 const QUEUE_LENGTH: usize = 16;
 /// Cgroups that have lingered, and gauges that have grown old, go within this time.
@@ -98,8 +98,13 @@ impl AllSeries {
             has_changed |= series.refresh(now);
         }
         if has_changed {
+            let sessions = self.sessions.iter();
+            let mut reports: Vec<_> = sessions.clone().map(SessionSeries::report).collect();
+            reports.extend(report_runtimes(
+                sessions.flat_map(SessionSeries::runtime_processes),
+            ));
             self.publish.send_replace(Published {
-                reports: Arc::new(self.sessions.iter().map(SessionSeries::report).collect()),
+                reports: Arc::new(reports),
                 all_tried: self.sessions.iter().all(SessionSeries::was_tried),
             });
         }

@@ -12,8 +12,9 @@ use crate::config::{Config, Session, SessionKind, SymbolDepth};
 use crate::count::Counting;
 use crate::kernel::Node;
 use crate::model::{Source, printable};
+use crate::runtimes;
 use crate::sample::{self, Assignment};
-use crate::series::Status;
+use crate::series::{Status, report_runtimes};
 use crate::symbols::{ModuleKey, ModuleStore, Settings};
 
 #[derive(clap::Args)]
@@ -152,6 +153,10 @@ impl Doctor {
             }
         }
         sources.push(kernel_symbols(store));
+        let processes = runtimes::survey(&node.host, store, &config.languages);
+        for report in report_runtimes(processes.iter()) {
+            sources.push(report.source);
+        }
         sources
     }
 

@@ -6,6 +6,7 @@ mod group;
 mod hints;
 mod invalid;
 mod kubernetes;
+mod languages;
 mod limits;
 mod lint;
 mod list;
@@ -49,7 +50,7 @@ pub use value::{At, Bytes, Listen, Name, Share, Span};
 pub use web::{ClientAuth, ServerTls, TlsVersion, Web};
 pub use yaml::{parse_yaml, read_text};
 
-use crate::model::{Set, printable};
+use crate::model::{Language, Set, printable};
 
 const DEFAULT_SOURCES: &str = include_str!("default.yaml");
 const MAX_SOURCES: usize = 256;
@@ -91,6 +92,9 @@ pub struct Config {
     pub debug_dirs: Vec<PathBuf>,
     #[serde(deserialize_with = "or_default")]
     pub debuginfod: Debuginfod,
+    /// The runtimes whose functions are read from the memory of their processes. `[]` reads no process's memory.
+    #[serde(deserialize_with = "default_of::languages")]
+    pub languages: OneOrMany<Language>,
     #[serde(deserialize_with = "or_default")]
     pub otlp: Otlp,
     #[serde(deserialize_with = "or_default")]
@@ -112,6 +116,7 @@ impl Default for Config {
             symbols: SymbolDepth::Elf,
             debug_dirs: Vec::new(),
             debuginfod: Debuginfod::default(),
+            languages: OneOrMany(Language::ALL.into()),
             otlp: Otlp::default(),
             limits: Limits::default(),
         }
@@ -121,6 +126,7 @@ impl Default for Config {
 section_defaults!(mod default_of for Config {
     interval: Span,
     symbols: SymbolDepth,
+    languages: OneOrMany<Language>,
 });
 
 /// The names of groups and sessions, which share one namespace.

@@ -111,6 +111,14 @@ impl Event for Descriptor {
     }
 }
 
+/// The time by the clock that stamps most records.
+pub fn monotonic_nanoseconds() -> u64 {
+    let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+    std::time::Duration::try_from(now)
+        .unwrap_or_default()
+        .as_nanos() as u64
+}
+
 /// Hands freed heap pages back, which glibc otherwise keeps after a large symbol table is dropped.
 pub fn release_freed_memory() {
     #[cfg(target_env = "gnu")]

@@ -1,9 +1,10 @@
-//! perf descriptors, ring and AUX buffers: the only `unsafe`, behind a narrow trait.
+//! perf descriptors, rings, AUX buffers and reads of process memory: the only `unsafe`, behind narrow traits.
 #![allow(unsafe_code)]
 
 mod bell;
 mod inode;
 mod linux;
+mod process_memory;
 mod refusal;
 mod ring;
 
@@ -13,7 +14,8 @@ use std::sync::Arc;
 
 pub use bell::{Bell, wait};
 pub use inode::inode_generation;
-pub use linux::{Linux, keep_heap_small, release_freed_memory};
+pub use linux::{Linux, keep_heap_small, monotonic_nanoseconds, release_freed_memory};
+pub use process_memory::{PAGE, Page, ProcessMemory, ProcfsMemory};
 pub use ring::{AuxBuffer, Ring};
 
 use crate::host::{Hierarchy, Host, Tree, Watch};

@@ -81,8 +81,9 @@ impl ProcessMemory for ProcfsMemory {
     }
 
     fn fetch(&mut self, address: u64, patience: Duration) -> Option<Box<Page>> {
-        let is_stalled =
-            |answer: &mpsc::Receiver<_>| matches!(answer.try_recv(), Err(mpsc::TryRecvError::Empty));
+        let is_stalled = |answer: &mpsc::Receiver<_>| {
+            matches!(answer.try_recv(), Err(mpsc::TryRecvError::Empty))
+        };
         self.stalled = self.stalled.take().filter(is_stalled);
         if self.stalled.is_some() || WAITING.load(Ordering::Relaxed) >= MAX_WAITING {
             return None;
@@ -127,7 +128,10 @@ mod tests {
         assert_eq!(own.fetch(address, patience), Some(Box::new(page)));
         assert_eq!(own.fetch(0, patience), None);
 
-        let mut child = std::process::Command::new("sleep").arg("60").spawn().unwrap();
+        let mut child = std::process::Command::new("sleep")
+            .arg("60")
+            .spawn()
+            .unwrap();
         let other = ProcfsMemory::open(&host, child.id()).unwrap();
         child.kill().unwrap();
         child.wait().unwrap();

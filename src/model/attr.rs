@@ -40,6 +40,7 @@ pub struct Attr {
     pub sample_type: u64,
     pub read_format: u64,
     pub flags: u64,
+    /// The samples after which a reader is woken. With 0 that is when the ring is half full.
     pub wakeup: u32,
     pub branch_sample_type: u64,
     pub regs_user: u64,

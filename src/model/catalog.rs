@@ -71,6 +71,7 @@ catalog! {
     SessionPeriod: Gauge, "pmuscope_session_period", "{event}", "Events or operations that one sample stands for.";
     SessionNamed: Gauge, "pmuscope_session_named_ratio", "1", "Share of the samples of the last run, or the window, that got a function name.";
     SessionCompleteStacks: Gauge, "pmuscope_session_complete_stack_ratio", "1", "Share of the user stacks of the last run, or the window, that reach their root.";
+    RuntimeProcesses: Gauge, "pmuscope_runtime_processes", "{process}", "Sampled processes that have a language runtime, by whether its functions can be read.";
     Sessions: Counter, "pmuscope_sessions", "{run}", "Runs of a session, by result.";
     SessionInfo: Gauge, "pmuscope_session_info", "", "How a session samples.";
     HostInfo: Gauge, "pmuscope_host_info", "", "The machine that the agent runs on.";

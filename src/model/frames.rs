@@ -3,7 +3,7 @@
 use foldhash::fast::RandomState;
 use indexmap::IndexSet;
 
-use super::{FinishedRun, Frame, Function, Map, Text};
+use super::{FinishedRun, Frame, FrameKind, Function, Map, Text};
 
 /// What makes two frames the same. So the processes that map one file share its frames.
 #[derive(PartialEq, Eq, Hash)]
@@ -12,6 +12,8 @@ struct FrameKey {
     address: u64,
     path: Option<Text>,
     build_id: Option<Text>,
+    /// A runtime's functions have no file that is mapped, and those of two source files may have one name.
+    source_file: Option<Text>,
 }
 
 #[derive(Default)]
@@ -34,6 +36,10 @@ impl FrameTable {
             address: frame.address,
             path: frame.path.clone(),
             build_id: frame.build_id.clone(),
+            source_file: match (frame.kind, frame.lines.first()) {
+                (FrameKind::Runtime, Some(line)) => line.file.clone(),
+                _ => None,
+            },
         };
         let next = self.frames.len() as u32;
         let index = *self.indexes.entry(key).or_insert(next);

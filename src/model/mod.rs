@@ -9,6 +9,7 @@ mod mapping;
 mod merge;
 mod profile;
 mod run;
+mod runtime;
 mod sample;
 mod series;
 mod snapshot;
@@ -32,6 +33,7 @@ pub use run::{
     Measure, Method, OwnerId, Processors, Ranking, RunTime, SAMPLES, SampleOwner, SessionEvent,
     Shortfall, StackSamples, TopLabel, Weights, add_weights,
 };
+pub use runtime::{Language, RuntimeFunction, RuntimeProcess};
 pub use sample::{Access, Level, Op};
 pub use series::{Block, CgroupKind, Labels, Owner, Series, Tier, Totals, Value};
 pub use snapshot::{Report, Snapshot};

@@ -82,6 +82,7 @@ pub struct Frame {
     /// An index into [`Profile::functions`].
     pub function: u32,
     /// As the file's own tables spell it. For the kernel, the offset in the function, which hides the kernel's layout.
+    /// For a function that was read from a runtime, its line.
     pub address: u64,
     /// From the start of its function, if that is known.
     pub offset: Option<u64>,

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use super::{
-    ContendedLine, Family, Frame, Function, Labels, Problem, SampleType, Text, Thread, Value,
+    ContendedLine, Family, Frame, Function, Labels, Problem, RuntimeProcess, SampleType, Text,
+    Thread, Value,
 };
 
 /// The number of samples, and then weights whose meaning the session's kind gives.
@@ -269,6 +270,8 @@ pub struct FinishedRun {
     pub measures: Vec<Measure>,
     pub cgroup_times: CgroupTimes,
     pub contended_lines: Vec<ContendedLine>,
+    /// The living processes that the session knows to have a language runtime.
+    pub runtimes: Vec<RuntimeProcess>,
     pub dropped: Drops,
     pub problems: Vec<Problem>,
 }

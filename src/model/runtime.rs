@@ -3,21 +3,7 @@
 use super::{Pid, Problem, State, Text};
 
 /// A runtime whose functions are read from the memory of its processes.
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Hash,
-    serde::Deserialize,
-    schemars::JsonSchema,
-    strum::IntoStaticStr,
-    strum::VariantArray,
-)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::IntoStaticStr)]
 #[strum(serialize_all = "lowercase")]
 pub enum Language {
     Jvm,
@@ -26,6 +12,8 @@ pub enum Language {
 }
 
 impl Language {
+    pub const ALL: [Self; 3] = [Self::Jvm, Self::Python, Self::Node];
+
     pub fn word(self) -> &'static str {
         self.into()
     }

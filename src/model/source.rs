@@ -63,7 +63,7 @@ impl std::fmt::Display for Problem {
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
 pub struct Source {
     pub name: Text,
-    /// `group`, `session`, or `service` for the push and the API server.
+    /// `group`, `session`, `runtime`, or `service` for the push and the API server.
     pub role: &'static str,
     pub state: State,
     /// How it works here, in a few words.

@@ -84,9 +84,11 @@ impl Window {
             // `push rbp`, and the two forms of `ret`.
             (Arch::X86_64, _, [0x55 | 0xc2 | 0xc3, ..]) => Some(Shape::Frameless),
             // After `push rbp`: both spellings of `mov rbp, rsp`, or `sub rsp`.
-            (Arch::X86_64, [.., 0x55], [0x48, 0x89 | 0x8b, 0xe5 | 0xec, _] | [0x48, _, 0xec, _]) => {
-                Some(Shape::PointerPushed)
-            }
+            (
+                Arch::X86_64,
+                [.., 0x55],
+                [0x48, 0x89 | 0x8b, 0xe5 | 0xec, _] | [0x48, _, 0xec, _],
+            ) => Some(Shape::PointerPushed),
             // `stp x29, x30, [sp, -16]!`, and `ret`.
             (Arch::Arm64, _, [0xfd, 0x7b, 0xbf, 0xa9] | [0xc0, 0x03, 0x5f, 0xd6]) => {
                 Some(Shape::Frameless)

@@ -4,6 +4,7 @@
 mod cache;
 mod cpython;
 mod hotspot;
+mod instructions;
 mod lines;
 mod memory;
 mod processes;

@@ -33,10 +33,14 @@ const LEAST_FAILURES: u32 = 4;
 
 enum Phase {
     /// No runtime was found when it had mapped so many files.
-    Native { files_mapped: Option<u32> },
+    Native {
+        files_mapped: Option<u32>,
+    },
     Open(Box<OpenProcess>),
     /// It has a runtime, and is opened at its next sample after this time. `None` is never.
-    Closed { retry: Option<Instant> },
+    Closed {
+        retry: Option<Instant>,
+    },
 }
 
 struct Process {
@@ -336,7 +340,7 @@ impl Runtimes {
             memory: open.source.for_sample(&mut self.pages),
             has_failed: false,
         };
-        reading.reader.begin(&mut reading.memory);
+        reading.reader.begin();
         let unwound = unwinder.unwind(tasks, origin, user, Some(&mut reading), frames);
         if reading.has_failed && unwound.is_ok() {
             this_run.failures += 1;

@@ -79,7 +79,7 @@ pub trait Reader {
     fn version(&self) -> Text;
 
     /// Comes before a sample's first frame.
-    fn begin(&mut self, _memory: &mut Memory) {}
+    fn begin(&mut self) {}
 
     /// Is offered each frame, the innermost first. It adds the functions of one that is its own, and makes it its
     /// caller's. On failure it leaves the frame as it was.

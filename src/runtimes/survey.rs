@@ -55,6 +55,9 @@ fn try_process(
 
 /// The processes that have one of these runtimes.
 pub fn survey(host: &Host, store: &ModuleStore, languages: &[Language]) -> Vec<RuntimeProcess> {
+    if languages.is_empty() {
+        return Vec::new();
+    }
     let processes = host.processes().into_iter();
     processes
         .filter_map(|process| try_process(host, store, languages, process.pid))

@@ -35,8 +35,13 @@ pub trait Decoder {
     fn end_run(&mut self, _time: u64, _sink: &mut Sink) {}
 
     /// What unwinding this run's stacks took on trust and lacked. It is asked for once, when the run ends.
-    fn unwind_report(&mut self) -> UnwindReport {
+    fn unwind_report(&mut self, _tasks: &Tasks) -> UnwindReport {
         UnwindReport::default()
+    }
+
+    /// Whether it reads something that changes while a sample waits in its ring.
+    fn wants_samples_at_once(&self) -> bool {
+        false
     }
 
     /// A reader for one AUX buffer, if its events write to one.

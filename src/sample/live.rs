@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 use perf_event_open_sys::bindings::{
     PERF_AUX_FLAG_PARTIAL, PERF_AUX_FLAG_TRUNCATED, PERF_RECORD_AUX, PERF_RECORD_SAMPLE,
 };
-use rustix::time::{ClockId, clock_gettime};
 
 use super::aux_stream::{Chunk, Untimed};
 use super::buffer_sizes::BufferSizes;
@@ -19,9 +18,10 @@ use super::pipeline::{Dispatcher, EventTable, Pipeline};
 use super::plan::{EventPlan, Output, PlannedEvent, Setup};
 use super::source::{Refusal, SampleSource};
 use super::stack_copies::CopySize;
+use super::wakeups::SampleWakeups;
 use crate::decode::record::{self, Record};
 use crate::host::Host;
-use crate::kernel::Control;
+use crate::kernel::{Control, monotonic_nanoseconds};
 use crate::model::{Attr, CpuId, Method, Problem, State};
 use crate::syntax::CpuList;
 use crate::tasks::Tasks;
@@ -34,11 +34,6 @@ const LATENESS: u64 = 2_000_000;
 /// A sample may wait this long for an unwind table, in nanoseconds. The rings are drained all the while.
 const PATIENCE: u64 = 400_000_000;
 const POLL_INTERVAL_WHILE_WAITING: Duration = Duration::from_millis(3);
-
-fn monotonic_nanoseconds() -> u64 {
-    let now = Duration::try_from(clock_gettime(ClockId::Monotonic));
-    now.unwrap_or_default().as_nanos() as u64
-}
 
 /// What one poll found of buffers that had no room. Each time is when the first of them filled up.
 #[derive(Default)]
@@ -72,6 +67,8 @@ pub struct LiveEvents {
     released: u64,
     /// A sample waits for an unwind table.
     is_waiting: bool,
+    /// `None` unless each sample wakes whoever listens to its ring.
+    sample_wakeups: Option<SampleWakeups>,
     /// The time in this run in which some buffer had no room.
     lost: Duration,
     /// When the events were disabled, by the monotonic clock.
@@ -95,6 +92,9 @@ impl LiveEvents {
         let sampled_cpus = online.within(narrowed.as_ref());
         let sizes = BufferSizes::of(&plan, host, sampled_cpus.0.len());
         let now = monotonic_nanoseconds();
+        let wakes_at_each_sample = plan.events.iter().any(|event| event.attr.wakeup == 1);
+        let sample_wakeups = wakes_at_each_sample
+            .then(|| SampleWakeups::new(online.0.len(), sizes.ring, plan.bytes_per_second));
         let mut live = Self {
             host: host.clone(),
             method: plan.sampler.method.clone(),
@@ -113,6 +113,7 @@ impl LiveEvents {
             },
             released: 0,
             is_waiting: false,
+            sample_wakeups,
             lost: Duration::ZERO,
             stopped: None,
         };
@@ -292,8 +293,14 @@ impl SampleSource for LiveEvents {
 
     fn wakeups(&self) -> Vec<BorrowedFd<'_>> {
         let mut wakeups = Vec::new();
+        let is_listening = self
+            .sample_wakeups
+            .as_ref()
+            .is_none_or(SampleWakeups::is_listening);
         for cpu in &self.cpus {
-            wakeups.push(cpu.ring_owner().wakeup());
+            if is_listening {
+                wakeups.push(cpu.ring_owner().wakeup());
+            }
             if cpu.copies.is_some() {
                 wakeups.push(cpu.side_band.wakeup());
             }
@@ -302,13 +309,15 @@ impl SampleSource for LiveEvents {
     }
 
     fn poll_interval(&self) -> Duration {
-        if self.is_waiting {
+        let interval = if self.is_waiting {
             POLL_INTERVAL_WHILE_WAITING
         } else if self.needs.code {
             POLL_INTERVAL_WITH_CODE
         } else {
             POLL_INTERVAL
-        }
+        };
+        let wakeups = self.sample_wakeups.as_ref();
+        wakeups.map_or(interval, |wakeups| interval.min(wakeups.poll_interval()))
     }
 
     fn poll(&mut self, tasks: &mut Tasks) {
@@ -327,6 +336,14 @@ impl SampleSource for LiveEvents {
         }
         self.note_overflow(&overflow);
         self.released = between_rounds.saturating_sub(LATENESS).max(latest_before);
+        // A record that is still unwritten is of a mapping whose call has not returned, and so that no sample is in.
+        if self
+            .sample_wakeups
+            .as_ref()
+            .is_some_and(SampleWakeups::is_in_a_hurry)
+        {
+            self.released = self.released.max(between_rounds);
+        }
         if self.stopped.is_some() {
             return self.pipeline.release(u64::MAX, Untimed::Count, tasks);
         }
@@ -336,6 +353,12 @@ impl SampleSource for LiveEvents {
                 .release_patiently(self.released, impatient_until, Untimed::Count, tasks);
         self.is_waiting = waiting.is_some();
         self.released = waiting.unwrap_or(self.released);
+        if let Some(wakeups) = &mut self.sample_wakeups {
+            wakeups.note_poll(
+                self.pipeline.dispatcher.wants_samples_at_once(),
+                Instant::now(),
+            );
+        }
     }
 
     fn stop(&mut self) {

@@ -26,6 +26,7 @@ mod stack_copies;
 mod stack_counts;
 mod stacks;
 mod tally;
+mod wakeups;
 
 pub use replay::{Replay, Replayed, ReplayedRun};
 pub use session::{Assignment, Heartbeat, SessionThread};

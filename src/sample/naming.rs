@@ -9,8 +9,8 @@ use super::stack_counts::StackCounts;
 use super::tally::Tally;
 use crate::config::SymbolDepth;
 use crate::model::{
-    ContendedLine, FinishedRun, Frame, FrameKind, FrameTable, Function, LineUse, Map, Method,
-    SAMPLES, Set, StackSamples, Text, Thread,
+    ContendedLine, FinishedRun, Frame, FrameKind, FrameTable, Function, Line, LineUse, Map, Method,
+    RuntimeFunction, SAMPLES, Set, StackSamples, Text, Thread,
 };
 use crate::symbols::{
     FileKey, Module, ModuleKey, ModuleNames, ModuleRequest, ModuleStore, NameRequest,
@@ -47,7 +47,15 @@ pub struct UnnamedRun {
     pub assumed_files: Map<ModuleId, FileKey>,
     stacks: StackCounts,
     modules: Map<ModuleId, ModuleUse>,
+    runtime_frames: Vec<RuntimeFrame>,
     threads: Vec<Option<Arc<Thread>>>,
+}
+
+/// A location whose function was read from a language runtime, and so has its name already.
+struct RuntimeFrame {
+    location: Location,
+    function: Arc<RuntimeFunction>,
+    line: Option<u32>,
 }
 
 #[derive(Default)]
@@ -135,6 +143,30 @@ impl NamedLocations {
         }
     }
 
+    fn add_runtime_frame(&mut self, frame: &RuntimeFrame) {
+        let function = &frame.function;
+        let module = function.language.module();
+        let index = self.table.add_function(Function {
+            name: function.name.clone(),
+            module: module.clone(),
+        });
+        let index = self.table.add_frame(Frame {
+            kind: FrameKind::Runtime,
+            function: index,
+            address: frame.line.unwrap_or(0).into(),
+            offset: Some(0),
+            path: Some(module),
+            first_line: function.first_line,
+            lines: vec![Line {
+                function: Some(function.name.clone()),
+                file: function.file.clone(),
+                line: frame.line,
+            }],
+            ..Frame::default()
+        });
+        self.frames.insert(frame.location, index);
+    }
+
     /// The frame of a location. One that is no code, or that the store gave no answer for, gets a placeholder.
     fn frame(&mut self, location: Location) -> u32 {
         *self.frames.entry(location).or_insert_with(|| {
@@ -186,7 +218,16 @@ impl UnnamedRun {
     /// Takes what it needs of the tables, which go on changing.
     pub fn new(method: Method, mut tally: Tally, tables: &mut Tables) -> Self {
         let mut modules = Map::default();
+        let mut runtime_frames = Vec::new();
         for location in tally.stacks.locations() {
+            if location.module == ModuleId::RUNTIME {
+                let (function, line) = tables.runtime_function(*location);
+                runtime_frames.push(RuntimeFrame {
+                    location: *location,
+                    function,
+                    line,
+                });
+            }
             modules
                 .entry(location.module)
                 .or_insert_with(|| tables.module(location.module).clone());
@@ -209,6 +250,7 @@ impl UnnamedRun {
             assumed_files: Map::default(),
             stacks: tally.stacks,
             modules,
+            runtime_frames,
             threads: tables.threads(),
         }
     }
@@ -233,8 +275,11 @@ impl UnnamedRun {
         deadline: Option<Duration>,
     ) -> NamedLocations {
         let mut named = NamedLocations::default();
+        for frame in &self.runtime_frames {
+            named.add_runtime_frame(frame);
+        }
         let mut locations: Vec<_> = self.stacks.locations().iter().copied().collect();
-        locations.retain(|location| location.module != ModuleId::GAP);
+        locations.retain(|location| ![ModuleId::GAP, ModuleId::RUNTIME].contains(&location.module));
         if locations.is_empty() {
             return named;
         }

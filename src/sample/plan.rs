@@ -10,7 +10,7 @@ use crate::config::{Session, SymbolDepth};
 use crate::decode::tracepoint::{Field, Format};
 use crate::events::Resolver;
 use crate::kernel::Node;
-use crate::model::{Attr, Problem};
+use crate::model::{Attr, Language, Problem};
 use crate::symbols::ModuleStore;
 use crate::syntax::CpuList;
 
@@ -64,6 +64,7 @@ pub struct Setup<'a> {
     pub settings: &'a Session,
     pub store: &'a ModuleStore,
     pub symbols: SymbolDepth,
+    pub languages: &'a [Language],
     /// The bytes that a run's tally may take.
     pub run_memory: usize,
 }

@@ -70,6 +70,7 @@ impl Assignment {
         let opens_files = |one: &Self| one.symbol_depth() != SymbolDepth::None;
         self.settings == other.settings
             && self.config.event_files == other.config.event_files
+            && self.config.languages == other.config.languages
             && opens_files(self) == opens_files(other)
     }
 

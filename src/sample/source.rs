@@ -73,6 +73,7 @@ pub fn open(
         settings: &assignment.settings,
         store,
         symbols: assignment.symbol_depth(),
+        languages: &assignment.config.languages,
         run_memory: assignment.run_memory,
     };
     match kinds::of(assignment.settings.kind).plan(&setup)? {

@@ -9,7 +9,8 @@ use crate::config::{SymbolDepth, Unwind};
 use crate::decode::Words;
 use crate::decode::record::{CpuMode, Sample};
 use crate::model::{Arch, Attr};
-use crate::tasks::{Location, ModuleId, Origin};
+use crate::runtimes::Runtimes;
+use crate::tasks::{Location, ModuleId, Origin, Tasks};
 use crate::unwind::{self, Loading, MAX_DEPTH, UnwindReport, Unwinder, UserState};
 
 /// What a sample takes in a ring with no callers, with the kernel's chain, and with that and the registers.
@@ -23,7 +24,13 @@ pub enum Callers {
     /// The kernel's chain.
     FramePointers,
     /// The kernel's chain for its own frames, and the unwinder for the user's.
-    Unwound(Box<Unwinder>),
+    Unwound(Box<Unwinding>),
+}
+
+pub struct Unwinding {
+    unwinder: Unwinder,
+    /// `None` for a recording, and if no language is wanted.
+    runtimes: Option<Runtimes>,
 }
 
 /// The bytes that a sample of this event takes in a ring.
@@ -72,8 +79,11 @@ impl Callers {
         }
     }
 
-    fn unwound(unwinder: Option<Unwinder>) -> Self {
-        unwinder.map_or(Self::FramePointers, |one| Self::Unwound(Box::new(one)))
+    fn unwound(unwinder: Option<Unwinder>, runtimes: Option<Runtimes>) -> Self {
+        match unwinder {
+            Some(unwinder) => Self::Unwound(Box::new(Unwinding { unwinder, runtimes })),
+            None => Self::FramePointers,
+        }
     }
 
     /// The best that a live event's samples allow.
@@ -83,12 +93,11 @@ impl Callers {
         }
         let arch = Arch::named(setup.node.host.machine.arch);
         let store = setup.store.clone();
-        Self::unwound(Unwinder::new(
-            store,
-            arch,
-            attr.regs_user,
-            Loading::InBackground,
-        ))
+        let unwinder = Unwinder::new(store, arch, attr.regs_user, Loading::InBackground);
+        Self::unwound(
+            unwinder,
+            Runtimes::new(setup.node.host.clone(), setup.languages),
+        )
     }
 
     /// The best that a recorded event's samples allow. One that does not name its machine is taken for this one's.
@@ -99,18 +108,33 @@ impl Callers {
         let machine = recorded.metadata.arch.as_deref();
         let arch = Arch::named(machine.unwrap_or(std::env::consts::ARCH));
         let store = recorded.store.clone();
-        Self::unwound(Unwinder::new(store, arch, attr.regs_user, Loading::AtOnce))
+        Self::unwound(
+            Unwinder::new(store, arch, attr.regs_user, Loading::AtOnce),
+            None,
+        )
     }
 
     pub fn are_unwound(&self) -> bool {
         matches!(self, Self::Unwound(_))
     }
 
-    pub fn end_run(&mut self) -> UnwindReport {
-        match self {
-            Self::Unwound(unwinder) => unwinder.end_run(),
-            Self::None | Self::FramePointers => UnwindReport::default(),
+    pub fn want_samples_at_once(&self) -> bool {
+        let Self::Unwound(unwinding) = self else {
+            return false;
+        };
+        let runtimes = unwinding.runtimes.as_ref();
+        runtimes.is_some_and(Runtimes::wants_samples_at_once)
+    }
+
+    pub fn end_run(&mut self, tasks: &Tasks) -> UnwindReport {
+        let Self::Unwound(unwinding) = self else {
+            return UnwindReport::default();
+        };
+        let mut report = unwinding.unwinder.end_run();
+        if let Some(runtimes) = &mut unwinding.runtimes {
+            runtimes.end_run(tasks, &mut report);
         }
+        report
     }
 
     /// Replaces `stack` by the sample's address and its callers.
@@ -126,14 +150,23 @@ impl Callers {
         match self {
             Self::None => {}
             Self::FramePointers => read_chain(sample.callchain, origin, sample, sink, stack),
-            Self::Unwound(unwinder) => read_unwound(unwinder, origin, sample, sink, stack)?,
+            Self::Unwound(unwinding) => read_unwound(unwinding, origin, sample, sink, stack)?,
         }
         if sample.ip == 0 && !stack.is_empty() {
             return Ok(());
         }
+        let in_kernel = sample.mode == CpuMode::Kernel;
+        // A runtime's function, or a gap under one, stands in place of the code that was running it.
+        let mut code = stack.iter().filter(|location| **location != Location::GAP);
+        if !in_kernel
+            && code
+                .next()
+                .is_some_and(|top| top.module == ModuleId::RUNTIME)
+        {
+            return Ok(());
+        }
         // A precise sample's address is not where the interrupt, and so the chain, began.
         let own = sink.tasks.locate(origin, sample.mode, sample.ip);
-        let in_kernel = sample.mode == CpuMode::Kernel;
         match stack.first_mut() {
             Some(top) if (top.module == ModuleId::KERNEL) == in_kernel && *top != Location::GAP => {
                 *top = own;
@@ -145,7 +178,7 @@ impl Callers {
 }
 
 fn read_unwound(
-    unwinder: &mut Unwinder,
+    unwinding: &mut Unwinding,
     origin: Origin,
     sample: &Sample,
     sink: &mut Sink,
@@ -168,7 +201,12 @@ fn read_unwound(
         // The marker and the sampled address come first.
         chain: Words(user.0.get(2..).unwrap_or_default()),
     };
-    match unwinder.unwind(sink.tasks, origin, user, stack) {
+    let Unwinding { unwinder, runtimes } = unwinding;
+    let unwound = match runtimes {
+        Some(runtimes) => runtimes.unwind(unwinder, sink.tasks, origin, user, sample.time, stack),
+        None => unwinder.unwind(sink.tasks, origin, user, None, stack),
+    };
+    match unwound {
         Err(unwind::TableComing) if sink.may_postpone => Err(Postponed),
         _ => Ok(()),
     }

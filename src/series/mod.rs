@@ -8,6 +8,7 @@ mod cpu_seconds;
 mod functions;
 mod measures;
 mod profile;
+mod runtimes;
 mod scopes;
 mod session;
 mod status;
@@ -18,6 +19,7 @@ mod window;
 
 use std::time::{Instant, SystemTime};
 
+pub use runtimes::report_runtimes;
 pub use session::{SessionSeries, report_recording};
 pub use status::Status;
 

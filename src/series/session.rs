@@ -13,8 +13,8 @@ use crate::config::{Config, OneOrMany, Session};
 use crate::host::Tree;
 use crate::identity::Directory;
 use crate::model::{
-    Block, Counts, Family, FinishedRun, Labels, Profile, Report, Series, SessionEvent, State, Text,
-    Tier, Totals, Value,
+    Block, Counts, Family, FinishedRun, Labels, Profile, Report, RuntimeProcess, Series,
+    SessionEvent, State, Text, Tier, Totals, Value,
 };
 
 /// The gauges and the profile of a run go when this many periods have passed without another.
@@ -35,6 +35,7 @@ struct LastRun {
     profile: Option<Arc<Profile>>,
     named_ratio: Option<f64>,
     complete_ratio: Option<f64>,
+    runtimes: Vec<RuntimeProcess>,
 }
 
 /// What the cgroups' blocks were made from. They are made again when any of it changes.
@@ -200,6 +201,7 @@ impl SessionSeries {
                 .filter(|_| run.method.unwinds)
                 .and_then(Profile::complete_ratio),
             profile: profile.map(Arc::new),
+            runtimes: run.runtimes.clone(),
         });
         self.block_inputs = None;
     }
@@ -262,6 +264,11 @@ impl SessionSeries {
 
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// The processes with a language runtime that its last run knew.
+    pub fn runtime_processes(&self) -> impl Iterator<Item = &RuntimeProcess> {
+        self.last_run.iter().flat_map(|run| &run.runtimes)
     }
 
     pub fn was_tried(&self) -> bool {

@@ -71,7 +71,9 @@ fn cold_part(elf: &Elf, function: &RawSymbol, frames: &CfiSection) -> Option<Ran
 }
 
 fn initial_value(elf: &Elf, variable: &RawSymbol) -> Option<i32> {
-    let bytes = elf.image.read(offset_of(&elf.segments, variable.value)?, 4)?;
+    let bytes = elf
+        .image
+        .read(offset_of(&elf.segments, variable.value)?, 4)?;
     Some(i32::from_le_bytes(*bytes.first_chunk()?))
 }
 

@@ -8,6 +8,7 @@ mod demangle;
 mod disassembly;
 mod dwarf;
 mod elf;
+mod exports;
 mod go;
 mod image;
 mod jitdump;
@@ -31,6 +32,7 @@ mod unwind_table;
 
 pub use cfi::{Row, RowContext};
 pub use disassembly::Instruction;
+pub use exports::{Export, Exports};
 pub use go::GoFrame;
 pub use image::FileKey;
 pub use label::label;

@@ -8,8 +8,10 @@ use super::budget::Reservation;
 use super::cfi::{CfiEntry, CfiSection};
 use super::debug_file;
 use super::elf::{Elf, Segment, address_of, offset_of};
+use super::exports::Exports;
 use super::go::{GoFrame, GoFrames};
 use super::image::{FileKey, Image};
+use crate::model::Mapping;
 
 const STUB_SECTIONS: [&str; 4] = [".plt", ".plt.sec", ".plt.got", ".iplt"];
 /// The assembly at a file's entry point is shorter than this.
@@ -28,6 +30,8 @@ pub struct UnwindTable {
     pub id: u64,
     /// The file that it was read from.
     pub file: FileKey,
+    /// Empty unless the file holds a language runtime, which finds its own frames by them.
+    pub exports: Exports,
     segments: Vec<Segment>,
     go: Option<GoFrames>,
     /// `.eh_frame` comes before `.debug_frame`.
@@ -104,6 +108,7 @@ impl UnwindTable {
         if go.is_none() {
             sections.extend(debug_frame(&elf, debug_dirs));
         }
+        let exports = Exports::load(&elf, sections.first()).unwrap_or_default();
         // With a part missing, code would be taken to have no entry, and its frame pointer trusted.
         if memory.shortage().is_some() {
             return None;
@@ -113,6 +118,7 @@ impl UnwindTable {
         Some(Self {
             id: LOADED.fetch_add(1, Ordering::Relaxed) + 1,
             file: image.key,
+            exports,
             go,
             stubs: stubs
                 .map(|section| section.address..section.address.saturating_add(section.size))
@@ -129,7 +135,26 @@ impl UnwindTable {
     pub(super) fn bytes(&self) -> usize {
         self.sections.iter().map(CfiSection::memory).sum::<usize>()
             + self.go.as_ref().map_or(0, GoFrames::bytes)
+            + self.exports.bytes()
             + self.segments.capacity() * size_of::<Segment>()
+    }
+
+    /// What to add to an address of the file, to get that in a process which has this mapping of its code.
+    pub fn bias(&self, mapping: &Mapping) -> Option<u64> {
+        let size = mapping.end.saturating_sub(mapping.start);
+        // A mapping begins at a page, which may be before its segment.
+        let is_mapped = |segment: &&Segment| {
+            segment.executable
+                && segment.offset < mapping.offset.saturating_add(size)
+                && mapping.offset < segment.offset.saturating_add(segment.size)
+        };
+        let segment = self.segments.iter().find(is_mapped)?;
+        let file_start = mapping.start.wrapping_sub(mapping.offset);
+        Some(
+            file_start
+                .wrapping_add(segment.offset)
+                .wrapping_sub(segment.address),
+        )
     }
 
     /// What it has for the code at a file offset.

@@ -89,6 +89,8 @@ pub struct AddressSpace {
     layers: Vec<Rc<Layer>>,
     /// The last jitdump file that was mapped.
     pub jit_dump: Option<Arc<Mapping>>,
+    /// How often a file was mapped into it.
+    pub files_mapped: u32,
 }
 
 impl AddressSpace {
@@ -107,6 +109,7 @@ impl AddressSpace {
         if let Some(file) = file.as_ref().filter(|file| file.mapping.is_jit_dump()) {
             self.jit_dump = Some(file.mapping.clone());
         }
+        self.files_mapped = self.files_mapped.wrapping_add(file.is_some().into());
         let region = Region { end, file };
         let bytes = region.bytes();
         match self.layers.last_mut().and_then(Rc::get_mut) {
@@ -143,6 +146,7 @@ impl AddressSpace {
         Self {
             layers: self.layers.clone(),
             jit_dump: self.jit_dump.clone(),
+            files_mapped: self.files_mapped,
         }
     }
 
@@ -169,6 +173,22 @@ impl AddressSpace {
             }
         }
         None
+    }
+
+    /// The mappings of files among its lowest and its highest regions, where a program and its libraries lie.
+    pub fn files(&self) -> impl Iterator<Item = &Arc<Mapping>> + Clone {
+        const FROM_EACH_END: usize = 1024;
+        let regions = self.layers.iter().flat_map(|layer| {
+            let regions = layer.regions.values();
+            let highest = regions
+                .clone()
+                .skip(FROM_EACH_END)
+                .rev()
+                .take(FROM_EACH_END);
+            regions.take(FROM_EACH_END).chain(highest)
+        });
+        let mappings = regions.filter_map(|region| Some(&region.file.as_ref()?.mapping));
+        mappings.filter(|mapping| mapping.path.is_absolute())
     }
 
     pub fn is_empty(&self) -> bool {

@@ -5,6 +5,7 @@
 mod address_space;
 mod locate;
 mod process;
+mod program;
 mod records;
 mod shedding;
 mod tables;
@@ -16,6 +17,7 @@ use std::sync::Arc;
 
 use locate::{MapsReader, RecentRange};
 use process::{Epoch, Mappings, Process, ThreadCgroup, ThreadState};
+pub use program::Program;
 pub use tables::{Location, ModuleId, ModuleUse, Tables, ThreadId};
 
 use crate::config::{self, Per};
@@ -61,6 +63,7 @@ pub struct Tasks {
     /// The epoch that began when the session's events were last opened.
     opened_in: Epoch,
     run: u64,
+    last_program: u64,
     recent: RecentRange,
     /// `None` if the session names no functions, and so needs no address spaces.
     maps_reader: Option<MapsReader>,
@@ -93,6 +96,7 @@ impl Tasks {
             epoch: 0,
             opened_in: 0,
             run: 0,
+            last_program: 0,
             recent: RecentRange::NONE,
             maps_reader: None,
             memory,
@@ -172,6 +176,7 @@ impl Tasks {
             if !matches!(process.mappings, Mappings::Shed { .. }) {
                 process.mappings = Mappings::Unread;
             }
+            process.program = None;
             process.epoch = self.epoch;
         }
         process.last_run = self.run;

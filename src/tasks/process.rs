@@ -33,6 +33,8 @@ pub struct Process {
     pub parent: Option<Pid>,
     /// A record told of its fork, and none of an exec since.
     pub runs_parents_program: bool,
+    /// See [`super::Program::id`]. `None` until it is asked for.
+    pub program: Option<u64>,
     pub space: AddressSpace,
     /// How often procfs was asked whether anonymous memory holds a file's code.
     pub checks_for_moved_code: u8,
@@ -72,6 +74,7 @@ impl Process {
         self.mappings = Mappings::Whole;
         self.bytes_when_read = 0;
         self.jit = None;
+        self.program = None;
         self.runs_parents_program = false;
         self.checks_for_moved_code = 0;
         self.cgroup = None;

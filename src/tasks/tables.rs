@@ -2,10 +2,14 @@
 
 use std::sync::Arc;
 
+use foldhash::fast::RandomState;
+use indexmap::IndexSet;
+
 use crate::config::SymbolDepth;
 use crate::host::Tree;
 use crate::model::{
-    CgroupId, FairBudget, Function, Map, OwnerId, Priority, SampleOwner, Text, Thread,
+    CgroupId, FairBudget, Function, Map, OwnerId, Priority, RuntimeFunction, SampleOwner, Text,
+    Thread,
 };
 use crate::symbols::{Module, ModuleKey, ModuleStore};
 
@@ -26,6 +30,8 @@ impl ModuleId {
     pub const GUEST: Self = Self(2);
     /// No code: frames are missing.
     pub const GAP: Self = Self(3);
+    /// The functions that are read from language runtimes. See [`Tables::runtime_location`].
+    pub const RUNTIME: Self = Self(4);
 }
 
 /// A code address that no longer depends on where a process mapped it.
@@ -110,6 +116,7 @@ pub struct Tables {
     is_hit: Vec<bool>,
     newly_hit: Vec<ModuleId>,
     threads: Vec<Option<Arc<Thread>>>,
+    runtime_functions: IndexSet<Arc<RuntimeFunction>, RandomState>,
 }
 
 impl Tables {
@@ -119,6 +126,7 @@ impl Tables {
             ModuleKey::Kernel,
             ModuleKey::Opaque("[guest]".into()),
             ModuleKey::Opaque(Function::TRUNCATED.into()),
+            ModuleKey::Opaque("[runtime]".into()),
         ];
         Self {
             tree,
@@ -132,6 +140,7 @@ impl Tables {
             modules: fixed.map(ModuleUse::of).into(),
             newly_hit: Vec::new(),
             threads: vec![None],
+            runtime_functions: IndexSet::default(),
         }
     }
 
@@ -250,6 +259,35 @@ impl Tables {
         self.modules.push(module);
         self.is_hit.push(false);
         Some(ModuleId(self.modules.len() as u32 - 1))
+    }
+
+    /// Its offset is the function's number, and below that the line. `None` if the owner has had its share of memory.
+    pub(super) fn runtime_location(
+        &mut self,
+        function: &Arc<RuntimeFunction>,
+        line: Option<u32>,
+        owner: OwnerId,
+    ) -> Option<Location> {
+        let number = match self.runtime_functions.get_index_of(function) {
+            Some(number) => number,
+            None if self.budget.take(owner, function.bytes(), Priority::Low) => {
+                self.runtime_functions.insert_full(function.clone()).0
+            }
+            None => return None,
+        };
+        Some(Location {
+            module: ModuleId::RUNTIME,
+            offset: (number as u64) << 32 | u64::from(line.unwrap_or(0)),
+        })
+    }
+
+    /// The function and the line of a location in [`ModuleId::RUNTIME`].
+    pub fn runtime_function(&self, location: Location) -> (Arc<RuntimeFunction>, Option<u32>) {
+        let function = &self.runtime_functions[(location.offset >> 32) as usize];
+        (
+            function.clone(),
+            Some(location.offset as u32).filter(|line| *line != 0),
+        )
     }
 
     pub fn module(&self, id: ModuleId) -> &ModuleUse {

@@ -62,6 +62,17 @@ pub enum Step {
     Stuck,
 }
 
+impl Step {
+    /// Goes on to a frame's caller, if that was found.
+    pub fn to(frame: &mut Frame, caller: Option<Frame>) -> Self {
+        let Some(caller) = caller else {
+            return Self::Stuck;
+        };
+        *frame = caller;
+        Self::Caller
+    }
+}
+
 pub trait RuntimeFrames {
     fn step(&mut self, frame: &mut Frame, code: Code, stack: &Stack, frames: &mut Frames) -> Step;
 

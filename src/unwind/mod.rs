@@ -1,22 +1,29 @@
 //! Registers and a copy of the stack to frames: by a file's unwind table, and where that has nothing, by the frame
 //! pointer. Only addresses of code come out, and a stack that stops short ends in a gap.
 
+mod frames;
 mod registers;
 mod rule;
 mod rules;
 mod signal;
 mod step;
 
-use registers::{Abi, Frame, Position, StackCopy};
-use rule::{Offsets, Rule};
+use std::sync::Arc;
+
+pub use frames::{Code, CodeKind, Frames, RuntimeFrames, Step};
+use registers::{Abi, StackCopy};
+pub use registers::{Frame, Position, Register};
+pub use rule::Offsets;
+use rule::Rule;
 pub use rules::{Loading, UnwindReport};
 use rules::{Missing, Rules};
-use step::{Stack, Stop};
+pub use step::Stack;
+use step::Stop;
 
 use crate::decode::Words;
 use crate::decode::record::CpuMode;
 use crate::model::Arch;
-use crate::symbols::{ModuleStore, Row};
+use crate::symbols::{ModuleStore, Row, UnwindTable};
 use crate::tasks::{Location, Origin, Tasks};
 
 /// The deepest stack that is kept.
@@ -24,7 +31,7 @@ pub const MAX_DEPTH: usize = 256;
 /// The size of an arm64 address on most kernels.
 const USUAL_ARM64_ADDRESS_BITS: u32 = 48;
 /// Where a system call returns its result, on both instruction sets.
-const RESULT_REGISTER: registers::Register = 0;
+const RESULT_REGISTER: Register = 0;
 
 /// The registers that a sample must have on this instruction set. `None` if its stacks cannot be unwound.
 pub fn register_mask(arch: Arch) -> Option<u64> {
@@ -104,6 +111,7 @@ impl Unwinder {
         tasks: &mut Tasks,
         origin: Origin,
         user: UserState,
+        mut runtime: Option<&mut dyn RuntimeFrames>,
         frames: &mut Vec<Location>,
     ) -> Result<(), TableComing> {
         let Some(first) = Frame::sampled(self.abi, self.register_mask, user.registers) else {
@@ -123,13 +131,21 @@ impl Unwinder {
             first_record: first.get(self.abi.frame_pointer()),
             chain: user.chain,
             rules: &mut self.rules,
-            tasks,
-            origin,
-            frames,
+            frames: Frames {
+                tasks,
+                origin,
+                locations: frames,
+            },
         };
-        let ending = walk.run(first);
+        let ending = match &mut runtime {
+            Some(runtime) => walk.run_with(first, *runtime),
+            None => walk.run(first),
+        };
         if ending != Ending::Root {
-            frames.push(Location::GAP);
+            walk.frames.locations.push(Location::GAP);
+        }
+        if let Some(runtime) = runtime {
+            runtime.finish(&walk.stack, &mut walk.frames);
         }
         match ending {
             Ending::TableComing => return Err(TableComing),
@@ -144,6 +160,20 @@ impl Unwinder {
         Ok(())
     }
 
+    /// The table of the file that is mapped at an address, if it has one.
+    pub fn table_at(
+        &mut self,
+        tasks: &mut Tasks,
+        origin: Origin,
+        address: u64,
+    ) -> Result<Option<Arc<UnwindTable>>, TableComing> {
+        let location = tasks.locate(origin, CpuMode::User, address);
+        match self.rules.fetch(location.module, &tasks.tables) {
+            Err(Missing::Coming) => Err(TableComing),
+            fetched => Ok(fetched.ok().flatten()),
+        }
+    }
+
     pub fn end_run(&mut self) -> UnwindReport {
         self.rules.end_run()
     }
@@ -156,25 +186,58 @@ struct Walk<'a> {
     first_record: Option<u64>,
     chain: Words<'a>,
     rules: &'a mut Rules,
-    tasks: &'a mut Tasks,
-    origin: Origin,
-    frames: &'a mut Vec<Location>,
+    frames: Frames<'a>,
 }
 
 impl<'a> Walk<'a> {
     /// Adds a frame, and returns it with its rule.
     #[inline]
     fn add(&mut self, position: Position) -> Result<(Location, Rule), Ending> {
-        let location = self
-            .tasks
-            .locate(self.origin, CpuMode::User, position.code());
+        let location = self.frames.locate(position.code());
         let is_call = matches!(position, Position::Calling(_));
         // What returns to no code was no return address.
-        if (location == Location::UNKNOWN && is_call) || self.frames.len() >= MAX_DEPTH {
+        if (location == Location::UNKNOWN && is_call) || self.frames.locations.len() >= MAX_DEPTH {
             return Err(Ending::Short);
         }
-        self.frames.push(location);
-        Ok((location, self.rules.at(location, &self.tasks.tables)?))
+        self.frames.locations.push(location);
+        Ok((
+            location,
+            self.rules.at(location, &self.frames.tasks.tables)?,
+        ))
+    }
+
+    /// Offers a frame to a runtime, and steps over it if the runtime leaves it.
+    fn step_with(
+        &mut self,
+        frame: &mut Frame,
+        runtime: &mut dyn RuntimeFrames,
+    ) -> Result<(), Ending> {
+        let (location, rule) = self.add(frame.position)?;
+        self.frames.locations.pop();
+        let kind = match rule {
+            Rule::Generated => CodeKind::Generated,
+            Rule::Uncovered => CodeKind::Uncovered,
+            _ => CodeKind::Other,
+        };
+        match runtime.step(
+            frame,
+            Code { location, kind },
+            &self.stack,
+            &mut self.frames,
+        ) {
+            Step::Caller => Ok(()),
+            Step::Stuck => Err(Ending::Short),
+            Step::Native => {
+                self.frames.locations.push(location);
+                self.step(frame, location, rule)
+            }
+        }
+    }
+
+    /// A runtime's step may add no frame, so the steps are counted.
+    fn run_with(&mut self, mut frame: Frame, runtime: &mut dyn RuntimeFrames) -> Ending {
+        let mut endings = (0..2 * MAX_DEPTH).map(|_| self.step_with(&mut frame, runtime));
+        endings.find_map(Result::err).unwrap_or(Ending::Short)
     }
 
     fn run(&mut self, mut frame: Frame) -> Ending {
@@ -201,11 +264,13 @@ impl<'a> Walk<'a> {
             Rule::Offsets(offsets) => stack.step_by_offsets(frame, &offsets),
             Rule::Expressions => {
                 let step = |row: &Row| stack.step_by_row(frame, row);
-                let stepped = self.rules.read_row(location, &self.tasks.tables, step)?;
+                let stepped = self
+                    .rules
+                    .read_row(location, &self.frames.tasks.tables, step)?;
                 stepped.unwrap_or(Err(Stop::Damaged))
             }
             Rule::GoPrologue if is_interrupted => {
-                stack.step_by_offsets(frame, &Offsets::frame_pointer_pushed(abi))
+                stack.step_by_offsets(frame, &Offsets::sized(abi, 16))
             }
             Rule::GoFrame | Rule::GoPrologue if frame.get(abi.frame_pointer()) == Some(0) => {
                 return Err(Ending::Root);

@@ -56,10 +56,11 @@ impl Offsets {
         offsets
     }
 
-    /// An x86-64 function that has pushed only the frame pointer.
-    pub fn frame_pointer_pushed(abi: &Abi) -> Self {
+    /// A frame of so many bytes, which ends with the frame pointer and the return address.
+    pub fn sized(abi: &Abi, bytes: i32) -> Self {
         let mut offsets = Self::frameless(abi);
-        offsets.offset = 16;
+        offsets.offset = bytes;
+        offsets.saved[SAVED_RETURN_ADDRESS] = -8;
         offsets.saved[SAVED_FRAME_POINTER] = -16;
         offsets
     }

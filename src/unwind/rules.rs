@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::registers::Abi;
 use super::rule::{Offsets, Rule};
-use crate::model::{Map, Shortfall};
+use crate::model::{Map, RuntimeProcess, Shortfall};
 use crate::symbols::{
     Coverage, FileKey, ModuleKey, ModuleStore, Row, RowContext, UnwindAnswer, UnwindTable,
 };
@@ -73,6 +73,7 @@ struct CachedRule {
 pub struct UnwindReport {
     /// The file whose table was first used for each module. Only opening the module shows that it is that file.
     pub assumed_files: Map<ModuleId, FileKey>,
+    pub runtimes: Vec<RuntimeProcess>,
     pub shortfall: Shortfall,
 }
 
@@ -178,7 +179,7 @@ impl Rules {
 
     /// Takes a module's table as far towards being ready as it can be now. Returns `None` for a runtime's code.
     #[cold]
-    fn fetch(
+    pub fn fetch(
         &mut self,
         id: ModuleId,
         tables: &Tables,

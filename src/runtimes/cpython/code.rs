@@ -125,7 +125,9 @@ impl Codes {
         let length = memory.u64(string + OBJECT_SIZE)?.min(MAX_CHARACTERS);
         let bytes = memory.bytes(string + data, length as usize * width)?;
         let character = |bytes: &[u8]| {
-            let number = bytes.iter().rfold(0, |high, low| high << 8 | u32::from(*low));
+            let number = bytes
+                .iter()
+                .rfold(0, |high, low| high << 8 | u32::from(*low));
             char::from_u32(number).unwrap_or(char::REPLACEMENT_CHARACTER)
         };
         Some(bytes.chunks(width).map(character).collect())
@@ -183,7 +185,8 @@ impl Codes {
             return Some(known.clone());
         }
         let code = Rc::new(self.read(memory, address, identity)?);
-        let bytes = size_of::<Code>() + RANGE_BYTES + 2 * code.function.bytes() + code.lines.bytes();
+        let bytes =
+            size_of::<Code>() + RANGE_BYTES + 2 * code.function.bytes() + code.lines.bytes();
         self.by_bytecode.insert(code.bytecode().start, address);
         self.known.insert(address, code.clone(), bytes);
         Some(code)
@@ -196,7 +199,8 @@ impl Codes {
         }
         let (_, address) = self.by_bytecode.range(..=word).next_back()?;
         // A pointer to the next instruction may stand just past the last.
-        let holds_word = |code: &Rc<Code>| (code.bytecode().start..=code.bytecode().end).contains(&word);
+        let holds_word =
+            |code: &Rc<Code>| (code.bytecode().start..=code.bytecode().end).contains(&word);
         self.known.get(address).filter(|code| holds_word(code))?;
         self.get(memory, *address).filter(holds_word)
     }
@@ -250,7 +254,8 @@ impl Codes {
     /// Gives code the name of a word's object, if that is a function or a bound method with this very code.
     pub fn qualify_by_function(&self, memory: &mut Memory, code: &Code, word: u64) -> Option<()> {
         let qualifiers = self.layout.qualifiers?;
-        let mut object = as_pointer(word).filter(|word| word % 16 == 0 && memory.is_resident(*word))?;
+        let mut object =
+            as_pointer(word).filter(|word| word % 16 == 0 && memory.is_resident(*word))?;
         if memory.u64(object + OBJECT_TYPE)? == self.types.method {
             object = memory.pointer(object + METHOD_FUNCTION)?;
         }

@@ -66,19 +66,27 @@ fn positions(frames: &[LateFrame]) -> impl Iterator<Item = Joined> {
 
 /// A gap, and the frames that were there both before and after the sample.
 fn gap_under(frames: &[LateFrame]) -> impl Iterator<Item = Joined> {
-    let lasting = frames.iter().take_while(|one| !one.was_there_before).count();
+    let lasting = frames
+        .iter()
+        .take_while(|one| !one.was_there_before)
+        .count();
     [None].into_iter().chain(positions(&frames[lasting..]))
 }
 
 impl LateStack {
     /// The loop that stands where the sample's loop of this index did.
     fn counterpart(&self, index: usize, shift: isize) -> &[LateFrame] {
-        let frames = index.checked_add_signed(shift).and_then(|index| self.loops.get(index));
+        let frames = index
+            .checked_add_signed(shift)
+            .and_then(|index| self.loops.get(index));
         frames.map_or(&[], Vec::as_slice)
     }
 
     fn agrees(&self, sampled: &SampledLoops, index: usize, shift: isize) -> bool {
-        match (&sampled.positions[index], self.counterpart(index, shift).first()) {
+        match (
+            &sampled.positions[index],
+            self.counterpart(index, shift).first(),
+        ) {
             (Some(own), Some(late)) => own.code.id == late.position.code.id,
             _ => false,
         }
@@ -91,7 +99,11 @@ impl LateStack {
             true => self.loops.len() as isize - count as isize,
             false => 0,
         };
-        let agreeing = |shift| (0..count).filter(|index| self.agrees(sampled, *index, shift)).count();
+        let agreeing = |shift| {
+            (0..count)
+                .filter(|index| self.agrees(sampled, *index, shift))
+                .count()
+        };
         if agreeing(likeliest) + 1 >= count {
             return likeliest;
         }
@@ -111,7 +123,8 @@ impl Calls {
                     caller: caller.map_or(NATIVE_CALLER, |caller| caller.code.id),
                 };
                 if self.0.get(&call).is_none() {
-                    self.0.insert(call, caller.and_then(|caller| caller.line), 0);
+                    self.0
+                        .insert(call, caller.and_then(|caller| caller.line), 0);
                 }
             }
         }
@@ -123,14 +136,20 @@ impl Calls {
         let callee = own.code.id;
         if let Some(index) = late.iter().position(|one| one.position.code.id == callee) {
             let line = own.line.or(late[index].position.line);
-            joined[0] = Some(Position { line, ..own.clone() });
+            joined[0] = Some(Position {
+                line,
+                ..own.clone()
+            });
             joined.extend(positions(&late[index + 1..]));
             return joined;
         }
         // It has returned. A frame that is still there, and that is known to call it, is taken for its caller.
         for (index, frame) in late.iter().enumerate() {
             let code = frame.position.code.clone();
-            if let Some(line) = self.0.get(&Call { callee, caller: code.id }) {
+            if let Some(line) = self.0.get(&Call {
+                callee,
+                caller: code.id,
+            }) {
                 joined.push(Some(Position { code, line: *line }));
                 joined.extend(positions(&late[index + 1..]));
                 return joined;
@@ -156,14 +175,22 @@ impl Calls {
             let frames = late.counterpart(index, shift);
             joined.loops.push(match own {
                 Some(own) if has_one_frame_a_loop => {
-                    let late_line = frames.first().filter(|_| late.agrees(sampled, index, shift));
+                    let late_line = frames
+                        .first()
+                        .filter(|_| late.agrees(sampled, index, shift));
                     let line = own.line.or(late_line.and_then(|one| one.position.line));
-                    vec![Some(Position { line, ..own.clone() })]
+                    vec![Some(Position {
+                        line,
+                        ..own.clone()
+                    })]
                 }
                 Some(own) => self.callers_of(own, frames),
                 // With no native frames to put under it, the late read is as fair a sample.
                 None if index == 0 && !sampled.is_in_foreign_code => positions(frames).collect(),
-                None if index > 0 && !frames.is_empty() && late.agrees(sampled, index - 1, shift) => {
+                None if index > 0
+                    && !frames.is_empty()
+                    && late.agrees(sampled, index - 1, shift) =>
+                {
                     positions(frames).collect()
                 }
                 None => gap_under(frames).collect(),

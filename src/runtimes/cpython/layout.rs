@@ -16,14 +16,20 @@ pub const METHOD_FUNCTION: u64 = 16;
 pub enum CurrentFrame {
     At(u64),
     /// In the `_PyCFrame` of the innermost loop.
-    InLoop { state: u64, frame: u64 },
+    InLoop {
+        state: u64,
+        frame: u64,
+    },
 }
 
 /// Where a frame says which instruction it is at.
 #[derive(Clone, Copy)]
 pub enum Instruction {
     /// A 32-bit index, in units of so many bytes.
-    Index { at: u64, unit: u64 },
+    Index {
+        at: u64,
+        unit: u64,
+    },
     Pointer(u64),
 }
 
@@ -33,7 +39,9 @@ pub enum LoopStart {
     EveryFrame,
     Flag(u64),
     /// Its caller is a frame without code, whose owner is this or a later one.
-    EntryFrame { owner: u64 },
+    EntryFrame {
+        owner: u64,
+    },
 }
 
 /// The first owner of a frame that is not a thread, a generator or a frame object.
@@ -127,7 +135,10 @@ const PYTHON_3_11: Layout = Layout {
     first_interpreter: 40,
     first_thread: 16,
     thread_id: 152,
-    current_frame: CurrentFrame::InLoop { state: 56, frame: 8 },
+    current_frame: CurrentFrame::InLoop {
+        state: 56,
+        frame: 8,
+    },
     previous_frame: 48,
     instruction: Instruction::Pointer(56),
     loop_start: LoopStart::Flag(68),
@@ -145,7 +156,10 @@ const PYTHON_3_11: Layout = Layout {
 const PYTHON_3_12: Layout = Layout {
     first_thread: 72,
     thread_id: 136,
-    current_frame: CurrentFrame::InLoop { state: 56, frame: 0 },
+    current_frame: CurrentFrame::InLoop {
+        state: 56,
+        frame: 0,
+    },
     previous_frame: 8,
     frame_code: 0,
     loop_start: LoopStart::EntryFrame { owner: 70 },

@@ -24,7 +24,11 @@ fn signed_number(bytes: &[u8]) -> i64 {
             break;
         }
     }
-    if value & 1 == 0 { value >> 1 } else { -(value >> 1) }
+    if value & 1 == 0 {
+        value >> 1
+    } else {
+        -(value >> 1)
+    }
 }
 
 fn add_locations(table: &mut LineTable, bytes: &[u8], mut line: i64) {

@@ -158,7 +158,12 @@ struct Interpreter {
 }
 
 /// The function that a loop was running. Its stack frame may have stale words, so its registers come first.
-fn running_in(one: &Loop, codes: &mut Codes, stack: &Stack, memory: &mut Memory) -> Option<Position> {
+fn running_in(
+    one: &Loop,
+    codes: &mut Codes,
+    stack: &Stack,
+    memory: &mut Memory,
+) -> Option<Position> {
     let evidence = Evidence::of(one.registers(stack), |word| codes.known_at(memory, word))
         .or_else(|| Evidence::of(one.registers(stack), |word| codes.discover_at(memory, word)))
         .or_else(|| Evidence::of(one.slots(stack), |word| codes.known_at(memory, word)));
@@ -204,7 +209,10 @@ impl Interpreter {
                 0 => 0,
                 _ => callees.iter().position(is_foreign).unwrap_or(callees.len()),
             };
-            let end = callees.iter().rposition(is_foreign).map_or(first, |last| last + 1);
+            let end = callees
+                .iter()
+                .rposition(is_foreign)
+                .map_or(first, |last| last + 1);
             walk.frames.locations.extend(&callees[first..end]);
             push_all(frames, walk);
             next = one.depth + 1;
@@ -231,7 +239,7 @@ impl Reader for Interpreter {
         format!("3.{}", self.minor).into()
     }
 
-    fn begin(&mut self, _memory: &mut Memory) {
+    fn begin(&mut self) {
         self.loops.clear();
     }
 
@@ -260,7 +268,8 @@ impl Reader for Interpreter {
     fn finish(&mut self, walk: &mut Walk, memory: &mut Memory) -> Option<()> {
         let stack = walk.stack;
         let native = &*walk.frames.locations;
-        self.loops.retain(|one| one.depth < native.len() && native[one.depth] != Location::GAP);
+        self.loops
+            .retain(|one| one.depth < native.len() && native[one.depth] != Location::GAP);
         let Some(innermost) = self.loops.first() else {
             return Some(());
         };
@@ -287,11 +296,17 @@ impl Reader for Interpreter {
         let sampled = SampledLoops {
             positions,
             is_whole: native.last() != Some(&Location::GAP),
-            is_in_foreign_code: native[..innermost.depth].iter().any(|one| one.module != interpreter),
+            is_in_foreign_code: native[..innermost.depth]
+                .iter()
+                .any(|one| one.module != interpreter),
         };
         let has_one_frame_a_loop = matches!(self.layout.loop_start, LoopStart::EveryFrame);
         let joined = self.calls.join(&sampled, &late, has_one_frame_a_loop);
-        joined.loops.iter().flatten().find(|frame| frame.is_some())?;
+        joined
+            .loops
+            .iter()
+            .flatten()
+            .find(|frame| frame.is_some())?;
         self.rewrite(&joined, walk);
         Some(())
     }

@@ -140,7 +140,9 @@ impl Threads {
             let starts_loop = match self.layout.loop_start {
                 LoopStart::EveryFrame => true,
                 LoopStart::Flag(at) => memory.u8(frame + at)? != 0,
-                LoopStart::EntryFrame { owner } if memory.u8(frame + owner)? >= FIRST_ENTRY_OWNER => {
+                LoopStart::EntryFrame { owner }
+                    if memory.u8(frame + owner)? >= FIRST_ENTRY_OWNER =>
+                {
                     loops.push(std::mem::take(&mut current));
                     continue;
                 }
@@ -181,7 +183,8 @@ impl Threads {
         if known != Some(state) {
             let last_stack = Vec::with_capacity(REMEMBERED_FRAMES);
             let bytes = REMEMBERED_FRAMES * size_of::<u64>();
-            self.known.insert(clues.tid, Thread { state, last_stack }, bytes);
+            self.known
+                .insert(clues.tid, Thread { state, last_stack }, bytes);
         }
         let mut stack = self.read_frames(memory, codes, state)?;
         let last_stack = &mut self.known.get_mut(&clues.tid)?.last_stack;

@@ -79,7 +79,8 @@ fn read_heaps(structs: &Structs, memory: &mut Memory) -> Result<Vec<Heap>, Refus
         for index in 0..memory.u32(array + length)?.min(MAX_HEAPS) {
             let heap = memory.pointer(data + 8 * u64::from(index))?;
             heaps.push(Heap {
-                addresses: memory.pointer(heap + code + low)?..memory.pointer(heap + code + high)?,
+                addresses: memory.pointer(heap + code + low)?
+                    ..memory.pointer(heap + code + high)?,
                 segment_map: memory.pointer(heap + map + low)?,
                 segment_bits: memory.u32(heap + bits).filter(|bits| *bits < 16)?,
             });
@@ -113,12 +114,18 @@ impl CodeCache {
             block_header_size: structs.size("HeapBlock")?,
             block_is_used: structs.place("HeapBlock::Header::_used")?,
             name: structs.place("CodeBlob::_name")?,
-            code_start: BlobAddress::new(structs, "CodeBlob::_code_begin", "CodeBlob::_code_offset")?,
+            code_start: BlobAddress::new(
+                structs,
+                "CodeBlob::_code_begin",
+                "CodeBlob::_code_offset",
+            )?,
             frame_words: structs.integer("CodeBlob::_frame_size")?,
             frame_complete_offset: structs.integer("CodeBlob::_frame_complete_offset")?,
             interpreter: read_interpreter(structs, memory)?,
             heaps: read_heaps(structs, memory)?,
-            call_stub_return: memory.pointer(call_stub_return).ok_or(Refusal::Unreadable)?,
+            call_stub_return: memory
+                .pointer(call_stub_return)
+                .ok_or(Refusal::Unreadable)?,
         })
     }
 

@@ -141,7 +141,8 @@ impl Jvm {
     /// may be that of any interpreted frame further out.
     fn is_entering_from_compiled_code(&self, frame: &Frame, stack: &Stack) -> bool {
         let caller_stack = frame.get(self.interpreter().caller_stack_register);
-        let Some(caller_stack) = caller_stack.filter(|word| stack.copy.word(*word).is_some()) else {
+        let Some(caller_stack) = caller_stack.filter(|word| stack.copy.word(*word).is_some())
+        else {
             return false;
         };
         let last_stack = slot(frame, stack, LAST_STACK_SLOT).unwrap_or(0);
@@ -152,7 +153,12 @@ impl Jvm {
     }
 
     /// Adds an interpreted frame's method, and returns its caller.
-    fn interpreted(&mut self, frame: &Frame, walk: &mut Walk, memory: &mut Memory) -> Option<Frame> {
+    fn interpreted(
+        &mut self,
+        frame: &Frame,
+        walk: &mut Walk,
+        memory: &mut Memory,
+    ) -> Option<Frame> {
         let stack = walk.stack;
         let is_interrupted = matches!(frame.position, Position::Interrupted(_));
         let method = slot(frame, stack, METHOD_SLOT)
@@ -164,7 +170,10 @@ impl Jvm {
         };
         let in_register = frame.get(self.interpreter().bytecode_register);
         let saved = slot(frame, stack, self.interpreter().bytecode_slot);
-        let mut bytecodes = in_register.filter(|_| is_interrupted).into_iter().chain(saved);
+        let mut bytecodes = in_register
+            .filter(|_| is_interrupted)
+            .into_iter()
+            .chain(saved);
         let bytecode = bytecodes.find(|address| method.bytecodes.contains(address));
         walk.push(&method.at(bytecode.map(|address| address - method.bytecodes.start)));
         let mut caller = Shape::Linked.caller(frame, stack)?;
@@ -200,15 +209,19 @@ impl Jvm {
         let address = frame.position.address();
         let window = Window::read(memory, self.arch, blob.code_start, address)?;
         let likely = match kind {
-            BlobKind::Stub(stub) if FRAMELESS_STUBS.iter().any(|end| stub.function.name.ends_with(end)) => {
+            BlobKind::Stub(stub)
+                if FRAMELESS_STUBS
+                    .iter()
+                    .any(|end| stub.function.name.ends_with(end)) =>
+            {
                 Shape::Frameless
             }
             BlobKind::Method => prologue::shape_of_method(&window, blob, address),
             // These keep a frame pointer, unless a compiler made them.
             BlobKind::Stub(_) | BlobKind::NativeWrapper => match blob.frame_complete {
-                Some(start) if blob.frame_bytes > 0 && address >= start => {
-                    window.boundary_shape().unwrap_or(Shape::Sized(blob.frame_bytes))
-                }
+                Some(start) if blob.frame_bytes > 0 && address >= start => window
+                    .boundary_shape()
+                    .unwrap_or(Shape::Sized(blob.frame_bytes)),
                 _ => window.boundary_shape().unwrap_or(Shape::Linked),
             },
         };
@@ -238,25 +251,33 @@ impl Jvm {
         } else {
             let has_scopes = matches!(kind, BlobKind::Method);
             if has_scopes
-                && let Some(offset) = self.compiled.original_address_offset(memory, &blob, address)
+                && let Some(offset) = self
+                    .compiled
+                    .original_address_offset(memory, &blob, address)
             {
                 let stack_pointer = frame.get(stack.abi.stack_pointer)?;
                 address = stack.copy.word(stack_pointer.checked_add(offset)?)? & stack.address_mask;
             }
             let methods = &mut self.methods;
-            let frames = self.compiled.frames_at(memory, methods, &blob, address, has_scopes)?;
+            let frames = self
+                .compiled
+                .frames_at(memory, methods, &blob, address, has_scopes)?;
             for frame in frames.iter() {
                 walk.push(frame);
             }
         }
         let caller = match frame.position {
-            Position::Interrupted(_) => self.caller_of_interrupted(frame, &blob, &kind, stack, memory),
+            Position::Interrupted(_) => {
+                self.caller_of_interrupted(frame, &blob, &kind, stack, memory)
+            }
             Position::Calling(_) if blob.frame_bytes == 0 => Shape::Linked.caller(frame, stack),
             Position::Calling(_) => Shape::Sized(blob.frame_bytes).caller(frame, stack),
         };
         // The VM calls Java only through a stub, but calls some stubs itself.
-        let is_interrupted_stub =
-            matches!((&kind, frame.position), (BlobKind::Stub(_), Position::Interrupted(_)));
+        let is_interrupted_stub = matches!(
+            (&kind, frame.position),
+            (BlobKind::Stub(_), Position::Interrupted(_))
+        );
         let caller = caller.filter(|caller| is_interrupted_stub || self.is_generated(caller));
         Some(Step::to(frame, caller))
     }

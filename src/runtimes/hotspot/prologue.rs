@@ -7,7 +7,11 @@ use crate::runtimes::instructions::{Shape, Window};
 /// `sub` or `add` of this many bytes to the stack pointer, in its short and its long form.
 fn x86_adjustments(operation: u8, bytes: u64) -> [Vec<u8>; 2] {
     let short = vec![0x48, 0x83, operation, bytes as u8];
-    let long = [[0x48, 0x81, operation].as_slice(), &(bytes as u32).to_le_bytes()].concat();
+    let long = [
+        [0x48, 0x81, operation].as_slice(),
+        &(bytes as u32).to_le_bytes(),
+    ]
+    .concat();
     [short, long]
 }
 

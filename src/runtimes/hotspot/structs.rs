@@ -174,7 +174,8 @@ impl Structs {
 
     pub fn integer(&self, name: &str) -> Result<Integer, Refusal> {
         let field = self.fields.get(name).ok_or_else(|| lacks(name))?;
-        let is_short = self.sizes.get(&field.type_name) == Some(&2) || &*field.type_name == "int16_t";
+        let is_short =
+            self.sizes.get(&field.type_name) == Some(&2) || &*field.type_name == "int16_t";
         Ok(Integer {
             offset: field.place,
             is_short,

@@ -66,7 +66,10 @@ struct Declaration {
 
 fn line_ends(memory: &mut Memory, source: Characters, start: u64, count: u64) -> Option<u32> {
     let width = source.width as usize;
-    let bytes = memory.bytes(source.address + start * source.width, count as usize * width)?;
+    let bytes = memory.bytes(
+        source.address + start * source.width,
+        count as usize * width,
+    )?;
     let is_end = |character: &&[u8]| matches!(character, [b'\n'] | [b'\n', 0]);
     Some(bytes.chunks(width).filter(is_end).count() as u32)
 }
@@ -111,12 +114,18 @@ impl Functions {
     }
 
     fn line(&mut self, memory: &mut Memory, key: ScriptKey, offset: u32) -> Option<u32> {
-        let line_key = LineKey { script: key, offset };
+        let line_key = LineKey {
+            script: key,
+            offset,
+        };
         if let Some(known) = self.lines.get(&line_key) {
             return Some(*known);
         }
         let script = self.script(memory, key)?;
-        let source = key.script.field(memory, SCRIPT_SOURCE)?.characters(memory)?;
+        let source = key
+            .script
+            .field(memory, SCRIPT_SOURCE)?
+            .characters(memory)?;
         let offset = Some(u64::from(offset)).filter(|offset| *offset <= source.count)?;
         let piece = (offset / PIECE) as usize;
         let mut first_lines = script.first_lines.borrow_mut();
@@ -127,7 +136,12 @@ impl Functions {
             self.piece_bytes += 2 * size_of::<u32>();
         }
         let first = *first_lines.get(piece)?;
-        let line = first.wrapping_add(line_ends(memory, source, offset - offset % PIECE, offset % PIECE)?);
+        let line = first.wrapping_add(line_ends(
+            memory,
+            source,
+            offset - offset % PIECE,
+            offset % PIECE,
+        )?);
         self.lines.insert(line_key, line, 0);
         Some(line)
     }
@@ -137,9 +151,17 @@ impl Functions {
         let scope = shared.field(memory, self.layout.shared_scope)?;
         let scope = scope.of_kind(&[self.layout.types.scope])?;
         let variables = u64::try_from(scope.integer(memory, SCOPE_VARIABLE_COUNT)?).ok()?;
-        let variable_names = if variables < MANY_VARIABLES { variables } else { 1 };
+        let variable_names = if variables < MANY_VARIABLES {
+            variables
+        } else {
+            1
+        };
         let first = SCOPE_VARIABLE_COUNT + 8;
-        let place_bytes = if self.layout.release.has_place_first { 16 } else { 0 };
+        let place_bytes = if self.layout.release.has_place_first {
+            16
+        } else {
+            0
+        };
         let name_at = first + place_bytes + 8 * (variable_names + variables);
         let inferred_at = name_at + 16;
         let start_at = match scope.integer(memory, inferred_at) {
@@ -149,7 +171,12 @@ impl Functions {
             None => inferred_at + 8,
         };
         let start = scope.integer(memory, start_at)?.try_into().ok()?;
-        let mut name = |at| scope.field(memory, at)?.text(memory).filter(|name| !name.is_empty());
+        let mut name = |at| {
+            scope
+                .field(memory, at)?
+                .text(memory)
+                .filter(|name| !name.is_empty())
+        };
         Some(Declaration {
             name: name(name_at).or_else(|| name(inferred_at)),
             start,
@@ -165,7 +192,10 @@ impl Functions {
         let first_line = self.line(memory, key.script, declaration.start);
         // Much code is anonymous, and only its place tells it apart.
         let name = declaration.name.unwrap_or_else(|| {
-            match (file.as_ref().and_then(|file| file.rsplit('/').next()), first_line) {
+            match (
+                file.as_ref().and_then(|file| file.rsplit('/').next()),
+                first_line,
+            ) {
                 (Some(file), Some(line)) => format!("(anonymous) {file}:{line}"),
                 _ => "(anonymous)".into(),
             }
@@ -177,7 +207,8 @@ impl Functions {
             first_line,
         });
         if first_line.is_some() {
-            self.functions.insert(key, function.clone(), function.bytes());
+            self.functions
+                .insert(key, function.clone(), function.bytes());
         }
         Some(function)
     }

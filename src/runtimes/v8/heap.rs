@@ -108,7 +108,9 @@ impl Object {
             let start = match self.kind & REPRESENTATION {
                 _ if self.kind >= FIRST_NON_STRING => return None,
                 SEQUENTIAL => self.address + STRING_FIRST,
-                EXTERNAL if self.kind & UNCACHED == 0 => memory.pointer(self.address + STRING_SECOND)?,
+                EXTERNAL if self.kind & UNCACHED == 0 => {
+                    memory.pointer(self.address + STRING_SECOND)?
+                }
                 representation @ (CONCATENATED | SLICED | THIN) => {
                     if representation == SLICED {
                         skipped += u64::try_from(self.integer(memory, STRING_SECOND)?).ok()?;
@@ -145,7 +147,11 @@ impl Object {
             let count = (characters.count as usize).min(MAX_CHARACTERS - units.len());
             let width = characters.width as usize;
             let bytes = memory.bytes(characters.address, count * width)?;
-            let unit = |bytes: &[u8]| bytes.iter().rfold(0, |high, low| high << 8 | u16::from(*low));
+            let unit = |bytes: &[u8]| {
+                bytes
+                    .iter()
+                    .rfold(0, |high, low| high << 8 | u16::from(*low))
+            };
             units.extend(bytes.chunks(width).map(unit));
         }
         Some(String::from_utf16_lossy(&units))

@@ -101,7 +101,8 @@ fn shape_in(window: &Window, is_near_start: bool) -> Shape {
     let before = window.before();
     let recent = &before[before.len().saturating_sub(LONGEST_EPILOGUE + 4)..];
     window.boundary_shape().unwrap_or({
-        if (is_near_start && !has(before, set_frame_pointer)) || has(recent, restore_frame_pointer) {
+        if (is_near_start && !has(before, set_frame_pointer)) || has(recent, restore_frame_pointer)
+        {
             Shape::Frameless
         } else {
             Shape::Linked
@@ -113,18 +114,26 @@ impl Node {
     /// The function whose frame the frame pointer points to, if it is written in JavaScript.
     fn script_function(&self, frame: &Frame, stack: &Stack, memory: &mut Memory) -> Option<Object> {
         slot(frame, stack, CONTEXT_SLOT).filter(|context| context & 1 == 1)?;
-        let shared = self.functions.shared_of(memory, slot(frame, stack, FUNCTION_SLOT)?)?;
+        let shared = self
+            .functions
+            .shared_of(memory, slot(frame, stack, FUNCTION_SLOT)?)?;
         self.functions.script_of(memory, shared).map(|_| shared)
     }
 
     /// The bytecode of an interpreted frame, and the offset in it.
-    fn interpreted(&self, frame: &Frame, stack: &Stack, memory: &mut Memory) -> Option<(Object, u64)> {
+    fn interpreted(
+        &self,
+        frame: &Frame,
+        stack: &Stack,
+        memory: &mut Memory,
+    ) -> Option<(Object, u64)> {
         let saved = small_integer(slot(frame, stack, BYTECODE_OFFSET_SLOT)?)?;
         let word = slot(frame, stack, BYTECODE_SLOT)?;
         let bytecode = Object::of_unknown(memory, word)?.of_kind(&[self.layout.types.bytecode])?;
         // The frame's own offset is that of its last call. Both count from the tagged pointer.
         let in_register = frame.get(self.layout.bytecode_offset_register);
-        let in_register = in_register.filter(|_| frame.get(self.layout.bytecode_register) == Some(word));
+        let in_register =
+            in_register.filter(|_| frame.get(self.layout.bytecode_register) == Some(word));
         let offset = in_register.unwrap_or(saved as u64).wrapping_add(1);
         Some((bytecode, offset.saturating_sub(self.layout.bytecode_data)))
     }
@@ -133,25 +142,40 @@ impl Node {
     fn source_offset(&self, memory: &mut Memory, bytecode: Object, offset: u64) -> Option<u32> {
         let release = self.layout.release;
         let table = bytecode.field(memory, release.bytecode_positions)?;
-        let bytes = table.of_kind(&self.layout.types.bytes)?.bytes(memory, MAX_TABLE_BYTES)?;
+        let bytes = table
+            .of_kind(&self.layout.types.bytes)?
+            .bytes(memory, MAX_TABLE_BYTES)?;
         let table = PositionTable::decode(&bytes, release.has_flags_in_offsets);
         table.at(offset)?.offset()
     }
 
     /// The caller of interrupted code whose shape is a judgement. It must be at a call.
-    fn caller_by(&self, shape: Shape, frame: &Frame, stack: &Stack, memory: &mut Memory) -> Option<Frame> {
+    fn caller_by(
+        &self,
+        shape: Shape,
+        frame: &Frame,
+        stack: &Stack,
+        memory: &mut Memory,
+    ) -> Option<Frame> {
         let caller = shape.caller(frame, stack)?;
         follows_a_call(memory, self.arch, caller.position.address()).then_some(caller)
     }
 
     /// The JavaScript frame that called a built-in which has no frame of its own.
-    fn caller_of_frameless(&self, frame: &Frame, walk: &mut Walk, memory: &mut Memory) -> Option<Frame> {
+    fn caller_of_frameless(
+        &self,
+        frame: &Frame,
+        walk: &mut Walk,
+        memory: &mut Memory,
+    ) -> Option<Frame> {
         let stack = walk.stack;
         let lowest = frame.get(stack.abi.stack_pointer)?;
         let record = frame.get(stack.abi.frame_pointer())?;
         let words = (lowest..record).step_by(8).take(MOST_PUSHED as usize);
         let in_register = frame.get(stack.abi.return_address());
-        let words = in_register.into_iter().chain(words.map_while(|at| stack.copy.word(at)));
+        let words = in_register
+            .into_iter()
+            .chain(words.map_while(|at| stack.copy.word(at)));
         let is_return_address = |word: &u64| {
             let location = walk.frames.locate(*word);
             location != Location::UNKNOWN
@@ -228,7 +252,12 @@ impl Node {
         }
     }
 
-    fn step_over_generated(&mut self, frame: &mut Frame, walk: &mut Walk, memory: &mut Memory) -> Option<Step> {
+    fn step_over_generated(
+        &mut self,
+        frame: &mut Frame,
+        walk: &mut Walk,
+        memory: &mut Memory,
+    ) -> Option<Step> {
         let stack = walk.stack;
         let address = frame.position.code();
         // WebAssembly is not on the heap, and its frames are no function's.
@@ -240,7 +269,10 @@ impl Node {
         };
         let outside = self.caller_outside_frame(frame, &code, stack, memory);
         let frames: Vec<SourceFrame> = match self.optimized.deoptimization_data(memory, &code) {
-            Some(data) => self.optimized.frames_at(memory, &mut self.functions, &code, data, address)?,
+            Some(data) => {
+                self.optimized
+                    .frames_at(memory, &mut self.functions, &code, data, address)?
+            }
             // The frame pointer is the caller's, who gets the sample.
             None if outside.is_some() => Vec::new(),
             None => match self.script_function(frame, stack, memory) {
@@ -265,11 +297,23 @@ impl Reader for Node {
         self.last_stub = None;
     }
 
-    fn step(&mut self, frame: &mut Frame, code: Code, walk: &mut Walk, memory: &mut Memory) -> Option<Step> {
-        let is_in_node = |walk: &Walk| walk.frames.mapping(code.location).is_some_and(|one| one.path == self.path);
+    fn step(
+        &mut self,
+        frame: &mut Frame,
+        code: Code,
+        walk: &mut Walk,
+        memory: &mut Memory,
+    ) -> Option<Step> {
+        let is_in_node = |walk: &Walk| {
+            walk.frames
+                .mapping(code.location)
+                .is_some_and(|one| one.path == self.path)
+        };
         match code.kind {
             CodeKind::Generated => self.step_over_generated(frame, walk, memory),
-            CodeKind::Uncovered if is_in_node(walk) => self.step_over_built_in(frame, code.location, walk, memory),
+            CodeKind::Uncovered if is_in_node(walk) => {
+                self.step_over_built_in(frame, code.location, walk, memory)
+            }
             CodeKind::Uncovered | CodeKind::Other => Some(Step::Native),
         }
     }

@@ -52,7 +52,9 @@ impl Optimized {
     /// The `Code` of the `InstructionStream` at an address, if there is one. Each points to the other.
     fn code_of_stream(&self, memory: &mut Memory, address: u64) -> Option<Object> {
         let stream = Object::of_unknown(memory, address | 1)?;
-        let code = stream.of_kind(&[self.layout.types.stream])?.field(memory, STREAM_CODE)?;
+        let code = stream
+            .of_kind(&[self.layout.types.stream])?
+            .field(memory, STREAM_CODE)?;
         (code.word(memory, CODE_STREAM)? == address | 1).then_some(code)
     }
 
@@ -78,7 +80,9 @@ impl Optimized {
 
     /// `None` for code that no optimizing compiler made.
     pub fn deoptimization_data(&self, memory: &mut Memory, code: &MachineCode) -> Option<Object> {
-        let data = code.object.field(memory, self.layout.release.code_deoptimization)?;
+        let data = code
+            .object
+            .field(memory, self.layout.release.code_deoptimization)?;
         let data = data.of_kind(&self.layout.types.arrays)?;
         data.element(memory, self.layout.deoptimization.inlinings)?;
         Some(data)
@@ -100,7 +104,9 @@ impl Optimized {
         }
         let release = self.layout.release;
         let table = code.object.field(memory, release.code_positions)?;
-        let bytes = table.of_kind(&self.layout.types.bytes)?.bytes(memory, 2 * MAX_TABLE_BYTES)?;
+        let bytes = table
+            .of_kind(&self.layout.types.bytes)?
+            .bytes(memory, 2 * MAX_TABLE_BYTES)?;
         let table = Rc::new(PositionTable::decode(&bytes, release.has_flags_in_offsets));
         self.positions.insert(key, table.clone(), table.bytes());
         Some(table)
@@ -127,7 +133,9 @@ impl Optimized {
         let function = match u64::try_from(calls.word(memory, call + 8)? as i32) {
             Ok(index) => {
                 let literals = data.object_at(memory, self.layout.deoptimization.literals)?;
-                literals.object_at(memory, index)?.of_kind(&[self.layout.types.shared_function])?
+                literals
+                    .object_at(memory, index)?
+                    .of_kind(&[self.layout.types.shared_function])?
             }
             // The function is inlined into itself.
             Err(_) => self.outer_function(memory, data)?,

@@ -51,7 +51,9 @@ impl PositionTable {
     }
 
     pub fn at(&self, offset: u64) -> Option<SourcePosition> {
-        let later = self.0.partition_point(|(start, _)| u64::from(*start) <= offset);
+        let later = self
+            .0
+            .partition_point(|(start, _)| u64::from(*start) <= offset);
         Some(self.0[..later].last()?.1)
     }
 

@@ -17,7 +17,7 @@ use crate::sample::recording::Recorded;
 use crate::sample::stacks::{self, Callers};
 use crate::sample::tally::{WEIGHT, one_sample};
 use crate::syntax::EventSpec;
-use crate::tasks::Location;
+use crate::tasks::{Location, Tasks};
 use crate::unwind::UnwindReport;
 
 const DEFAULT_FREQUENCY: u64 = 99;
@@ -82,8 +82,12 @@ impl Decoder for CpuDecoder {
         Ok(())
     }
 
-    fn unwind_report(&mut self) -> UnwindReport {
-        self.callers.end_run()
+    fn unwind_report(&mut self, tasks: &Tasks) -> UnwindReport {
+        self.callers.end_run(tasks)
+    }
+
+    fn wants_samples_at_once(&self) -> bool {
+        self.callers.want_samples_at_once()
     }
 }
 
@@ -233,6 +237,9 @@ fn with_unwinding(mut plan: EventPlan, setup: &Setup) -> EventPlan {
     };
     for event in &mut plan.events {
         event.attr = stacks::with_stack_copies(event.attr, setup);
+        if event.attr.stack_user > 0 && !setup.languages.is_empty() {
+            event.attr.wakeup = 1;
+        }
     }
     let attr = plan.events[0].attr;
     let samples_per_second = plan.bytes_per_second / stacks::sample_bytes(&plain);

@@ -19,7 +19,7 @@ use crate::sample::recording::{Recorded, RecordedSampler};
 use crate::sample::stack_counts::Sampled;
 use crate::sample::stacks::{self, Callers};
 use crate::sample::tally::{Tally, WEIGHT, one_sample};
-use crate::tasks::Location;
+use crate::tasks::{Location, Tasks};
 use crate::unwind::UnwindReport;
 
 /// The switches a second on one CPU for which the rings have room with whole copies of the stack.
@@ -209,8 +209,8 @@ impl Decoder for OffCpuDecoder {
         }
     }
 
-    fn unwind_report(&mut self) -> UnwindReport {
-        self.callers.end_run()
+    fn unwind_report(&mut self, tasks: &Tasks) -> UnwindReport {
+        self.callers.end_run(tasks)
     }
 
     fn stack_resolver(&self) -> Option<StackResolver> {

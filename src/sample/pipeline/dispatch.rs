@@ -75,6 +75,11 @@ impl Dispatcher {
         }
     }
 
+    pub fn wants_samples_at_once(&self) -> bool {
+        let mut samplers = self.samplers.iter();
+        samplers.any(|counting| counting.sampler.decoder.wants_samples_at_once())
+    }
+
     pub fn watch_cachelines(&mut self, lines: &CacheLines) {
         for counting in &mut self.samplers {
             counting.tally.cachelines = Some(lines.clone());
@@ -329,7 +334,8 @@ impl Dispatcher {
             let mut run = UnnamedRun::new(sampler.method.clone(), tally, &mut tasks.tables);
             run.finished.measures = measures;
             run.stack_resolver = sampler.decoder.stack_resolver();
-            let unwinding = sampler.decoder.unwind_report();
+            let unwinding = sampler.decoder.unwind_report(tasks);
+            run.finished.runtimes = unwinding.runtimes;
             run.assumed_files = unwinding.assumed_files;
             run.finished.add_shortfall(unwinding.shortfall);
             run.kernel_changed = self.kernel_changed;

@@ -35,13 +35,16 @@ pub fn for_kernel_entry(sampled: &[Location], named: &NamedLocations) -> Resolve
     }
 }
 
-/// The time counts for the function that called the C library, if the stack reaches it.
+/// The time counts for a runtime's innermost function, since the runtime's own code does the waiting for all of them.
+/// Without one, it counts for the function that called the C library, if the stack reaches it.
 pub fn for_library_caller(sampled: &[Location], named: &NamedLocations) -> ResolvedStack {
     let mut resolved = for_kernel_entry(sampled, named);
     let caller = resolved.locations.iter().find(|location| {
         ![ModuleId::KERNEL, ModuleId::GAP].contains(&location.module)
             && !named.function(location).is_some_and(is_in_c_library)
     });
-    resolved.own = caller.copied().unwrap_or(resolved.own);
+    let mut locations = resolved.locations.iter();
+    let in_runtime = locations.find(|location| location.module == ModuleId::RUNTIME);
+    resolved.own = in_runtime.or(caller).copied().unwrap_or(resolved.own);
     resolved
 }

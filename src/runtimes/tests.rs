@@ -1,0 +1,1 @@
+//! Runtimes whose memory is corrupt.
