@@ -205,16 +205,28 @@ fn the_defaults_count_and_sample_cycles_and_an_oversized_group_is_split() {
 #[test]
 fn arm64_has_its_own_system_call_names_stacks_and_module_symbols() {
     let top = guest();
-    let sessions = ["cpu, stacks: true", "syscall", "offcpu"]
-        .map(|kind| format!("{{duration: 1h, every: 1h, kind: {kind}}}"));
-    let (job, agent) = (
-        top.child("job"),
-        start(&top, "auto", "", &sessions.join(", ")),
-    );
+    let sessions = [
+        "cpu, stacks: true, cpu_budget: 100%",
+        "syscall",
+        "offcpu, cpu_budget: 100%",
+    ]
+    .map(|kind| format!("{{duration: 1h, every: 1h, kind: {kind}}}"));
+    let sessions =
+        sessions.join(", ") + ", {name: early, duration: 2s, every: 2s, cpu_budget: 100%}";
+    let (job, agent) = (top.child("job"), start(&top, "auto", "", &sessions));
+    // Here the kernel's symbols take longer to read than one run waits for them.
+    agent.scrape_until("the kernel's names", |metrics| {
+        let kernel = metrics.by(
+            "function",
+            "hot_function_samples",
+            &[("module", "[kernel]")],
+        );
+        kernel.keys().any(|name| name != "[unknown]")
+    });
     job.run(&["sh", "-c", &format!("{0} naps 50; {0} spin 1", work())]);
     agent.process.signal(Signal::USR1);
     let metrics = agent.scrape_until("the runs", |metrics| {
-        metrics.sum("sessions_total", &[("result", "ok")]) == 3.0
+        ["cpu", "syscall", "offcpu"].map(|session| metrics.runs(session)) == [1.0; 3]
     });
     assert_eq!(
         metrics.get(
@@ -247,8 +259,7 @@ fn arm64_has_its_own_system_call_names_stacks_and_module_symbols() {
 fn arm64_code_without_frame_pointers_shows_its_true_paths() {
     let top = guest();
     let job = top.child("job");
-    let session =
-        "{frequency: 499, stacks: true, duration: 2s, every: 2s, window: 2m, cpu_budget: 100%}";
+    let session = "{frequency: 99, stacks: true, processes: [paths], duration: 2s, every: 2s, window: 2m, cpu_budget: 100%}";
     let agent = start(&top, "auto", "", session);
     let _process = job.start(&["/tmp/paths", "all", "600"]);
     let path = format!("/profiles/cpu?format=folded&cgroup={}", job.path);
