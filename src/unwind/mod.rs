@@ -24,7 +24,7 @@ use crate::decode::Words;
 use crate::decode::record::CpuMode;
 use crate::model::Arch;
 use crate::symbols::{ModuleStore, Row, UnwindTable};
-use crate::tasks::{Location, Origin, Tasks};
+use crate::tasks::{Location, ModuleId, Origin, Tasks};
 
 /// The deepest stack that is kept.
 pub const MAX_DEPTH: usize = 256;
@@ -283,7 +283,15 @@ impl<'a> Walk<'a> {
                     *frame = interrupted;
                     Ok(())
                 }
-                None if rule == Rule::Uncovered => stack.step_by_frame_pointer(frame),
+                None if rule == Rule::Uncovered => {
+                    match self.caller_in_link_register(frame, location) {
+                        Some(caller) => {
+                            *frame = caller;
+                            Ok(())
+                        }
+                        None => self.stack.step_by_frame_pointer(frame),
+                    }
+                }
                 None => Err(Stop::Unreadable),
             },
         };
@@ -293,6 +301,25 @@ impl<'a> Walk<'a> {
             Err(Stop::Unreadable) => Err(Ending::Short),
             Err(Stop::Damaged) => Err(Ending::Damaged),
         }
+    }
+
+    /// arm64's vdso has no table, and its functions may make no frame record. A link register that points into another
+    /// file is still the return address, since any call would have left it pointing into this one.
+    fn caller_in_link_register(&mut self, frame: &Frame, location: Location) -> Option<Frame> {
+        let (abi, mask) = (self.stack.abi, self.stack.address_mask);
+        let address = frame.get(abi.return_address())? & mask;
+        let record = frame.get(abi.frame_pointer())?;
+        let in_record = self.stack.copy.word(record.wrapping_add(8));
+        let module = self.frames.locate(address).module;
+        if in_record.is_some_and(|saved| saved & mask == address)
+            || [location.module, ModuleId::UNKNOWN].contains(&module)
+        {
+            return None;
+        }
+        // How far it has lowered the stack pointer is not known.
+        let mut caller = Frame::at(Position::Calling(address));
+        caller.set(abi.frame_pointer(), Some(record));
+        Some(caller)
     }
 
     /// The part of the kernel's chain from a frame pointer on. `None` unless the copy shows that it passed there.
