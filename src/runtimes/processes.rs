@@ -37,7 +37,7 @@ enum Phase {
         files_mapped: Option<u32>,
     },
     Open(Box<OpenProcess>),
-    /// It has a runtime, and is opened at its next sample after this time. `None` is never.
+    /// It is searched and opened at its next sample after this time. `None` is never.
     Closed {
         retry: Option<Instant>,
     },
@@ -98,6 +98,11 @@ impl RuntimeFrames for Reading<'_> {
     }
 }
 
+fn retry_time(failures: u32) -> Instant {
+    let wait = FIRST_RETRY.saturating_mul(2u32.saturating_pow(failures));
+    Instant::now() + wait.min(LONGEST_RETRY)
+}
+
 impl Process {
     fn new(program: Program) -> Self {
         Self {
@@ -135,10 +140,9 @@ impl Process {
                 self.failed_opens = 0;
             }
             Err(problem) => {
-                let wait = FIRST_RETRY.saturating_mul(2u32.saturating_pow(self.failed_opens));
                 let may_pass = problem.state == State::Failed;
                 self.phase = Phase::Closed {
-                    retry: may_pass.then(|| Instant::now() + wait.min(LONGEST_RETRY)),
+                    retry: may_pass.then(|| retry_time(self.failed_opens)),
                 };
                 self.failed_opens += 1;
                 if may_pass && self.failed_opens < STARTING_TRIES {
@@ -232,10 +236,13 @@ impl Runtimes {
                 self.cache_content = None;
                 process.open(&found, &self.host, pid, &mut self.pages);
             }
+            None if is_final => {
+                let files_mapped = Some(process.program.files_mapped);
+                process.phase = Phase::Native { files_mapped };
+            }
             None => {
-                process.phase = Phase::Native {
-                    files_mapped: is_final.then_some(process.program.files_mapped),
-                };
+                let retry = Some(retry_time(process.this_run.searches));
+                process.phase = Phase::Closed { retry };
             }
         }
         Ok(())

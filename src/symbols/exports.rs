@@ -9,7 +9,7 @@ use super::table::name_at;
 use crate::model::{Arch, Map};
 
 /// How the names of the symbols that are kept begin.
-const WANTED: [&str; 11] = [
+const WANTED: [&str; 12] = [
     "gHotSpotVM",
     "_PyRuntime",
     "_PyEval_EvalFrameDefault",
@@ -17,6 +17,7 @@ const WANTED: [&str; 11] = [
     "Py_NewRef",
     "PyCMethod_New",
     "PyCode_Type",
+    "PyFrame_Type",
     "PyFunction_Type",
     "PyMethod_Type",
     "v8dbg_",

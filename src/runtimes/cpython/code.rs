@@ -33,6 +33,7 @@ const ASCII: u8 = 1 << 6;
 #[derive(Clone, Copy)]
 pub struct Types {
     pub code: u64,
+    pub frame: u64,
     pub function: u64,
     pub method: u64,
 }
@@ -62,6 +63,11 @@ pub struct Code {
 impl Code {
     pub fn bytecode(&self) -> &Range<u64> {
         &self.identity.bytecode
+    }
+
+    /// A pointer to the next instruction may stand just past the last.
+    pub fn holds(&self, address: u64) -> bool {
+        (self.bytecode().start..=self.bytecode().end).contains(&address)
     }
 
     /// The line of the instruction at an address.
@@ -192,17 +198,35 @@ impl Codes {
         Some(code)
     }
 
-    /// The known code whose bytecode a word points into. Before 3.11 it may point to the code object itself.
-    pub fn known_at(&mut self, memory: &mut Memory, word: u64) -> Option<Rc<Code>> {
-        if matches!(self.layout.bytecode, Bytecode::InBytes(_)) && self.known.get(&word).is_some() {
-            return self.get(memory, word);
+    pub fn have_bytecode_inline(&self) -> bool {
+        matches!(self.layout.bytecode, Bytecode::Inline(_))
+    }
+
+    /// The known code object that a word points to.
+    pub fn known(&mut self, memory: &mut Memory, word: u64) -> Option<Rc<Code>> {
+        self.known.get(&word)?;
+        self.get(memory, word)
+    }
+
+    /// The code that a word points to, or that of the frame object that it points to.
+    pub fn of_frame_or_code(&mut self, memory: &mut Memory, word: u64) -> Option<Rc<Code>> {
+        let is_object =
+            |memory: &mut Memory, word: u64| word.is_multiple_of(16) && memory.is_resident(word);
+        if !is_object(memory, word) {
+            return None;
         }
+        let code = match memory.u64(word + OBJECT_TYPE)? {
+            kind if kind == self.types.frame => memory.u64(word + self.layout.frame_code)?,
+            _ => word,
+        };
+        is_object(memory, code).then(|| self.get(memory, code))?
+    }
+
+    /// The known code whose bytecode a word points into.
+    pub fn known_by_bytecode(&mut self, memory: &mut Memory, word: u64) -> Option<Rc<Code>> {
         let (_, address) = self.by_bytecode.range(..=word).next_back()?;
-        // A pointer to the next instruction may stand just past the last.
-        let holds_word =
-            |code: &Rc<Code>| (code.bytecode().start..=code.bytecode().end).contains(&word);
-        self.known.get(address).filter(|code| holds_word(code))?;
-        self.get(memory, *address).filter(holds_word)
+        self.known.get(address).filter(|code| code.holds(word))?;
+        self.get(memory, *address).filter(|code| code.holds(word))
     }
 
     /// The nearest code object that begins before an address.
@@ -223,17 +247,11 @@ impl Codes {
         None
     }
 
-    /// Like [`Self::known_at`], for code that has not been met yet.
-    pub fn discover_at(&mut self, memory: &mut Memory, word: u64) -> Option<Rc<Code>> {
+    /// Like [`Self::known_by_bytecode`], for code that has not been met yet.
+    pub fn discover_by_bytecode(&mut self, memory: &mut Memory, word: u64) -> Option<Rc<Code>> {
         let word = as_pointer(word).filter(|word| word % 2 == 0 && memory.is_resident(*word))?;
-        match self.layout.bytecode {
-            Bytecode::InBytes(_) => self.get(memory, word),
-            Bytecode::Inline(_) => {
-                let address = self.search_backwards(memory, word)?;
-                self.get(memory, address)?;
-                self.known_at(memory, word)
-            }
-        }
+        let address = self.search_backwards(memory, word)?;
+        self.get(memory, address).filter(|code| code.holds(word))
     }
 
     /// Gives code the qualified name whose pointer lies at an address.

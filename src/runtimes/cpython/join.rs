@@ -10,6 +10,8 @@ use crate::runtimes::cache::Cache;
 
 /// In place of a caller's id, for code with which a loop began.
 const NATIVE_CALLER: u64 = 0;
+const MAX_CALLERS: usize = 8;
+const MAX_ANCESTORS: usize = 64;
 
 #[derive(Clone)]
 pub struct Position {
@@ -17,16 +19,10 @@ pub struct Position {
     pub line: Option<u32>,
 }
 
-pub struct LateFrame {
-    pub position: Position,
-    /// It and all its callers were also in the thread's last read, which was before the sample.
-    pub was_there_before: bool,
-}
-
 /// The frames of each loop. The innermost comes first in both.
 #[derive(Default)]
 pub struct LateStack {
-    pub loops: Vec<Vec<LateFrame>>,
+    pub loops: Vec<Vec<Position>>,
 }
 
 /// What the sample shows of its loops, the innermost first.
@@ -50,32 +46,22 @@ pub struct JoinedStack {
     pub beyond: Vec<Joined>,
 }
 
-#[derive(PartialEq, Eq, Hash)]
-struct Call {
-    callee: u64,
-    caller: u64,
+struct Caller {
+    id: u64,
+    line: Option<u32>,
 }
 
-/// The calls that late reads have shown, each with its line.
+/// The callers that late reads have shown, by the id of the code that they called.
 #[derive(Default)]
-pub struct Calls(Cache<Call, Option<u32>>);
+pub struct Calls(Cache<u64, Vec<Caller>>);
 
-fn positions(frames: &[LateFrame]) -> impl Iterator<Item = Joined> {
-    frames.iter().map(|frame| Some(frame.position.clone()))
-}
-
-/// A gap, and the frames that were there both before and after the sample.
-fn gap_under(frames: &[LateFrame]) -> impl Iterator<Item = Joined> {
-    let lasting = frames
-        .iter()
-        .take_while(|one| !one.was_there_before)
-        .count();
-    [None].into_iter().chain(positions(&frames[lasting..]))
+fn positions(frames: &[Position]) -> impl Iterator<Item = Joined> {
+    frames.iter().cloned().map(Some)
 }
 
 impl LateStack {
     /// The loop that stands where the sample's loop of this index did.
-    fn counterpart(&self, index: usize, shift: isize) -> &[LateFrame] {
+    fn counterpart(&self, index: usize, shift: isize) -> &[Position] {
         let frames = index
             .checked_add_signed(shift)
             .and_then(|index| self.loops.get(index));
@@ -87,7 +73,7 @@ impl LateStack {
             &sampled.positions[index],
             self.counterpart(index, shift).first(),
         ) {
-            (Some(own), Some(late)) => own.code.id == late.position.code.id,
+            (Some(own), Some(late)) => own.code.id == late.code.id,
             _ => false,
         }
     }
@@ -117,48 +103,86 @@ impl Calls {
     pub fn learn(&mut self, late: &LateStack) {
         for frames in &late.loops {
             for (index, frame) in frames.iter().enumerate() {
-                let caller = frames.get(index + 1).map(|caller| &caller.position);
-                let call = Call {
-                    callee: frame.position.code.id,
-                    caller: caller.map_or(NATIVE_CALLER, |caller| caller.code.id),
+                let caller = frames.get(index + 1);
+                let caller = Caller {
+                    id: caller.map_or(NATIVE_CALLER, |caller| caller.code.id),
+                    line: caller.and_then(|caller| caller.line),
                 };
-                if self.0.get(&call).is_none() {
-                    self.0
-                        .insert(call, caller.and_then(|caller| caller.line), 0);
+                match self.0.get_mut(&frame.code.id) {
+                    Some(known) if known.iter().any(|other| other.id == caller.id) => {}
+                    Some(known) if known.len() == MAX_CALLERS => {
+                        known[fastrand::usize(..MAX_CALLERS)] = caller
+                    }
+                    Some(known) => known.push(caller),
+                    None => self.0.insert(
+                        frame.code.id,
+                        vec![caller],
+                        MAX_CALLERS * size_of::<Caller>(),
+                    ),
                 }
             }
         }
     }
 
+    fn known_callers(&self, id: u64) -> &[Caller] {
+        self.0.get(&id).map_or(&[], Vec::as_slice)
+    }
+
+    /// Some code, and the nearest of all that are known to lead to it.
+    fn ancestors(&self, id: u64) -> Vec<u64> {
+        let mut ancestors = vec![id];
+        let mut next = 0;
+        while next < ancestors.len() && ancestors.len() < MAX_ANCESTORS {
+            for caller in self.known_callers(ancestors[next]) {
+                if !ancestors.contains(&caller.id) {
+                    ancestors.push(caller.id);
+                }
+            }
+            next += 1;
+        }
+        ancestors
+    }
+
     /// The sampled function and its callers in its loop.
-    fn callers_of(&self, own: &Position, late: &[LateFrame]) -> Vec<Joined> {
-        let mut joined = vec![Some(own.clone())];
-        let callee = own.code.id;
-        if let Some(index) = late.iter().position(|one| one.position.code.id == callee) {
-            let line = own.line.or(late[index].position.line);
-            joined[0] = Some(Position {
-                line,
-                ..own.clone()
-            });
-            joined.extend(positions(&late[index + 1..]));
-            return joined;
+    fn callers_of(&self, own: &Position, late: &[Position]) -> Vec<Joined> {
+        let mut own = own.clone();
+        if let Some(index) = late.iter().position(|one| one.code.id == own.code.id) {
+            own.line = own.line.or(late[index].line);
+            return [Some(own)]
+                .into_iter()
+                .chain(positions(&late[index + 1..]))
+                .collect();
         }
         // It has returned. A frame that is still there, and that is known to call it, is taken for its caller.
+        let callers = self.known_callers(own.code.id);
+        let ancestors = self.ancestors(own.code.id);
+        let mut joined = vec![Some(own)];
         for (index, frame) in late.iter().enumerate() {
-            let code = frame.position.code.clone();
-            if let Some(line) = self.0.get(&Call {
-                callee,
-                caller: code.id,
-            }) {
-                joined.push(Some(Position { code, line: *line }));
+            if let Some(caller) = callers.iter().find(|caller| caller.id == frame.code.id) {
+                let line = caller.line;
+                joined.push(Some(Position {
+                    line,
+                    ..frame.clone()
+                }));
                 joined.extend(positions(&late[index + 1..]));
                 return joined;
             }
         }
-        let caller = NATIVE_CALLER;
-        if self.0.get(&Call { callee, caller }).is_none() {
-            joined.extend(gap_under(late));
+        // It is known only as the first of its loop, as a callback is.
+        if let [
+            Caller {
+                id: NATIVE_CALLER, ..
+            },
+        ] = callers
+        {
+            return joined;
         }
+        // Its callers have returned too. The frames from the first that is known to lead to it are kept.
+        joined.push(None);
+        let kept = late
+            .iter()
+            .position(|frame| ancestors.contains(&frame.code.id));
+        joined.extend(positions(&late[kept.unwrap_or(late.len())..]));
         joined
     }
 
@@ -178,7 +202,7 @@ impl Calls {
                     let late_line = frames
                         .first()
                         .filter(|_| late.agrees(sampled, index, shift));
-                    let line = own.line.or(late_line.and_then(|one| one.position.line));
+                    let line = own.line.or(late_line.and_then(|one| one.line));
                     vec![Some(Position {
                         line,
                         ..own.clone()
@@ -193,7 +217,7 @@ impl Calls {
                 {
                     positions(frames).collect()
                 }
-                None => gap_under(frames).collect(),
+                None => vec![None],
             });
         }
         let count = sampled.positions.len();

@@ -1,22 +1,23 @@
 //! CPython. Its frames are on the heap, and by the time they are read the thread has moved on.
 //!
-//! So the function that each call of the interpreter's loop was running comes from the sample itself: the loop keeps a
-//! pointer into that function's bytecode in a register, or else in its stack frame. Only callers come from the heap.
+//! So the function that each call of the interpreter's loop was running comes from the sample itself, and only
+//! its callers come from the heap.
 
 mod code;
 mod join;
 mod layout;
 mod line_tables;
+mod sampled;
 mod threads;
 
 use std::ffi::OsStr;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
-use std::rc::Rc;
 
 use self::code::{Code, Codes, Types};
-use self::join::{Calls, Joined, JoinedStack, Position, SampledLoops};
+use self::join::{Calls, Joined, JoinedStack, SampledLoops};
 use self::layout::{Layout, LoopStart};
+use self::sampled::Loop;
 use self::threads::{ThreadClues, Threads};
 use super::memory::Memory;
 use super::runtime::{Reader, Refusal, Runtime, RuntimeFile, Walk};
@@ -26,10 +27,6 @@ use crate::tasks::Location;
 use crate::unwind::{self, Frame, MAX_DEPTH, Stack, Step};
 
 const LOOP: &str = "_PyEval_EvalFrameDefault";
-/// No build's loop has a larger stack frame, in words.
-const MAX_FRAME_WORDS: u64 = 128;
-/// How many words of a loop's native callers are searched for the function object that they called.
-const SEARCHED_CALLER_WORDS: u64 = 48;
 
 pub struct CPython;
 
@@ -68,6 +65,7 @@ impl Runtime for CPython {
         let layout = Layout::of(minor, memory, runtime)?;
         let types = Types {
             code: address("PyCode_Type")?,
+            frame: address("PyFrame_Type")?,
             function: address("PyFunction_Type")?,
             method: address("PyMethod_Type")?,
         };
@@ -85,67 +83,6 @@ impl Runtime for CPython {
     }
 }
 
-/// One call of the interpreter's loop in a sample.
-struct Loop {
-    /// Its place in the sample's stack.
-    depth: usize,
-    frame: Frame,
-    /// Its caller's stack pointer, if the walk got there.
-    frame_end: Option<u64>,
-}
-
-impl Loop {
-    fn words_from(start: u64, count: u64, stack: &Stack) -> impl Iterator<Item = u64> {
-        (0..count).map_while(move |index| stack.copy.word(start.wrapping_add(8 * index)))
-    }
-
-    /// The words of its stack frame.
-    fn slots(&self, stack: &Stack) -> impl Iterator<Item = u64> {
-        let start = self.frame.get(stack.abi.stack_pointer).unwrap_or(0);
-        let bytes = self.frame_end.map_or(0, |end| end.saturating_sub(start));
-        Self::words_from(start, MAX_FRAME_WORDS.min(bytes / 8), stack)
-    }
-
-    /// The registers that a call preserves. The others may be left over from the function before.
-    fn registers(&self, stack: &Stack) -> impl Iterator<Item = u64> {
-        let saved = stack.abi.saved.iter();
-        saved.filter_map(|register| self.frame.get(*register))
-    }
-}
-
-/// What some words tell of the function that a loop was running.
-enum Evidence {
-    None,
-    One(Position),
-    Conflicting,
-}
-
-impl Evidence {
-    fn of(words: impl Iterator<Item = u64>, mut find: impl FnMut(u64) -> Option<Rc<Code>>) -> Self {
-        let mut found: Option<Position> = None;
-        for word in words {
-            let Some(code) = find(word) else { continue };
-            if found.as_ref().is_some_and(|other| other.code.id != code.id) {
-                return Self::Conflicting;
-            }
-            // The word points past the instruction that runs. One to the start of the code tells no line.
-            let instruction = word.wrapping_sub(2);
-            let is_instruction = code.bytecode().contains(&instruction);
-            let line = code.line_at(instruction).filter(|_| is_instruction);
-            let line = found.and_then(|other| other.line).or(line);
-            found = Some(Position { code, line });
-        }
-        found.map_or(Self::None, Self::One)
-    }
-
-    fn or_else(self, weaker: impl FnOnce() -> Self) -> Self {
-        match self {
-            Self::None => weaker(),
-            _ => self,
-        }
-    }
-}
-
 struct Interpreter {
     minor: u8,
     layout: Layout,
@@ -155,22 +92,6 @@ struct Interpreter {
     calls: Calls,
     /// Those of the sample that is being walked, the innermost first.
     loops: Vec<Loop>,
-}
-
-/// The function that a loop was running. Its stack frame may have stale words, so its registers come first.
-fn running_in(
-    one: &Loop,
-    codes: &mut Codes,
-    stack: &Stack,
-    memory: &mut Memory,
-) -> Option<Position> {
-    let evidence = Evidence::of(one.registers(stack), |word| codes.known_at(memory, word))
-        .or_else(|| Evidence::of(one.registers(stack), |word| codes.discover_at(memory, word)))
-        .or_else(|| Evidence::of(one.slots(stack), |word| codes.known_at(memory, word)));
-    match evidence {
-        Evidence::One(position) => Some(position),
-        Evidence::None | Evidence::Conflicting => None,
-    }
 }
 
 fn push_all(joined: &[Joined], walk: &mut Walk) {
@@ -186,14 +107,9 @@ fn push_all(joined: &[Joined], walk: &mut Walk) {
 impl Interpreter {
     /// A special method is called from C, which has its function object in a saved register.
     fn qualify(&self, one: &Loop, code: &Code, stack: &Stack, memory: &mut Memory) {
-        if self.layout.qualifiers.is_some()
-            && let Some(end) = one.frame_end
-            && code.try_to_qualify()
-        {
-            let saved_registers = 8 * stack.abi.saved.len() as u64;
-            let start = end.saturating_sub(saved_registers);
-            Loop::words_from(start, SEARCHED_CALLER_WORDS, stack)
-                .find_map(|word| self.codes.qualify_by_function(memory, code, word));
+        if self.layout.qualifiers.is_some() && code.try_to_qualify() {
+            let mut words = one.words_of_callers(stack);
+            words.find_map(|word| self.codes.qualify_by_function(memory, code, word));
         }
     }
 
@@ -286,7 +202,7 @@ impl Reader for Interpreter {
 
         let mut positions = Vec::new();
         for one in &self.loops {
-            let position = running_in(one, &mut self.codes, stack, memory);
+            let position = one.position(&mut self.codes, stack, memory);
             if let Some(position) = &position {
                 self.qualify(one, &position.code, stack, memory);
             }

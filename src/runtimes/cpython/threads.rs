@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use super::code::{Code, Codes};
-use super::join::{LateFrame, LateStack, Position};
+use super::join::{LateStack, Position};
 use super::layout::{CurrentFrame, FIRST_ENTRY_OWNER, Instruction, Layout, LoopStart};
 use crate::model::{Pid, Set};
 use crate::runtimes::cache::Cache;
@@ -14,23 +14,15 @@ const MAX_INTERPRETERS: usize = 64;
 const MAX_THREADS: usize = 4096;
 /// How many of a frame's values are searched for the function that it has called.
 const SEARCHED_VALUES: u64 = 16;
-/// The outer frames that are remembered of a thread's last stack.
-const REMEMBERED_FRAMES: usize = 64;
 /// From 3.14 on, a frame's pointer to its code may have a tag in these bits.
 const TAG_BITS: u64 = 3;
-
-struct Thread {
-    /// The address of its `PyThreadState`.
-    state: u64,
-    /// The ids of the code on its stack when it was last read, the outermost first.
-    last_stack: Vec<u64>,
-}
 
 pub struct Threads {
     layout: Layout,
     /// The address of `_PyRuntime`.
     runtime: u64,
-    known: Cache<Pid, Thread>,
+    /// The address of each thread's `PyThreadState`.
+    states: Cache<Pid, u64>,
 }
 
 /// What a sample has that tells its thread.
@@ -46,7 +38,7 @@ impl Threads {
         Self {
             layout,
             runtime,
-            known: Cache::default(),
+            states: Cache::default(),
         }
     }
 
@@ -155,10 +147,7 @@ impl Threads {
             }
             if let Some(position) = position.filter(|one| !one.code.is_the_interpreters_own()) {
                 self.qualify(memory, codes, &position.code, frame);
-                current.push(LateFrame {
-                    position,
-                    was_there_before: false,
-                });
+                current.push(position);
             }
             if starts_loop && !current.is_empty() {
                 loops.push(std::mem::take(&mut current));
@@ -175,37 +164,22 @@ impl Threads {
         codes: &mut Codes,
         clues: &ThreadClues,
     ) -> Option<LateStack> {
-        let known = self.known.get(&clues.tid).map(|thread| thread.state);
+        let known = self.states.get(&clues.tid).copied();
         let state = match known.filter(|state| clues.words.contains(state)) {
             Some(state) => state,
             None => self.find_state(memory, clues)?,
         };
         if known != Some(state) {
-            let last_stack = Vec::with_capacity(REMEMBERED_FRAMES);
-            let bytes = REMEMBERED_FRAMES * size_of::<u64>();
-            self.known
-                .insert(clues.tid, Thread { state, last_stack }, bytes);
+            self.states.insert(clues.tid, state, 0);
         }
-        let mut stack = self.read_frames(memory, codes, state)?;
-        let last_stack = &mut self.known.get_mut(&clues.tid)?.last_stack;
-        let mut is_the_same = true;
-        let outermost_first = stack.loops.iter_mut().flatten().rev();
-        for (depth, frame) in outermost_first.take(REMEMBERED_FRAMES).enumerate() {
-            is_the_same &= last_stack.get(depth) == Some(&frame.position.code.id);
-            frame.was_there_before = is_the_same;
-            if !is_the_same {
-                last_stack.truncate(depth);
-                last_stack.push(frame.position.code.id);
-            }
-        }
-        Some(stack)
+        self.read_frames(memory, codes, state)
     }
 
     pub fn bytes(&self) -> usize {
-        self.known.bytes()
+        self.states.bytes()
     }
 
     pub fn forget(&mut self) {
-        self.known = Cache::default();
+        self.states = Cache::default();
     }
 }
