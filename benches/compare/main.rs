@@ -7,6 +7,7 @@ mod support;
 
 mod counting;
 mod fleet;
+mod runtimes;
 mod sampling;
 mod soak;
 mod unwinding;
@@ -15,7 +16,7 @@ use std::time::Instant;
 
 use support::{Agent, Cgroup, pause};
 
-const BENCHMARKS: [(&str, fn()); 13] = [
+const BENCHMARKS: [(&str, fn()); 14] = [
     ("default", fleet::default_config),
     ("node-exporter", counting::node_exporter),
     ("scrape", fleet::scrape),
@@ -26,6 +27,7 @@ const BENCHMARKS: [(&str, fn()); 13] = [
     ("spe", sampling::spe_replay),
     ("stacks", sampling::stacks),
     ("unwinding", unwinding::unwinding),
+    ("runtimes", runtimes::runtimes),
     ("binaries", sampling::many_binaries),
     ("events", sampling::cost_of_each_kind),
     ("soak", soak::soak),

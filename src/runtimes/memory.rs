@@ -2,7 +2,9 @@
 
 use std::time::{Duration, Instant};
 
+use super::sightings::Sightings;
 use crate::kernel::{PAGE, Page, ProcessMemory};
+use crate::model::RuntimeFunction;
 
 const CACHED_PAGES: usize = 48;
 /// No user address is as high. So a pointer and any offset can be added without overflow.
@@ -76,6 +78,7 @@ impl PageCache {
 /// One process's memory, and how many pages may yet be read of it.
 pub struct Source {
     pub memory: Box<dyn ProcessMemory>,
+    pub sightings: Sightings,
     reads_left: u32,
 }
 
@@ -83,16 +86,18 @@ impl Source {
     pub fn new(memory: Box<dyn ProcessMemory>) -> Self {
         Self {
             memory,
+            sightings: Sightings::default(),
             reads_left: MOST_READS,
         }
     }
 
-    /// `cache` has no pages of another process.
-    pub fn for_sample<'a>(&'a mut self, cache: &'a mut PageCache) -> Memory<'a> {
+    /// `cache` has no pages of another process. `time` is the sample's.
+    pub fn for_sample<'a>(&'a mut self, cache: &'a mut PageCache, time: u64) -> Memory<'a> {
         self.reads_left = MOST_READS.min(self.reads_left + READS_PER_SAMPLE);
         Memory {
             source: self,
             cache,
+            sample_time: time,
         }
     }
 }
@@ -101,9 +106,25 @@ impl Source {
 pub struct Memory<'a> {
     source: &'a mut Source,
     cache: &'a mut PageCache,
+    sample_time: u64,
 }
 
 impl Memory<'_> {
+    /// Has every page read anew.
+    pub fn refresh(&mut self) {
+        self.cache.clear();
+    }
+
+    /// Notes that a function was found where another had been.
+    pub fn note_reuse(&mut self) {
+        self.source.sightings.has_reused_memory = true;
+    }
+
+    /// Whether a function that is there now was there when the sample was taken.
+    pub fn vouches_for(&mut self, function: &RuntimeFunction) -> bool {
+        self.source.sightings.vouch_for(function, self.sample_time)
+    }
+
     /// The bytes from an address to the end of its page.
     pub fn rest_of_page(&mut self, address: u64) -> Option<&[u8]> {
         let within = as_pointer(address)? as usize % PAGE;

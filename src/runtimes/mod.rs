@@ -10,9 +10,8 @@ mod memory;
 mod processes;
 mod recognise;
 mod runtime;
+mod sightings;
 mod survey;
-#[cfg(test)]
-mod tests;
 mod v8;
 
 pub use processes::Runtimes;

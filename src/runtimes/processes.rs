@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::memory::{Memory, PageCache};
-use super::recognise::{OpenProcess, Recognised, candidates, unreadable};
+use super::recognise::{OpenProcess, Recognised, candidates, denied_by_name, unreadable};
 use super::runtime::{Reader, Walk};
 use crate::host::Host;
 use crate::kernel::monotonic_nanoseconds;
@@ -157,7 +157,7 @@ impl Process {
     /// The bytes that closing it would free.
     fn cache_bytes(&self) -> usize {
         match &self.phase {
-            Phase::Open(open) => open.reader.bytes(),
+            Phase::Open(open) => open.bytes(),
             Phase::Native { .. } | Phase::Closed { .. } => 0,
         }
     }
@@ -214,8 +214,9 @@ impl Runtimes {
         tasks: &mut Tasks,
     ) -> Result<(), TableComing> {
         let mut found = None;
-        let mut is_final = true;
-        for mapping in candidates(tasks.mapped_files(pid), &self.languages) {
+        let candidates = candidates(tasks.mapped_files(pid), &self.languages);
+        let mut is_final = !candidates.is_empty();
+        for mapping in candidates {
             let Some(table) = unwinder.table_at(tasks, origin, mapping.start)? else {
                 // A table that is slow to come may be there for a later sample.
                 is_final = false;
@@ -243,6 +244,9 @@ impl Runtimes {
             None => {
                 let retry = Some(retry_time(process.this_run.searches));
                 process.phase = Phase::Closed { retry };
+                if process.status.is_none() {
+                    process.status = denied_by_name(&self.host, pid, &self.languages);
+                }
             }
         }
         Ok(())
@@ -271,8 +275,8 @@ impl Runtimes {
             && let Some(largest) = processes.pop()
             && let Phase::Open(open) = &mut largest.phase
         {
-            self.cache_bytes -= open.reader.bytes();
-            open.reader.forget();
+            self.cache_bytes -= open.bytes();
+            open.forget();
         }
     }
 
@@ -341,10 +345,10 @@ impl Runtimes {
                 since: monotonic_nanoseconds(),
             });
         }
-        let bytes_before = open.reader.bytes();
+        let bytes_before = open.bytes();
         let mut reading = Reading {
             reader: &mut *open.reader,
-            memory: open.source.for_sample(&mut self.pages),
+            memory: open.source.for_sample(&mut self.pages, time),
             has_failed: false,
         };
         reading.reader.begin();
@@ -353,7 +357,7 @@ impl Runtimes {
             this_run.failures += 1;
             self.shortfall.dropped.add("runtime_read", 1);
         }
-        self.cache_bytes += open.reader.bytes().saturating_sub(bytes_before);
+        self.cache_bytes += open.bytes().saturating_sub(bytes_before);
         if self.cache_bytes > CACHE_BYTES {
             self.shrink_caches();
         }

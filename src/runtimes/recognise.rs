@@ -8,11 +8,12 @@ use super::memory::{PageCache, Source};
 use super::runtime::{Reader, Refusal, Runtime, RuntimeFile};
 use crate::host::Host;
 use crate::kernel::ProcfsMemory;
-use crate::model::{Arch, Language, Mapping, Pid, Problem, State, Text};
+use crate::model::{Arch, Language, Mapping, Pid, Problem, RuntimeProcess, State, Text};
 use crate::symbols::UnwindTable;
 
 /// No more libraries of one process are looked at.
 const MAX_CANDIDATES: usize = 8;
+const UNKNOWN_VERSION: &str = "unknown";
 
 fn enabled(languages: &[Language]) -> impl Iterator<Item = &'static dyn Runtime> {
     let is_enabled = |runtime: &&dyn Runtime| languages.contains(&runtime.language());
@@ -47,6 +48,18 @@ pub struct OpenProcess {
     pub reader: Box<dyn Reader>,
 }
 
+impl OpenProcess {
+    /// The memory that its caches take.
+    pub fn bytes(&self) -> usize {
+        self.reader.bytes() + self.source.sightings.bytes()
+    }
+
+    pub fn forget(&mut self) {
+        self.reader.forget();
+        self.source.sightings.forget();
+    }
+}
+
 /// A runtime, and where a process has it.
 pub struct Recognised {
     runtime: &'static dyn Runtime,
@@ -77,6 +90,24 @@ fn cannot_open(error: &io::Error) -> Problem {
     }
 }
 
+/// Without the right to read a process's memory, its files may not be read either, and only its name hints at a
+/// runtime.
+pub fn denied_by_name(host: &Host, pid: Pid, languages: &[Language]) -> Option<RuntimeProcess> {
+    let name = host.process(pid)?.name;
+    let has_name = |runtime: &&dyn Runtime| {
+        let version = name.strip_prefix(runtime.usual_name());
+        version.is_some_and(|version| version.chars().all(|c| c.is_ascii_digit() || c == '.'))
+    };
+    let runtime = enabled(languages).find(has_name)?;
+    let problem = cannot_open(&ProcfsMemory::open(host, pid).err()?);
+    (problem.state == State::Denied).then(|| RuntimeProcess {
+        pid,
+        language: runtime.language(),
+        version: UNKNOWN_VERSION.into(),
+        problem: Some(problem),
+    })
+}
+
 impl Recognised {
     /// `None` if the mapped file, whose table this is, holds no runtime.
     pub fn new(
@@ -98,7 +129,7 @@ impl Recognised {
 
     pub fn version(&self) -> Text {
         let version = self.runtime.version(&self.table.exports);
-        version.unwrap_or_else(|| "unknown".into())
+        version.unwrap_or_else(|| UNKNOWN_VERSION.into())
     }
 
     /// A problem whose state is `failed` may pass.
@@ -117,7 +148,7 @@ impl Recognised {
             bias: self.table.bias(&self.mapping).ok_or_else(unreadable)?,
         };
         pages.clear();
-        match self.runtime.open(&file, &mut source.for_sample(pages)) {
+        match self.runtime.open(&file, &mut source.for_sample(pages, 0)) {
             Ok(reader) => Ok(OpenProcess { source, reader }),
             Err(Refusal::Unreadable) => Err(unreadable()),
             Err(Refusal::Unsupported(cause)) => Err(Problem::unsupported(

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use super::memory::{Memory, as_pointer};
 use crate::model::{Arch, Language, RuntimeFunction, Text};
 use crate::symbols::Exports;
+use crate::tasks::Location;
 use crate::unwind::{Code, Frame, Frames, Stack, Step};
 
 pub trait Runtime: Sync {
@@ -15,6 +16,9 @@ pub trait Runtime: Sync {
 
     /// Whether a shared library of this name may hold it. A process's own program is looked at whatever its name.
     fn is_library(&self, file_name: &OsStr) -> bool;
+
+    /// How the names of its processes usually begin.
+    fn usual_name(&self) -> &'static str;
 
     fn is_in(&self, exports: &Exports) -> bool;
 
@@ -68,8 +72,11 @@ pub struct Walk<'a, 'b> {
 }
 
 impl Walk<'_, '_> {
-    pub fn push(&mut self, frame: &SourceFrame) {
-        let location = self.frames.locate_function(&frame.function, frame.line);
+    pub fn push(&mut self, frame: &SourceFrame, memory: &mut Memory) {
+        let location = match memory.vouches_for(&frame.function) {
+            true => self.frames.locate_function(&frame.function, frame.line),
+            false => Location::UNKNOWN_FUNCTION,
+        };
         self.frames.locations.push(location);
     }
 }

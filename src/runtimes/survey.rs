@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::memory::PageCache;
-use super::recognise::{Recognised, candidates};
+use super::recognise::{Recognised, candidates, denied_by_name};
 use crate::host::Host;
 use crate::model::{Language, Mapping, Pid, RuntimeProcess};
 use crate::symbols::{ModuleKey, ModuleStore, UnwindAnswer, UnwindTable};
@@ -60,6 +60,9 @@ pub fn survey(host: &Host, store: &ModuleStore, languages: &[Language]) -> Vec<R
     }
     let processes = host.processes().into_iter();
     processes
-        .filter_map(|process| try_process(host, store, languages, process.pid))
+        .filter_map(|process| {
+            let found = try_process(host, store, languages, process.pid);
+            found.or_else(|| denied_by_name(host, process.pid, languages))
+        })
         .collect()
 }

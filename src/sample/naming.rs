@@ -220,8 +220,9 @@ impl UnnamedRun {
         let mut modules = Map::default();
         let mut runtime_frames = Vec::new();
         for location in tally.stacks.locations() {
-            if location.module == ModuleId::RUNTIME {
-                let (function, line) = tables.runtime_function(*location);
+            if location.module == ModuleId::RUNTIME
+                && let Some((function, line)) = tables.runtime_function(*location)
+            {
                 runtime_frames.push(RuntimeFrame {
                     location: *location,
                     function,

@@ -46,7 +46,7 @@ impl Tasks {
         let location = self.tables.runtime_location(function, line, origin.owner);
         location.unwrap_or_else(|| {
             self.shortfall.dropped.add("address_limit", 1);
-            Location::UNKNOWN
+            Location::UNKNOWN_FUNCTION
         })
     }
 }

@@ -46,6 +46,11 @@ impl Location {
         module: ModuleId::UNKNOWN,
         offset: 0,
     };
+    /// A function of a runtime, of which nothing more is known.
+    pub const UNKNOWN_FUNCTION: Self = Self {
+        module: ModuleId::RUNTIME,
+        offset: u64::MAX,
+    };
     pub const GAP: Self = Self {
         module: ModuleId::GAP,
         offset: 0,
@@ -282,12 +287,15 @@ impl Tables {
     }
 
     /// The function and the line of a location in [`ModuleId::RUNTIME`].
-    pub fn runtime_function(&self, location: Location) -> (Arc<RuntimeFunction>, Option<u32>) {
-        let function = &self.runtime_functions[(location.offset >> 32) as usize];
-        (
-            function.clone(),
-            Some(location.offset as u32).filter(|line| *line != 0),
-        )
+    pub fn runtime_function(
+        &self,
+        location: Location,
+    ) -> Option<(Arc<RuntimeFunction>, Option<u32>)> {
+        let function = self
+            .runtime_functions
+            .get_index((location.offset >> 32) as usize)?;
+        let line = Some(location.offset as u32).filter(|line| *line != 0);
+        Some((function.clone(), line))
     }
 
     pub fn module(&self, id: ModuleId) -> &ModuleUse {

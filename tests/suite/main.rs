@@ -17,6 +17,7 @@ mod presets;
 mod push;
 mod release;
 mod replay;
+mod runtimes;
 mod sampling;
 mod serving;
 mod stacks;

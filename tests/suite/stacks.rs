@@ -14,13 +14,13 @@ fn paths(name: &str, options: &str) -> String {
 }
 
 /// An agent whose profile has all that a cgroup's children have done in the last minute.
-struct Rig {
-    agent: Agent,
-    top: Cgroup,
+pub struct Rig {
+    pub agent: Agent,
+    pub top: Cgroup,
 }
 
 impl Rig {
-    fn of(options: &str) -> Self {
+    pub fn of(options: &str) -> Self {
         let top = Cgroup::new();
         let schedule = "duration: 1s, every: 1s, window: 1m, cpu_budget: 100%";
         let session = format!(
@@ -36,7 +36,7 @@ impl Rig {
     }
 
     #[track_caller]
-    fn stacks_once(&self, cgroup: &Cgroup, are_enough: impl Fn(&Stacks) -> bool) -> Stacks {
+    pub fn stacks_once(&self, cgroup: &Cgroup, are_enough: impl Fn(&Stacks) -> bool) -> Stacks {
         let path = format!("/profiles/s?format=folded&cgroup={}", cgroup.path);
         eventually("enough samples", || {
             pause(300);

@@ -9,6 +9,7 @@ mod metrics;
 mod process;
 mod prometheus;
 pub mod records;
+pub mod runtimes;
 pub mod servers;
 pub mod stacks;
 

@@ -16,6 +16,10 @@ impl Stack {
         self.frames.iter().any(|frame| frame == function)
     }
 
+    pub fn calls(&self, caller: &str, callee: &str) -> bool {
+        self.frames.windows(2).any(|pair| pair == [caller, callee])
+    }
+
     pub fn is_whole(&self) -> bool {
         self.frames[0] != TRUNCATED
     }

@@ -185,10 +185,10 @@ impl Codes {
     /// The code object at an address. What is known of it is checked, since code is freed like any other object.
     pub fn get(&mut self, memory: &mut Memory, address: u64) -> Option<Rc<Code>> {
         let identity = self.identity(memory, address)?;
-        if let Some(known) = self.known.get(&address)
-            && known.identity == identity
-        {
-            return Some(known.clone());
+        match self.known.get(&address) {
+            Some(known) if known.identity == identity => return Some(known.clone()),
+            Some(_) => memory.note_reuse(),
+            None => {}
         }
         let code = Rc::new(self.read(memory, address, identity)?);
         let bytes =

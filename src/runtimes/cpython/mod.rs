@@ -48,6 +48,10 @@ impl Runtime for CPython {
         file_name.as_bytes().starts_with(b"libpython")
     }
 
+    fn usual_name(&self) -> &'static str {
+        "python"
+    }
+
     fn is_in(&self, exports: &Exports) -> bool {
         exports.get("PyFunction_Type").is_some()
     }
@@ -94,10 +98,10 @@ struct Interpreter {
     loops: Vec<Loop>,
 }
 
-fn push_all(joined: &[Joined], walk: &mut Walk) {
+fn push_all(joined: &[Joined], walk: &mut Walk, memory: &mut Memory) {
     for frame in joined {
         match frame {
-            Some(position) => walk.push(&position.code.at_line(position.line)),
+            Some(position) => walk.push(&position.code.at_line(position.line), memory),
             None if walk.frames.locations.last() == Some(&Location::GAP) => {}
             None => walk.frames.locations.push(Location::GAP),
         }
@@ -114,7 +118,7 @@ impl Interpreter {
     }
 
     /// Puts Python's frames in place of each loop and of the interpreter's functions on both sides of it.
-    fn rewrite(&self, joined: &JoinedStack, walk: &mut Walk) {
+    fn rewrite(&self, joined: &JoinedStack, walk: &mut Walk, memory: &mut Memory) {
         let native = std::mem::take(walk.frames.locations);
         let interpreter = native[self.loops[0].depth].module;
         let is_foreign = |location: &Location| location.module != interpreter;
@@ -130,7 +134,7 @@ impl Interpreter {
                 .rposition(is_foreign)
                 .map_or(first, |last| last + 1);
             walk.frames.locations.extend(&callees[first..end]);
-            push_all(frames, walk);
+            push_all(frames, walk, memory);
             next = one.depth + 1;
         }
         let callers = &native[next..];
@@ -138,14 +142,14 @@ impl Interpreter {
         match &callers[first..] {
             [callers @ .., Location::GAP] => {
                 walk.frames.locations.extend(callers);
-                push_all(&joined.beyond, walk);
-                push_all(&[None], walk);
+                push_all(&joined.beyond, walk, memory);
+                push_all(&[None], walk, memory);
             }
             callers => walk.frames.locations.extend(callers),
         }
         if walk.frames.locations.len() > MAX_DEPTH {
             walk.frames.locations.truncate(MAX_DEPTH);
-            push_all(&[None], walk);
+            push_all(&[None], walk, memory);
         }
     }
 }
@@ -168,14 +172,15 @@ impl Reader for Interpreter {
     ) -> Option<Step> {
         let depth = walk.frames.locations.len();
         if let Some(callee) = self.loops.last_mut().filter(|one| one.depth + 1 == depth) {
-            callee.frame_end = frame.get(walk.stack.abi.stack_pointer);
+            callee.caller = Some(*frame);
         }
         let address = frame.position.code();
         if self.loop_code.iter().any(|part| part.contains(&address)) {
             self.loops.push(Loop {
                 depth,
                 frame: *frame,
-                frame_end: None,
+                caller: None,
+                is_innermost: self.loops.is_empty(),
             });
         }
         Some(Step::Native)
@@ -190,7 +195,7 @@ impl Reader for Interpreter {
             return Some(());
         };
         let inner_loops = self.loops.iter().take(2);
-        let words = inner_loops.flat_map(|one| one.registers(stack).chain(one.slots(stack)));
+        let words = inner_loops.flat_map(|one| one.all_words(stack));
         let clues = ThreadClues {
             tid: walk.frames.origin.task?.tid,
             stack_pointer: stack.copy.start,
@@ -223,7 +228,7 @@ impl Reader for Interpreter {
             .iter()
             .flatten()
             .find(|frame| frame.is_some())?;
-        self.rewrite(&joined, walk);
+        self.rewrite(&joined, walk, memory);
         Some(())
     }
 

@@ -25,8 +25,10 @@ pub struct Loop {
     /// Its place in the sample's stack.
     pub depth: usize,
     pub frame: Frame,
-    /// Its caller's stack pointer, if the walk got there.
-    pub frame_end: Option<u64>,
+    /// `None` if the walk did not get there.
+    pub caller: Option<Frame>,
+    /// It may have been interrupted while it began or ended.
+    pub is_innermost: bool,
 }
 
 struct Candidate {
@@ -81,11 +83,15 @@ fn words_from(start: u64, count: u64, stack: &Stack) -> impl Iterator<Item = u64
 }
 
 impl Loop {
+    fn frame_end(&self, stack: &Stack) -> Option<u64> {
+        self.caller?.get(stack.abi.stack_pointer)
+    }
+
     /// The words of its stack frame, without the registers that it saved for its caller.
-    pub fn slots(&self, stack: &Stack) -> impl Iterator<Item = u64> {
+    fn slots(&self, stack: &Stack) -> impl Iterator<Item = u64> {
         let start = self.frame.get(stack.abi.stack_pointer).unwrap_or(0);
         let words = self
-            .frame_end
+            .frame_end(stack)
             .map_or(0, |end| end.saturating_sub(start) / 8);
         // arm64 keeps those at the bottom of a frame, and x86-64 at the top.
         let saved = stack.abi.saved.len() as u64;
@@ -99,15 +105,31 @@ impl Loop {
     }
 
     /// The registers that a call preserves. The others may be left over from the function before.
-    pub fn registers(&self, stack: &Stack) -> impl Iterator<Item = u64> {
+    fn registers(&self, stack: &Stack) -> impl Iterator<Item = u64> {
         let saved = stack.abi.saved.iter();
-        saved.filter_map(|register| self.frame.get(*register))
+        saved.filter_map(|register| {
+            let value = self.frame.get(*register)?;
+            // Until the loop has set a register, it has what the loop before had in it.
+            let inherited = self.caller.filter(|_| self.is_innermost);
+            (inherited.and_then(|caller| caller.get(*register)) != Some(value)).then_some(value)
+        })
+    }
+
+    /// All that it has in its preserved registers and its stack frame.
+    pub fn all_words(&self, stack: &Stack) -> impl Iterator<Item = u64> {
+        let registers = stack.abi.saved.iter();
+        registers
+            .filter_map(|register| self.frame.get(*register))
+            .chain(self.slots(stack))
     }
 
     /// The words in which the C functions that called it may have the function object.
     pub fn words_of_callers(&self, stack: &Stack) -> impl Iterator<Item = u64> {
         let saved_bytes = 8 * stack.abi.saved.len() as u64;
-        let start = self.frame_end.unwrap_or(0).saturating_sub(saved_bytes);
+        let start = self
+            .frame_end(stack)
+            .unwrap_or(0)
+            .saturating_sub(saved_bytes);
         words_from(start, SEARCHED_CALLER_WORDS, stack)
     }
 

@@ -12,6 +12,7 @@ use crate::unwind::MAX_DEPTH;
 
 const MAX_INTERPRETERS: usize = 64;
 const MAX_THREADS: usize = 4096;
+const READS: usize = 3;
 /// How many of a frame's values are searched for the function that it has called.
 const SEARCHED_VALUES: u64 = 16;
 /// From 3.14 on, a frame's pointer to its code may have a tag in these bits.
@@ -172,7 +173,14 @@ impl Threads {
         if known != Some(state) {
             self.states.insert(clues.tid, state, 0);
         }
-        self.read_frames(memory, codes, state)
+        // A generator that yields meanwhile cuts the chain of frames.
+        (0..READS).find_map(|_| {
+            let stack = self.read_frames(memory, codes, state);
+            if stack.is_none() {
+                memory.refresh();
+            }
+            stack
+        })
     }
 
     pub fn bytes(&self) -> usize {

@@ -84,6 +84,7 @@ impl Layout {
     }
 }
 
+#[derive(PartialEq, Eq)]
 pub struct Method {
     function: Arc<RuntimeFunction>,
     /// Their addresses. A native method has none.
@@ -107,12 +108,17 @@ fn full_name(class: &[u8], method: &[u8]) -> String {
     format!("{}.{}", class.replace('/', "."), text(method))
 }
 
+struct KnownMethod {
+    method: Rc<Method>,
+    /// How many collections there had been when it was last read.
+    collections: u32,
+}
+
 pub struct Methods {
     layout: Layout,
     version: u32,
     /// By the address of each. Only a collection unloads a class, and lets another method have that address.
-    known: Cache<u64, Rc<Method>>,
-    collections: Option<u32>,
+    known: Cache<u64, KnownMethod>,
 }
 
 impl Methods {
@@ -121,7 +127,6 @@ impl Methods {
             layout: Layout::new(structs)?,
             version,
             known: Cache::default(),
-            collections: None,
         })
     }
 
@@ -167,15 +172,26 @@ impl Methods {
     pub fn get(&mut self, memory: &mut Memory, address: u64) -> Option<Rc<Method>> {
         let heap = memory.pointer(self.layout.heap)?;
         let collections = memory.u32(heap + self.layout.collections)?;
-        if self.collections.replace(collections) != Some(collections) {
-            self.forget();
-        }
-        if let Some(known) = self.known.get(&address) {
-            return Some(known.clone());
+        if let Some(known) = self.known.get(&address)
+            && known.collections == collections
+        {
+            return Some(known.method.clone());
         }
         let method = Rc::new(self.read(memory, address)?);
-        let bytes = size_of::<Method>() + method.function.bytes() + method.lines.bytes();
-        self.known.insert(address, method.clone(), bytes);
+        let known = KnownMethod {
+            method: method.clone(),
+            collections,
+        };
+        match self.known.get_mut(&address) {
+            Some(before) if *before.method == *method => before.collections = collections,
+            before => {
+                if before.is_some() {
+                    memory.note_reuse();
+                }
+                let bytes = size_of::<Method>() + method.function.bytes() + method.lines.bytes();
+                self.known.insert(address, known, bytes);
+            }
+        }
         Some(method)
     }
 

@@ -66,6 +66,10 @@ impl Runtime for HotSpot {
         file_name == "libjvm.so"
     }
 
+    fn usual_name(&self) -> &'static str {
+        "java"
+    }
+
     fn is_in(&self, exports: &Exports) -> bool {
         exports.get("gHotSpotVMStructs").is_some()
     }
@@ -165,7 +169,7 @@ impl Jvm {
             .filter(|_| !(is_interrupted && self.is_entering_from_compiled_code(frame, stack)))
             .and_then(|method| self.methods.get(memory, as_pointer(method)?));
         let Some(method) = method else {
-            walk.push(&stub("Interpreter"));
+            walk.push(&stub("Interpreter"), memory);
             return None;
         };
         let in_register = frame.get(self.interpreter().bytecode_register);
@@ -175,7 +179,10 @@ impl Jvm {
             .into_iter()
             .chain(saved);
         let bytecode = bytecodes.find(|address| method.bytecodes.contains(address));
-        walk.push(&method.at(bytecode.map(|address| address - method.bytecodes.start)));
+        walk.push(
+            &method.at(bytecode.map(|address| address - method.bytecodes.start)),
+            memory,
+        );
         let mut caller = Shape::Linked.caller(frame, stack)?;
         // The callee's locals lie between its frame and the stack pointer that the caller had.
         let caller_stack = slot(frame, stack, CALLER_STACK_SLOT)?;
@@ -247,7 +254,7 @@ impl Jvm {
         let kind = self.kind_of(&blob, memory)?;
         let mut address = frame.position.address();
         if let BlobKind::Stub(stub) = &kind {
-            walk.push(stub);
+            walk.push(stub, memory);
         } else {
             let has_scopes = matches!(kind, BlobKind::Method);
             if has_scopes
@@ -263,7 +270,7 @@ impl Jvm {
                 .compiled
                 .frames_at(memory, methods, &blob, address, has_scopes)?;
             for frame in frames.iter() {
-                walk.push(frame);
+                walk.push(frame, memory);
             }
         }
         let caller = match frame.position {

@@ -53,7 +53,7 @@ struct LineKey {
 pub struct Functions {
     layout: Layout,
     scripts: Cache<ScriptKey, Rc<Script>>,
-    functions: Cache<FunctionKey, Arc<RuntimeFunction>>,
+    functions: Cache<Object, (FunctionKey, Arc<RuntimeFunction>)>,
     lines: Cache<LineKey, u32>,
     piece_bytes: usize,
 }
@@ -184,8 +184,10 @@ impl Functions {
     }
 
     fn function(&mut self, memory: &mut Memory, key: FunctionKey) -> Option<Arc<RuntimeFunction>> {
-        if let Some(known) = self.functions.get(&key) {
-            return Some(known.clone());
+        match self.functions.get(&key.shared) {
+            Some((known, function)) if *known == key => return Some(function.clone()),
+            Some(_) => memory.note_reuse(),
+            None => {}
         }
         let declaration = self.declaration(memory, key.shared)?;
         let file = self.script(memory, key.script)?.name.clone();
@@ -208,7 +210,7 @@ impl Functions {
         });
         if first_line.is_some() {
             self.functions
-                .insert(key, function.clone(), function.bytes());
+                .insert(key.shared, (key, function.clone()), function.bytes());
         }
         Some(function)
     }

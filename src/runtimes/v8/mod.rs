@@ -50,6 +50,10 @@ impl Runtime for V8 {
         file_name.as_bytes().starts_with(b"libnode.so")
     }
 
+    fn usual_name(&self) -> &'static str {
+        "node"
+    }
+
     fn is_in(&self, exports: &Exports) -> bool {
         exports.get("v8dbg_SmiTag").is_some()
     }
@@ -229,7 +233,7 @@ impl Node {
                 function
             }
         };
-        walk.push(&function);
+        walk.push(&function, memory);
         let caller = Shape::Linked.caller(frame, stack);
         Some(Step::to(frame, caller))
     }
@@ -281,7 +285,7 @@ impl Node {
             },
         };
         for frame in &frames {
-            walk.push(frame);
+            walk.push(frame, memory);
         }
         let caller = outside.or_else(|| Shape::Linked.caller(frame, stack));
         Some(Step::to(frame, caller))

@@ -26,18 +26,18 @@ pub struct MachineCode {
     object: Object,
 }
 
-/// No two optimizations of one heap have one id, so new code in old code's place has another key.
-#[derive(PartialEq, Eq, Hash)]
-struct Key {
-    start: u64,
+struct KnownCode {
+    /// No two optimizations of one heap have one id, so it tells new code in old code's place.
     optimization_id: i32,
+    positions: Rc<PositionTable>,
 }
 
 pub struct Optimized {
     layout: Layout,
     /// The first word of every `InstructionStream`, once one has been found.
     stream_map: Option<u64>,
-    positions: Cache<Key, Rc<PositionTable>>,
+    /// By the start of each.
+    known: Cache<u64, KnownCode>,
 }
 
 impl Optimized {
@@ -45,7 +45,7 @@ impl Optimized {
         Self {
             layout,
             stream_map: None,
-            positions: Cache::default(),
+            known: Cache::default(),
         }
     }
 
@@ -95,12 +95,13 @@ impl Optimized {
         data: Object,
     ) -> Option<Rc<PositionTable>> {
         let id = data.element(memory, self.layout.deoptimization.optimization_id)?;
-        let key = Key {
-            start: code.start,
-            optimization_id: small_integer(id)?,
-        };
-        if let Some(known) = self.positions.get(&key) {
-            return Some(known.clone());
+        let optimization_id = small_integer(id)?;
+        match self.known.get(&code.start) {
+            Some(known) if known.optimization_id == optimization_id => {
+                return Some(known.positions.clone());
+            }
+            Some(_) => memory.note_reuse(),
+            None => {}
         }
         let release = self.layout.release;
         let table = code.object.field(memory, release.code_positions)?;
@@ -108,7 +109,11 @@ impl Optimized {
             .of_kind(&self.layout.types.bytes)?
             .bytes(memory, 2 * MAX_TABLE_BYTES)?;
         let table = Rc::new(PositionTable::decode(&bytes, release.has_flags_in_offsets));
-        self.positions.insert(key, table.clone(), table.bytes());
+        let known = KnownCode {
+            optimization_id,
+            positions: table.clone(),
+        };
+        self.known.insert(code.start, known, table.bytes());
         Some(table)
     }
 
@@ -170,6 +175,6 @@ impl Optimized {
     }
 
     pub fn bytes(&self) -> usize {
-        self.positions.bytes()
+        self.known.bytes()
     }
 }

@@ -1,1 +1,0 @@
-//! Runtimes whose memory is corrupt.

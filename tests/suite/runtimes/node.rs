@@ -1,0 +1,52 @@
+use super::*;
+
+#[test]
+fn a_service_splits_its_time_75_to_25() {
+    need!("root", "unshare", "node", "pprof");
+    splits_its_time_75_to_25(&Service::node());
+}
+
+#[test]
+fn it_does_in_the_interpreter_and_functions_of_the_baseline_tier_are_named() {
+    need!("root", "unshare", "node");
+    let rig = rig();
+    for (name, option) in [("interpreted", "--max-opt=0"), ("baseline", "--max-opt=1")] {
+        let service = Service::node().with(option);
+        let stacks = warm_stacks(&rig, name, &service.words(&["split"]), service.heavy, 700.0);
+        assert_split(&service, &stacks);
+    }
+}
+
+#[test]
+fn a_built_in_stands_between_its_caller_and_its_callback() {
+    need!("root", "unshare", "node");
+    let stacks = warm_stacks(
+        &rig(),
+        "sort",
+        &Service::node().words(&["sort"]),
+        "compare",
+        400.0,
+    );
+    let is_true = |stack: &stacks::Stack| {
+        stack.is_whole() && stack.calls("order", "Builtins_ArrayPrototypeSort")
+    };
+    assert!(stacks.with("compare").share(is_true) > 0.95, "{stacks:?}");
+}
+
+#[test]
+fn deoptimized_and_collected_code_lends_its_name_to_no_other() {
+    need!("root", "unshare", "node");
+    lends_no_freed_name(&Service::node().with("--expose-gc"), "even", "odd");
+}
+
+#[test]
+fn a_wait_is_under_its_function() {
+    need!("root", "unshare", "node");
+    waits_in(&Service::node(), "nap");
+}
+
+#[test]
+fn corrupt_memory_costs_only_its_own_samples() {
+    need!("root", "unshare", "node");
+    survives_corrupt_memory(&Service::node());
+}
