@@ -48,6 +48,9 @@ sessions:
     syscalls: [fsync, fdatasync]
     every: 5m
 
+# The runtimes whose functions are read from the memory of their processes. [] reads none.
+# languages: [jvm, python, node]
+
 # Debug files for stripped programs. A request tells the server what runs here.
 # debuginfod:
 #   urls: [https://debuginfod.example.org]

@@ -1,6 +1,6 @@
 //! The source line of each part of a function's bytecode.
 
-/// Each runtime's own table is read up to this size. The code past it has no lines.
+/// Each runtime's own table is read up to this size. The code past it has the last line.
 pub const MAX_TABLE_BYTES: usize = 32 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

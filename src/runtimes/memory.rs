@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use super::sightings::Sightings;
 use crate::kernel::{PAGE, Page, ProcessMemory};
 use crate::model::RuntimeFunction;
+use crate::tasks::Certainty;
 
 const CACHED_PAGES: usize = 48;
 /// No user address is as high. So a pointer and any offset can be added without overflow.
@@ -106,7 +107,7 @@ impl Source {
 pub struct Memory<'a> {
     source: &'a mut Source,
     cache: &'a mut PageCache,
-    sample_time: u64,
+    pub sample_time: u64,
 }
 
 impl Memory<'_> {
@@ -120,9 +121,9 @@ impl Memory<'_> {
         self.source.sightings.has_reused_memory = true;
     }
 
-    /// Whether a function that is there now was there when the sample was taken.
-    pub fn vouches_for(&mut self, function: &RuntimeFunction) -> bool {
-        self.source.sightings.vouch_for(function, self.sample_time)
+    /// How sure it is that a function that is there now was there when the sample was taken.
+    pub fn judge(&mut self, function: &RuntimeFunction) -> Option<Certainty> {
+        self.source.sightings.judge(function, self.sample_time)
     }
 
     /// The bytes from an address to the end of its page.

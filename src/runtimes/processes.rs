@@ -365,6 +365,11 @@ impl Runtimes {
     }
 
     pub fn end_run(&mut self, tasks: &Tasks, report: &mut UnwindReport) {
+        for process in self.processes.values_mut() {
+            if let Phase::Open(open) = &mut process.phase {
+                report.has_founded_doubts |= open.source.sightings.end_run();
+            }
+        }
         self.processes
             .retain(|pid, process| process.end_run(*pid, &self.host, tasks));
         let statuses = self.processes.values();

@@ -73,9 +73,12 @@ pub struct Walk<'a, 'b> {
 
 impl Walk<'_, '_> {
     pub fn push(&mut self, frame: &SourceFrame, memory: &mut Memory) {
-        let location = match memory.vouches_for(&frame.function) {
-            true => self.frames.locate_function(&frame.function, frame.line),
-            false => Location::UNKNOWN_FUNCTION,
+        let Frames { tasks, origin, .. } = self.frames;
+        let location = match memory.judge(&frame.function) {
+            Some(certainty) => {
+                tasks.locate_function(*origin, &frame.function, frame.line, certainty)
+            }
+            None => Location::UNKNOWN_FUNCTION,
         };
         self.frames.locations.push(location);
     }

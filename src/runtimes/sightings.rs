@@ -1,7 +1,8 @@
 //! Keeps new code from lending its name to a sample of the code that had its address before.
 //!
-//! A sample that is read at once leaves no time for that. One that is read late is given only functions that were seen
-//! before it was taken, once its process has shown that it reuses the memory of its code.
+//! A sample that is read at once leaves no time for that. One that is read late is in doubt about any function that was
+//! first seen after it. Such a function is `[unknown]` if, by the end of the run, its process has shown that it reuses
+//! the memory of its code.
 
 use std::hash::BuildHasher;
 
@@ -10,6 +11,7 @@ use foldhash::fast::FixedState;
 use super::cache::Cache;
 use crate::kernel::monotonic_nanoseconds;
 use crate::model::RuntimeFunction;
+use crate::tasks::Certainty;
 
 /// No runtime frees code and loads other code within this time, in nanoseconds.
 const AT_ONCE: u64 = 1_000_000;
@@ -19,18 +21,28 @@ pub struct Sightings {
     /// When each function was first seen, by its hash.
     first_seen: Cache<u64, u64>,
     pub has_reused_memory: bool,
+    has_open_doubts: bool,
 }
 
 impl Sightings {
-    /// Notes a function, and says whether a sample of this time can be known to have been in it.
-    pub fn vouch_for(&mut self, function: &RuntimeFunction, sample_time: u64) -> bool {
+    /// Notes a function, and says how sure it is that a sample of this time was in it. `None` if too little.
+    pub fn judge(&mut self, function: &RuntimeFunction, sample_time: u64) -> Option<Certainty> {
         let hash = FixedState::default().hash_one(function);
         let first_seen = self.first_seen.get(&hash).copied().unwrap_or_else(|| {
             let now = monotonic_nanoseconds();
             self.first_seen.insert(hash, now, 0);
             now
         });
-        !self.has_reused_memory || first_seen <= sample_time.saturating_add(AT_ONCE)
+        if first_seen <= sample_time.saturating_add(AT_ONCE) {
+            return Some(Certainty::Sure);
+        }
+        self.has_open_doubts |= !self.has_reused_memory;
+        (!self.has_reused_memory).then_some(Certainty::InDoubt)
+    }
+
+    /// Returns whether some of this run's doubts have turned out to be founded.
+    pub fn end_run(&mut self) -> bool {
+        std::mem::take(&mut self.has_open_doubts) && self.has_reused_memory
     }
 
     pub fn bytes(&self) -> usize {
@@ -56,11 +68,16 @@ mod tests {
             first_line: None,
         });
         let mut sightings = Sightings::default();
-        assert!(sightings.vouch_for(&old, 0));
+        assert_eq!(sightings.judge(&old, 0), Some(Certainty::InDoubt));
         let sampled = monotonic_nanoseconds();
         std::thread::sleep(std::time::Duration::from_millis(3));
         sightings.has_reused_memory = true;
-        assert!(sightings.vouch_for(&old, sampled) && !sightings.vouch_for(&new, sampled));
-        assert!(sightings.vouch_for(&new, monotonic_nanoseconds()));
+        assert_eq!(sightings.judge(&old, sampled), Some(Certainty::Sure));
+        assert_eq!(sightings.judge(&new, sampled), None);
+        assert_eq!(
+            sightings.judge(&new, monotonic_nanoseconds()),
+            Some(Certainty::Sure)
+        );
+        assert!(sightings.end_run() && !sightings.end_run());
     }
 }

@@ -10,13 +10,13 @@ use super::tally::Tally;
 use crate::config::SymbolDepth;
 use crate::model::{
     ContendedLine, FinishedRun, Frame, FrameKind, FrameTable, Function, Line, LineUse, Map, Method,
-    RuntimeFunction, SAMPLES, Set, StackSamples, Text, Thread,
+    SAMPLES, Set, StackSamples, Text, Thread,
 };
 use crate::symbols::{
     FileKey, Module, ModuleKey, ModuleNames, ModuleRequest, ModuleStore, NameRequest,
     RecordedKernel, Symbol, label,
 };
-use crate::tasks::{Location, ModuleId, ModuleUse, Tables};
+use crate::tasks::{Certainty, Location, ModuleId, ModuleUse, RuntimeFrame, Tables};
 
 /// How many of a run's hottest addresses are disassembled.
 const DISASSEMBLED: usize = 256;
@@ -49,13 +49,6 @@ pub struct UnnamedRun {
     modules: Map<ModuleId, ModuleUse>,
     runtime_frames: Vec<RuntimeFrame>,
     threads: Vec<Option<Arc<Thread>>>,
-}
-
-/// A location whose function was read from a language runtime, and so has its name already.
-struct RuntimeFrame {
-    location: Location,
-    function: Arc<RuntimeFunction>,
-    line: Option<u32>,
 }
 
 #[derive(Default)]
@@ -220,15 +213,7 @@ impl UnnamedRun {
         let mut modules = Map::default();
         let mut runtime_frames = Vec::new();
         for location in tally.stacks.locations() {
-            if location.module == ModuleId::RUNTIME
-                && let Some((function, line)) = tables.runtime_function(*location)
-            {
-                runtime_frames.push(RuntimeFrame {
-                    location: *location,
-                    function,
-                    line,
-                });
-            }
+            runtime_frames.extend(tables.runtime_frame(*location));
             modules
                 .entry(location.module)
                 .or_insert_with(|| tables.module(location.module).clone());
@@ -254,6 +239,12 @@ impl UnnamedRun {
             runtime_frames,
             threads: tables.threads(),
         }
+    }
+
+    /// Makes those functions `[unknown]`.
+    pub fn forget_functions_in_doubt(&mut self) {
+        self.runtime_frames
+            .retain(|frame| frame.certainty == Certainty::Sure);
     }
 
     /// The locations with the most samples of their own, sorted by location.

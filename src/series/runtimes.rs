@@ -63,10 +63,9 @@ fn report(language: Language, processes: &[&RuntimeProcess]) -> Report {
         }
     }
     Report {
-        // No group or session can have a colon in its name.
         source: Source::new(
             "runtime",
-            format!("runtime:{}", language.word()).into(),
+            language.module(),
             processes.iter().any(|one| one.problem.is_none()),
             format!("processes: {}", details.join(", ")),
             problems(processes),

@@ -17,7 +17,7 @@ use std::sync::Arc;
 
 use locate::{MapsReader, RecentRange};
 use process::{Epoch, Mappings, Process, ThreadCgroup, ThreadState};
-pub use program::Program;
+pub use program::{Certainty, Program, RuntimeFrame};
 pub use tables::{Location, ModuleId, ModuleUse, Tables, ThreadId};
 
 use crate::config::{self, Per};

@@ -30,7 +30,7 @@ impl ModuleId {
     pub const GUEST: Self = Self(2);
     /// No code: frames are missing.
     pub const GAP: Self = Self(3);
-    /// The functions that are read from language runtimes. See [`Tables::runtime_location`].
+    /// The functions that are read from language runtimes. See [`super::RuntimeFrame`].
     pub const RUNTIME: Self = Self(4);
 }
 
@@ -121,7 +121,7 @@ pub struct Tables {
     is_hit: Vec<bool>,
     newly_hit: Vec<ModuleId>,
     threads: Vec<Option<Arc<Thread>>>,
-    runtime_functions: IndexSet<Arc<RuntimeFunction>, RandomState>,
+    pub(super) runtime_functions: IndexSet<Arc<RuntimeFunction>, RandomState>,
 }
 
 impl Tables {
@@ -266,36 +266,16 @@ impl Tables {
         Some(ModuleId(self.modules.len() as u32 - 1))
     }
 
-    /// Its offset is the function's number, and below that the line. `None` if the owner has had its share of memory.
-    pub(super) fn runtime_location(
+    /// The number of a runtime's function. `None` if the owner has had its share of the memory.
+    pub(super) fn add_runtime_function(
         &mut self,
         function: &Arc<RuntimeFunction>,
-        line: Option<u32>,
         owner: OwnerId,
-    ) -> Option<Location> {
-        let number = match self.runtime_functions.get_index_of(function) {
-            Some(number) => number,
-            None if self.budget.take(owner, function.bytes(), Priority::Low) => {
-                self.runtime_functions.insert_full(function.clone()).0
-            }
-            None => return None,
-        };
-        Some(Location {
-            module: ModuleId::RUNTIME,
-            offset: (number as u64) << 32 | u64::from(line.unwrap_or(0)),
+    ) -> Option<usize> {
+        self.runtime_functions.get_index_of(function).or_else(|| {
+            let has_room = self.budget.take(owner, function.bytes(), Priority::Low);
+            has_room.then(|| self.runtime_functions.insert_full(function.clone()).0)
         })
-    }
-
-    /// The function and the line of a location in [`ModuleId::RUNTIME`].
-    pub fn runtime_function(
-        &self,
-        location: Location,
-    ) -> Option<(Arc<RuntimeFunction>, Option<u32>)> {
-        let function = self
-            .runtime_functions
-            .get_index((location.offset >> 32) as usize)?;
-        let line = Some(location.offset as u32).filter(|line| *line != 0);
-        Some((function.clone(), line))
     }
 
     pub fn module(&self, id: ModuleId) -> &ModuleUse {

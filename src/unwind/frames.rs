@@ -1,11 +1,9 @@
 //! The stack that a walk builds, and how a language runtime takes part in the walk.
 
-use std::sync::Arc;
-
 use super::registers::Frame;
 use super::step::Stack;
 use crate::decode::record::CpuMode;
-use crate::model::{Mapping, RuntimeFunction};
+use crate::model::Mapping;
 use crate::tasks::{Location, Origin, Tasks};
 
 /// The stack of one sample, the innermost frame first.
@@ -19,14 +17,6 @@ impl Frames<'_> {
     #[inline]
     pub fn locate(&mut self, address: u64) -> Location {
         self.tasks.locate(self.origin, CpuMode::User, address)
-    }
-
-    pub fn locate_function(
-        &mut self,
-        function: &Arc<RuntimeFunction>,
-        line: Option<u32>,
-    ) -> Location {
-        self.tasks.locate_function(self.origin, function, line)
     }
 
     /// The mapping of the file that a location is in.

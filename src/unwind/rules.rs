@@ -74,6 +74,8 @@ pub struct UnwindReport {
     /// The file whose table was first used for each module. Only opening the module shows that it is that file.
     pub assumed_files: Map<ModuleId, FileKey>,
     pub runtimes: Vec<RuntimeProcess>,
+    /// The functions of runtimes that were in doubt are not to be named.
+    pub has_founded_doubts: bool,
     pub shortfall: Shortfall,
 }
 

@@ -125,7 +125,8 @@ fn waits_in(service: &Service, function: &str) {
 
 /// `churn` calls `plugin_N` from `even` or `odd`, as N is, and then frees it. The next often gets its memory.
 fn lends_no_freed_name(service: &Service, even: &str, odd: &str) {
-    let rig = rig();
+    // The first samples are read late, and the run lasts until the agent has seen memory reused.
+    let rig = Rig::with_runs_of("5s", "event: cpu-clock, frequency: 199, stacks: true");
     let cgroup = rig.top.child("service");
     let _process = cgroup.start(&service.words(&["churn"]));
     let number = |frame: &String| frame.rsplit_once("plugin_")?.1.parse::<u32>().ok();

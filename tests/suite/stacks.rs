@@ -21,8 +21,12 @@ pub struct Rig {
 
 impl Rig {
     pub fn of(options: &str) -> Self {
+        Self::with_runs_of("1s", options)
+    }
+
+    pub fn with_runs_of(time: &str, options: &str) -> Self {
         let top = Cgroup::new();
-        let schedule = "duration: 1s, every: 1s, window: 1m, cpu_budget: 100%";
+        let schedule = format!("duration: {time}, every: {time}, window: 1m, cpu_budget: 100%");
         let session = format!(
             "{{name: s, cgroups: ['{}/*'], {schedule}, {options}}}",
             top.path

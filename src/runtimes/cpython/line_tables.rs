@@ -75,3 +75,36 @@ impl LineFormat {
         table
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Steps of two bytes of code each, with the line moving up and down.
+    #[test]
+    fn every_form_gives_back_the_line_of_each_instruction() {
+        let mut rng = fastrand::Rng::with_seed(3);
+        let advances = Vec::from_iter((0..500).map(|_| rng.i8(-100..100)));
+        let (mut steps, mut ranges, mut locations) = (Vec::new(), Vec::new(), Vec::new());
+        for (index, advance) in advances.iter().enumerate() {
+            steps.extend([if index == 0 { 0 } else { 2 }, *advance as u8]);
+            ranges.extend([2, *advance as u8]);
+            let number = advance.unsigned_abs() << 1 | u8::from(*advance < 0);
+            locations.extend([0x80 | 13 << 3, 0x40 | number & 0x3f, number >> 6]);
+        }
+        for (format, bytes) in [
+            (LineFormat::Steps, steps),
+            (LineFormat::Ranges, ranges),
+            (LineFormat::Locations, locations),
+        ] {
+            let table = format.decode(&bytes, 100_000);
+            let mut line = 100_000u32;
+            for (offset, advance) in (0..).step_by(2).zip(&advances) {
+                line = line.wrapping_add_signed((*advance).into());
+                assert_eq!(table.line_at(offset), Some(line), "{format:?}");
+            }
+            let noise = Vec::from_iter((0..5000).map(|_| rng.u8(..)));
+            assert!(format.decode(&noise, u32::MAX).bytes() <= 16 * noise.len());
+        }
+    }
+}

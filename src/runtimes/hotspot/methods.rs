@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::stream::Stream;
 use super::structs::{Integer, Structs};
+use crate::kernel::monotonic_nanoseconds;
 use crate::model::{Language, RuntimeFunction, text};
 use crate::runtimes::cache::Cache;
 use crate::runtimes::lines::{LineTable, MAX_TABLE_BYTES};
@@ -110,8 +111,8 @@ fn full_name(class: &[u8], method: &[u8]) -> String {
 
 struct KnownMethod {
     method: Rc<Method>,
-    /// How many collections there had been when it was last read.
-    collections: u32,
+    /// How many collections had begun when it was last known to be on a stack.
+    collections: Option<u32>,
 }
 
 pub struct Methods {
@@ -119,6 +120,9 @@ pub struct Methods {
     version: u32,
     /// By the address of each. Only a collection unloads a class, and lets another method have that address.
     known: Cache<u64, KnownMethod>,
+    /// How many collections have begun, and when that number was first read.
+    collections: Option<u32>,
+    counted_at: u64,
 }
 
 impl Methods {
@@ -127,6 +131,8 @@ impl Methods {
             layout: Layout::new(structs)?,
             version,
             known: Cache::default(),
+            collections: None,
+            counted_at: 0,
         })
     }
 
@@ -172,12 +178,18 @@ impl Methods {
     pub fn get(&mut self, memory: &mut Memory, address: u64) -> Option<Rc<Method>> {
         let heap = memory.pointer(self.layout.heap)?;
         let collections = memory.u32(heap + self.layout.collections)?;
+        if self.collections != Some(collections) {
+            self.collections = Some(collections);
+            self.counted_at = monotonic_nanoseconds();
+        }
         if let Some(known) = self.known.get(&address)
-            && known.collections == collections
+            && known.collections == Some(collections)
         {
             return Some(known.method.clone());
         }
         let method = Rc::new(self.read(memory, address)?);
+        // A collection that began after the sample may be about to unload it.
+        let collections = Some(collections).filter(|_| self.counted_at <= memory.sample_time);
         let known = KnownMethod {
             method: method.clone(),
             collections,

@@ -4,9 +4,10 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::heap::{Characters, Object};
+use super::heap::{Characters, Object, untagged};
 use super::layout::{
-    Layout, SCOPE_VARIABLE_COUNT, SCRIPT_ID, SCRIPT_LINE_OFFSET, SCRIPT_NAME, SCRIPT_SOURCE,
+    FUNCTION_DATA, Layout, SCOPE_VARIABLE_COUNT, SCRIPT_ID, SCRIPT_LINE_OFFSET, SCRIPT_NAME,
+    SCRIPT_SOURCE,
 };
 use crate::model::{Language, RuntimeFunction, Text};
 use crate::runtimes::cache::Cache;
@@ -85,11 +86,31 @@ impl Functions {
         }
     }
 
-    /// The `SharedFunctionInfo` of the function object that a frame has.
+    /// The `SharedFunctionInfo` of the function object that a frame has. If the collector has moved that object, the
+    /// old copy still tells it, until another object takes its place.
     pub fn shared_of(&self, memory: &mut Memory, word: u64) -> Option<Object> {
-        let function = Object::of_unknown(memory, word)?;
-        let shared = function.word(memory, self.layout.function_shared)?;
+        let function = untagged(word).filter(|address| memory.is_resident(*address))?;
+        let shared = memory.u64(function + self.layout.function_shared)?;
         Object::of_unknown(memory, shared)?.of_kind(&[self.layout.types.shared_function])
+    }
+
+    /// Whether a word points to a function's bytecode. Baseline code, or a profiler's data, may stand between them.
+    pub fn has_bytecode(&self, memory: &mut Memory, shared: Object, word: u64) -> bool {
+        let mut holder = shared;
+        for _ in 0..3 {
+            let offset = match holder.kind == self.layout.types.code {
+                true => self.layout.release.code_deoptimization,
+                false => FUNCTION_DATA,
+            };
+            match holder.field(memory, offset) {
+                Some(data) if data.kind == self.layout.types.bytecode => {
+                    return data.address | 1 == word;
+                }
+                Some(data) => holder = data,
+                None => break,
+            }
+        }
+        false
     }
 
     /// `None` for a built-in function.

@@ -41,7 +41,7 @@ pub struct Characters {
 }
 
 /// The address in a strong or a weak reference.
-fn untagged(word: u64) -> Option<u64> {
+pub fn untagged(word: u64) -> Option<u64> {
     as_pointer(word & !3).filter(|address| word & 1 == 1 && address % 8 == 0)
 }
 

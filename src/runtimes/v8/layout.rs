@@ -46,6 +46,8 @@ const NODE_26: Release = Release {
     has_flags_in_offsets: true,
     ..NODE_24
 };
+/// Later releases export it.
+const NODE_20_CODE_SIZE: u64 = 56;
 const RELEASES: [Release; 4] = [NODE_20, NODE_22, NODE_24, NODE_26];
 
 /// The same in all of them.
@@ -57,6 +59,7 @@ pub const SCRIPT_NAME: u64 = 16;
 pub const SCRIPT_LINE_OFFSET: u64 = 24;
 pub const SCRIPT_ID: u64 = 64;
 pub const SCOPE_VARIABLE_COUNT: u64 = 24;
+pub const FUNCTION_DATA: u64 = 8;
 pub const STREAM_CODE: u64 = 8;
 pub const CODE_STREAM: u64 = 32;
 pub const WRAPPED_FUNCTION: u64 = 8;
@@ -68,6 +71,7 @@ pub struct Types {
     pub scope: u16,
     pub script: u16,
     pub bytecode: u16,
+    pub code: u16,
     pub stream: u16,
     /// Later releases have a second type of each for what only V8 itself may write.
     pub bytes: [u16; 2],
@@ -93,6 +97,7 @@ pub struct Layout {
     pub shared_flags: u64,
     pub bytecode_data: u64,
     pub stream_start: u64,
+    pub code_size: u64,
     pub deoptimization: DeoptimizationData,
     /// What the frame of a stub has in place of a context.
     pub stub_marker: u64,
@@ -137,6 +142,7 @@ impl Layout {
                 scope: constant("type_ScopeInfo__")?,
                 script: constant("type_Script__")?,
                 bytecode: constant("type_BytecodeArray__")?,
+                code: constant("type_Code__")?,
                 stream: constant("type_InstructionStream__")?,
                 bytes: [bytes, constant("type_TrustedByteArray__").unwrap_or(bytes)],
                 arrays: [
@@ -151,6 +157,7 @@ impl Layout {
             shared_flags: offset("class_SharedFunctionInfo__flags__")?,
             bytecode_data: offset("class_BytecodeArray__data__")?,
             stream_start: offset("class_InstructionStream__instruction_start__")?,
+            code_size: offset("class_Code__instruction_size__").unwrap_or(NODE_20_CODE_SIZE),
             deoptimization: DeoptimizationData {
                 literals: offset("DeoptimizationDataLiteralArrayIndex")?,
                 optimization_id: offset("DeoptimizationDataOptimizationIdIndex")?,

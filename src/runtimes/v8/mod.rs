@@ -21,7 +21,7 @@ use self::positions::PositionTable;
 use super::instructions::{Shape, Window, follows_a_call};
 use super::lines::MAX_TABLE_BYTES;
 use super::memory::Memory;
-use super::runtime::{Reader, Refusal, Runtime, RuntimeFile, SourceFrame, Walk};
+use super::runtime::{Reader, Refusal, Runtime, RuntimeFile, Walk};
 use crate::model::{Arch, Language, Text};
 use crate::symbols::Exports;
 use crate::tasks::Location;
@@ -197,7 +197,7 @@ impl Node {
         location: Location,
         walk: &mut Walk,
         memory: &mut Memory,
-    ) -> Option<Step> {
+    ) -> Step {
         let stack = walk.stack;
         let Some(shared) = self.script_function(frame, stack, memory) else {
             walk.frames.locations.push(location);
@@ -211,31 +211,42 @@ impl Node {
                 caller = shape.and_then(|shape| self.caller_by(shape, frame, stack, memory));
             }
             let caller = caller.or_else(|| Shape::Linked.caller(frame, stack));
-            return Some(Step::to(frame, caller));
+            return Step::to(frame, caller);
         };
-        let function = match self.interpreted(frame, stack, memory) {
-            Some((bytecode, offset)) => {
-                let offset = self.source_offset(memory, bytecode, offset);
-                let function = self.functions.frame(memory, shared, offset)?;
-                // That stub was the handler of a bytecode, which is the function's own work.
-                if self.last_stub.take() == Some(walk.frames.locations.len()) {
-                    walk.frames.locations.pop();
-                }
-                function
+        let mut offset = None;
+        if let Some((bytecode, at)) = self.interpreted(frame, stack, memory) {
+            offset = self.source_offset(memory, bytecode, at);
+            // That stub was the handler of a bytecode, which is the function's own work.
+            if self.last_stub.take() == Some(walk.frames.locations.len()) {
+                walk.frames.locations.pop();
             }
-            None => {
-                if let Some(caller) = self.caller_of_frameless(frame, walk, memory) {
-                    walk.frames.locations.push(location);
-                    return Some(Step::to(frame, Some(caller)));
-                }
-                let function = self.functions.frame(memory, shared, None)?;
-                walk.frames.locations.push(location);
-                function
+        } else {
+            walk.frames.locations.push(location);
+            if let Some(caller) = self.caller_of_frameless(frame, walk, memory) {
+                return Step::to(frame, Some(caller));
             }
-        };
-        walk.push(&function, memory);
+        }
+        self.push_unoptimized(frame, shared, offset, walk, memory);
         let caller = Shape::Linked.caller(frame, stack);
-        Some(Step::to(frame, caller))
+        Step::to(frame, caller)
+    }
+
+    /// Adds the function of an interpreted or a baseline frame. Its function object may be another's by now, but its
+    /// bytecode is seldom moved.
+    fn push_unoptimized(
+        &mut self,
+        frame: &Frame,
+        shared: Object,
+        offset: Option<u32>,
+        walk: &mut Walk,
+        memory: &mut Memory,
+    ) {
+        let bytecode = slot(frame, walk.stack, BYTECODE_SLOT);
+        let bytecode = bytecode.filter(|word| self.functions.has_bytecode(memory, shared, *word));
+        match bytecode.and_then(|_| self.functions.frame(memory, shared, offset)) {
+            Some(function) => walk.push(&function, memory),
+            None => walk.frames.locations.push(Location::UNKNOWN_FUNCTION),
+        }
     }
 
     /// The caller of interrupted machine code that is not within its frame.
@@ -272,20 +283,20 @@ impl Node {
             return Some(Step::Native);
         };
         let outside = self.caller_outside_frame(frame, &code, stack, memory);
-        let frames: Vec<SourceFrame> = match self.optimized.deoptimization_data(memory, &code) {
-            Some(data) => {
-                self.optimized
-                    .frames_at(memory, &mut self.functions, &code, data, address)?
+        if let Some(data) = self.optimized.deoptimization_data(memory, &code) {
+            let functions = &mut self.functions;
+            for function in self
+                .optimized
+                .frames_at(memory, functions, &code, data, address)?
+            {
+                walk.push(&function, memory);
             }
-            // The frame pointer is the caller's, who gets the sample.
-            None if outside.is_some() => Vec::new(),
-            None => match self.script_function(frame, stack, memory) {
-                Some(shared) => vec![self.functions.frame(memory, shared, None)?],
-                None => return Some(Step::Native),
-            },
-        };
-        for frame in &frames {
-            walk.push(frame, memory);
+        } else if outside.is_none() {
+            // Outside its frame, the frame pointer is the caller's, who gets the sample.
+            let Some(shared) = self.script_function(frame, stack, memory) else {
+                return Some(Step::Native);
+            };
+            self.push_unoptimized(frame, shared, None, walk, memory);
         }
         let caller = outside.or_else(|| Shape::Linked.caller(frame, stack));
         Some(Step::to(frame, caller))
@@ -316,7 +327,7 @@ impl Reader for Node {
         match code.kind {
             CodeKind::Generated => self.step_over_generated(frame, walk, memory),
             CodeKind::Uncovered if is_in_node(walk) => {
-                self.step_over_built_in(frame, code.location, walk, memory)
+                Some(self.step_over_built_in(frame, code.location, walk, memory))
             }
             CodeKind::Uncovered | CodeKind::Other => Some(Step::Native),
         }

@@ -72,7 +72,9 @@ impl Optimized {
                 && let Some(object) = self.code_of_stream(memory, header)
             {
                 self.stream_map = Some(map);
-                return Some(MachineCode { start, object });
+                // If the address's own code was freed, this is its neighbour.
+                let size = memory.u32(object.address + self.layout.code_size)?;
+                return (address - start < size.into()).then_some(MachineCode { start, object });
             }
         }
         None

@@ -61,3 +61,38 @@ impl PositionTable {
         size_of_val(&*self.0)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn encode(mut value: u64, bytes: &mut Vec<u8>) {
+        while value >= 0x80 {
+            bytes.push(value as u8 | 0x80);
+            value >>= 7;
+        }
+        bytes.push(value as u8);
+    }
+
+    #[test]
+    fn positions_and_their_inlinings_come_back_in_both_encodings() {
+        let mut rng = fastrand::Rng::with_seed(5);
+        for flag_bits in [1, 2] {
+            let (mut bytes, mut expected, mut last) = (Vec::new(), Vec::new(), 0);
+            for _ in 0..1000 {
+                let (offset, inlining) = (rng.u32(..1 << 29), rng.usize(..1000));
+                let position = i64::from(offset + 1) << 1 | (inlining as i64 + 1) << 31;
+                encode(300 << flag_bits | rng.u64(..1 << flag_bits), &mut bytes);
+                let change = position - std::mem::replace(&mut last, position);
+                encode((change << 1 ^ change >> 63) as u64, &mut bytes);
+                expected.push((Some(offset), Some(inlining)));
+            }
+            let table = PositionTable::decode(&bytes, flag_bits == 2);
+            assert_eq!(table.at(299), None);
+            for (code, expected) in (300..).step_by(300).zip(expected) {
+                let found = table.at(code + rng.u64(..300)).unwrap();
+                assert_eq!((found.offset(), found.inlining()), expected);
+            }
+        }
+    }
+}

@@ -335,6 +335,9 @@ impl Dispatcher {
             run.finished.measures = measures;
             run.stack_resolver = sampler.decoder.stack_resolver();
             let unwinding = sampler.decoder.unwind_report(tasks);
+            if unwinding.has_founded_doubts {
+                run.forget_functions_in_doubt();
+            }
             run.finished.runtimes = unwinding.runtimes;
             run.assumed_files = unwinding.assumed_files;
             run.finished.add_shortfall(unwinding.shortfall);
