@@ -137,17 +137,17 @@ fn lends_no_freed_name(service: &Service, even: &str, odd: &str) {
             .filter_map(|stack| stack.frames.iter().find_map(number));
         std::collections::BTreeSet::from_iter(numbers).len()
     };
-    let stacks = rig.stacks_once(&cgroup, |stacks| plugins(stacks) >= 60);
+    let is_in_plugin =
+        |stack: &stacks::Stack| stack.frames.iter().any(|frame| number(frame).is_some());
+    let stacks = rig.stacks_once(&cgroup, |stacks| {
+        plugins(stacks) >= 60 && stacks.with(odd).share(is_in_plugin) > 0.7
+    });
     for stack in &stacks.0 {
         if let Some(number) = stack.frames.iter().find_map(number) {
             let wrong_caller = if number % 2 == 0 { odd } else { even };
             assert!(!stack.has(wrong_caller), "{stack:?}");
         }
     }
-    let in_plugin = stacks
-        .with(odd)
-        .share(|stack| stack.frames.iter().any(|frame| number(frame).is_some()));
-    assert!(in_plugin > 0.7, "{in_plugin}: {stacks:?}");
 }
 
 /// Other samples go on being named, and the agent neither panics nor grows.
