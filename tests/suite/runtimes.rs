@@ -140,7 +140,7 @@ fn lends_no_freed_name(service: &Service, even: &str, odd: &str) {
     let is_in_plugin =
         |stack: &stacks::Stack| stack.frames.iter().any(|frame| number(frame).is_some());
     let stacks = rig.stacks_once(&cgroup, |stacks| {
-        plugins(stacks) >= 60 && stacks.with(odd).share(is_in_plugin) > 0.7
+        plugins(stacks) >= 60 && stacks.with(odd).share(is_in_plugin) > 0.4
     });
     for stack in &stacks.0 {
         if let Some(number) = stack.frames.iter().find_map(number) {

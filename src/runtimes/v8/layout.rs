@@ -15,6 +15,8 @@ pub struct Release {
     pub bytecode_positions: u64,
     /// An entry of a table of positions has two flags below its offset, where earlier ones have a sign.
     pub has_flags_in_offsets: bool,
+    /// It compiles with Maglev by default, and has the recipes that `translations` reads.
+    pub has_maglev: bool,
 }
 
 const NODE_20: Release = Release {
@@ -25,6 +27,7 @@ const NODE_20: Release = Release {
     code_positions: 24,
     bytecode_positions: 32,
     has_flags_in_offsets: false,
+    has_maglev: false,
 };
 const NODE_22: Release = Release {
     node: 22,
@@ -38,6 +41,7 @@ const NODE_24: Release = Release {
     node: 24,
     v8: (13, 6),
     has_place_first: true,
+    has_maglev: true,
     ..NODE_22
 };
 const NODE_26: Release = Release {

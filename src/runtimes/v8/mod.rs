@@ -6,8 +6,10 @@
 mod functions;
 mod heap;
 mod layout;
+mod maglev;
 mod optimized;
 mod positions;
+mod translations;
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -17,9 +19,8 @@ use self::functions::Functions;
 use self::heap::{Object, small_integer};
 use self::layout::{Layout, release_of, v8_version};
 use self::optimized::{MachineCode, Optimized};
-use self::positions::PositionTable;
+use self::positions::source_offset;
 use super::instructions::{Shape, Window, follows_a_call};
-use super::lines::MAX_TABLE_BYTES;
 use super::memory::Memory;
 use super::runtime::{Reader, Refusal, Runtime, RuntimeFile, Walk};
 use crate::model::{Arch, Language, Text};
@@ -73,7 +74,7 @@ impl Runtime for V8 {
             path: file.path.clone(),
             layout,
             functions: Functions::new(layout),
-            optimized: Optimized::new(layout),
+            optimized: Optimized::new(file.arch, layout),
             last_stub: None,
         }))
     }
@@ -142,17 +143,6 @@ impl Node {
         Some((bytecode, offset.saturating_sub(self.layout.bytecode_data)))
     }
 
-    /// V8 may not have made the table yet.
-    fn source_offset(&self, memory: &mut Memory, bytecode: Object, offset: u64) -> Option<u32> {
-        let release = self.layout.release;
-        let table = bytecode.field(memory, release.bytecode_positions)?;
-        let bytes = table
-            .of_kind(&self.layout.types.bytes)?
-            .bytes(memory, MAX_TABLE_BYTES)?;
-        let table = PositionTable::decode(&bytes, release.has_flags_in_offsets);
-        table.at(offset)?.offset()
-    }
-
     /// The caller of interrupted code whose shape is a judgement. It must be at a call.
     fn caller_by(
         &self,
@@ -215,7 +205,7 @@ impl Node {
         };
         let mut offset = None;
         if let Some((bytecode, at)) = self.interpreted(frame, stack, memory) {
-            offset = self.source_offset(memory, bytecode, at);
+            offset = source_offset(memory, &self.layout, bytecode, at);
             // That stub was the handler of a bytecode, which is the function's own work.
             if self.last_stub.take() == Some(walk.frames.locations.len()) {
                 walk.frames.locations.pop();
@@ -339,6 +329,6 @@ impl Reader for Node {
 
     fn forget(&mut self) {
         self.functions = Functions::new(self.layout);
-        self.optimized = Optimized::new(self.layout);
+        self.optimized = Optimized::new(self.arch, self.layout);
     }
 }

@@ -5,7 +5,10 @@ use std::rc::Rc;
 use super::functions::Functions;
 use super::heap::{Object, small_integer};
 use super::layout::{ARRAY_DATA, CODE_STREAM, Layout, STREAM_CODE, WRAPPED_FUNCTION};
-use super::positions::{PositionTable, SourcePosition};
+use super::maglev::{DeoptimizationPoints, PROTECTED_LITERALS};
+use super::positions::{PositionTable, SourcePosition, source_offset};
+use super::translations::InterpretedFrame;
+use crate::model::Arch;
 use crate::runtimes::cache::Cache;
 use crate::runtimes::lines::MAX_TABLE_BYTES;
 use crate::runtimes::memory::Memory;
@@ -22,6 +25,7 @@ const INLINING_BYTES: u64 = 16;
 /// Machine code on the heap.
 pub struct MachineCode {
     pub start: u64,
+    end: u64,
     /// The `Code` object that describes it.
     object: Object,
 }
@@ -29,10 +33,17 @@ pub struct MachineCode {
 struct KnownCode {
     /// No two optimizations of one heap have one id, so it tells new code in old code's place.
     optimization_id: i32,
-    positions: Rc<PositionTable>,
+    positions: Rc<Positions>,
+}
+
+/// What tells where in its functions each part of some code is.
+enum Positions {
+    Table(PositionTable),
+    Points(DeoptimizationPoints),
 }
 
 pub struct Optimized {
+    arch: Arch,
     layout: Layout,
     /// The first word of every `InstructionStream`, once one has been found.
     stream_map: Option<u64>,
@@ -41,8 +52,9 @@ pub struct Optimized {
 }
 
 impl Optimized {
-    pub fn new(layout: Layout) -> Self {
+    pub fn new(arch: Arch, layout: Layout) -> Self {
         Self {
+            arch,
             layout,
             stream_map: None,
             known: Cache::default(),
@@ -74,7 +86,8 @@ impl Optimized {
                 self.stream_map = Some(map);
                 // If the address's own code was freed, this is its neighbour.
                 let size = memory.u32(object.address + self.layout.code_size)?;
-                return (address - start < size.into()).then_some(MachineCode { start, object });
+                let end = start + u64::from(size);
+                return (address < end).then_some(MachineCode { start, end, object });
             }
         }
         None
@@ -95,7 +108,7 @@ impl Optimized {
         memory: &mut Memory,
         code: &MachineCode,
         data: Object,
-    ) -> Option<Rc<PositionTable>> {
+    ) -> Option<Rc<Positions>> {
         let id = data.element(memory, self.layout.deoptimization.optimization_id)?;
         let optimization_id = small_integer(id)?;
         match self.known.get(&code.start) {
@@ -110,13 +123,22 @@ impl Optimized {
         let bytes = table
             .of_kind(&self.layout.types.bytes)?
             .bytes(memory, 2 * MAX_TABLE_BYTES)?;
-        let table = Rc::new(PositionTable::decode(&bytes, release.has_flags_in_offsets));
+        let table = PositionTable::decode(&bytes, release.has_flags_in_offsets);
+        let has_points =
+            table.is_empty() && release.has_maglev && code.end - code.start <= LARGEST_CODE;
+        let points = has_points.then(|| {
+            DeoptimizationPoints::read(memory, self.arch, &self.layout, data, code.start..code.end)
+        });
+        let (bytes, positions) = match points.flatten() {
+            Some(points) => (points.bytes(), Rc::new(Positions::Points(points))),
+            None => (table.bytes(), Rc::new(Positions::Table(table))),
+        };
         let known = KnownCode {
             optimization_id,
-            positions: table.clone(),
+            positions: positions.clone(),
         };
-        self.known.insert(code.start, known, table.bytes());
-        Some(table)
+        self.known.insert(code.start, known, bytes);
+        Some(positions)
     }
 
     fn outer_function(&self, memory: &mut Memory, data: Object) -> Option<Object> {
@@ -150,6 +172,26 @@ impl Optimized {
         Some((function, position))
     }
 
+    fn frame_of_recipe(
+        &self,
+        memory: &mut Memory,
+        functions: &mut Functions,
+        data: Object,
+        frame: InterpretedFrame,
+    ) -> Option<SourceFrame> {
+        let types = self.layout.types;
+        let literals = data.object_at(memory, self.layout.deoptimization.literals)?;
+        let function = literals
+            .object_at(memory, frame.function)?
+            .of_kind(&[types.shared_function])?;
+        let literals = data.object_at(memory, PROTECTED_LITERALS)?;
+        let bytecode = literals
+            .object_at(memory, frame.bytecode)?
+            .of_kind(&[types.bytecode])?;
+        let offset = source_offset(memory, &self.layout, bytecode, frame.bytecode_offset);
+        functions.frame(memory, function, offset)
+    }
+
     /// The innermost comes first.
     pub fn frames_at(
         &mut self,
@@ -159,7 +201,17 @@ impl Optimized {
         data: Object,
         address: u64,
     ) -> Option<Vec<SourceFrame>> {
-        let mut position = self.positions(memory, code, data)?.at(address - code.start);
+        let offset = address - code.start;
+        let mut position = match &*self.positions(memory, code, data)? {
+            Positions::Table(table) => table.at(offset),
+            Positions::Points(points) => match points.frames_at(offset) {
+                Some(frames) if (1..=MAX_INLINED).contains(&frames.len()) => {
+                    let name = |frame| self.frame_of_recipe(memory, functions, data, frame);
+                    return frames.into_iter().rev().map(name).collect();
+                }
+                _ => None,
+            },
+        };
         let mut frames = Vec::new();
         while let Some(inner) = position
             && let Some(inlining) = inner.inlining()

@@ -1,5 +1,10 @@
 //! V8's tables of where in the source each part of some bytecode or machine code comes from.
 
+use super::heap::Object;
+use super::layout::Layout;
+use crate::runtimes::lines::MAX_TABLE_BYTES;
+use crate::runtimes::memory::Memory;
+
 /// A place in a script, as seen through inlining.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SourcePosition(pub u64);
@@ -17,7 +22,7 @@ impl SourcePosition {
 }
 
 /// Seven bits a byte, the lowest first.
-fn unsigned(bytes: &mut std::slice::Iter<u8>) -> Option<u64> {
+pub fn unsigned(bytes: &mut std::slice::Iter<u8>) -> Option<u64> {
     let mut value = 0;
     for shift in (0..u64::BITS).step_by(7) {
         let byte = bytes.next()?;
@@ -27,6 +32,21 @@ fn unsigned(bytes: &mut std::slice::Iter<u8>) -> Option<u64> {
         }
     }
     None
+}
+
+/// The offset in the script of an offset in some bytecode. V8 may not have made its table yet.
+pub fn source_offset(
+    memory: &mut Memory,
+    layout: &Layout,
+    bytecode: Object,
+    offset: u64,
+) -> Option<u32> {
+    let table = bytecode.field(memory, layout.release.bytecode_positions)?;
+    let bytes = table
+        .of_kind(&layout.types.bytes)?
+        .bytes(memory, MAX_TABLE_BYTES)?;
+    let table = PositionTable::decode(&bytes, layout.release.has_flags_in_offsets);
+    table.at(offset)?.offset()
 }
 
 #[derive(Debug, Default)]
@@ -55,6 +75,10 @@ impl PositionTable {
             .0
             .partition_point(|(start, _)| u64::from(*start) <= offset);
         Some(self.0[..later].last()?.1)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
     pub fn bytes(&self) -> usize {

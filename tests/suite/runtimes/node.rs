@@ -7,10 +7,14 @@ fn a_service_splits_its_time_75_to_25() {
 }
 
 #[test]
-fn it_does_in_the_interpreter_and_functions_of_the_baseline_tier_are_named() {
+fn it_does_in_each_lower_tier_too() {
     need!("root", "unshare", "node");
     let rig = rig();
-    for (name, option) in [("interpreted", "--max-opt=0"), ("baseline", "--max-opt=1")] {
+    for (name, option) in [
+        ("interpreted", "--max-opt=0"),
+        ("baseline", "--max-opt=1"),
+        ("maglev", "--max-opt=2"),
+    ] {
         let service = Service::node().with(option);
         let stacks = warm_stacks(&rig, name, &service.words(&["split"]), service.heavy, 700.0);
         assert_split(&service, &stacks);
