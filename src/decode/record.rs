@@ -79,6 +79,8 @@ pub struct Sample<'a> {
     pub is_32_bit: bool,
     /// As much of the top of the user stack as could be copied.
     pub stack: &'a [u8],
+    /// The rest of the room for that copy.
+    pub unfilled_stack: &'a [u8],
     pub weight: u64,
     pub data_source: Option<u64>,
     pub physical: u64,
@@ -321,7 +323,7 @@ fn sample<'a>(attr: &Attr, misc: u32, reader: &mut Reader<'a>) -> Option<Sample<
     if stack_len > 0 {
         let copy = reader.take(usize::try_from(stack_len).ok()?)?;
         let filled = reader.u64()?.min(stack_len);
-        sample.stack = &copy[..filled as usize];
+        (sample.stack, sample.unfilled_stack) = copy.split_at(filled as usize);
     }
     // Of the weight struct, the first 32 bits are the load's latency.
     sample.weight = field(attr, reader, PERF_SAMPLE_WEIGHT | PERF_SAMPLE_WEIGHT_STRUCT)?;

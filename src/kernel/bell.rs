@@ -32,8 +32,8 @@ impl Bell {
     }
 }
 
-/// Sleeps until one of the descriptors is readable, or the time is up.
-pub fn wait<'a>(descriptors: impl Iterator<Item = BorrowedFd<'a>>, timeout: Duration) {
+/// Sleeps until one of the descriptors is readable, or the time is up. Returns whether the last one is readable.
+pub fn wait<'a>(descriptors: impl Iterator<Item = BorrowedFd<'a>>, timeout: Duration) -> bool {
     let mut descriptors: Vec<_> = descriptors
         .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
         .collect();
@@ -44,4 +44,5 @@ pub fn wait<'a>(descriptors: impl Iterator<Item = BorrowedFd<'a>>, timeout: Dura
     if !timed_out && !descriptors.iter().any(is_readable) {
         std::thread::sleep(timeout.min(HANG_UP_PAUSE));
     }
+    descriptors.last().is_some_and(is_readable)
 }

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
+use super::monotonic_nanoseconds;
 use crate::host::Host;
 use crate::model::Pid;
 
@@ -18,6 +19,8 @@ pub type Page = [u8; PAGE];
 const PRESENT: u64 = 1 << 63;
 const FILE_OR_SHARED: u64 = 1 << 61;
 const KNOWN_PAGES: usize = 256;
+/// The kernel does not take back a page that was read within this time, in nanoseconds, unless memory is very short.
+const FILE_PAGE_STAYS: u64 = 2_000_000_000;
 /// The threads that may be stuck on pages of hung file systems.
 const MAX_WAITING: usize = 8;
 static WAITING: AtomicUsize = AtomicUsize::new(0);
@@ -35,13 +38,20 @@ pub trait ProcessMemory {
     fn has_ended(&self) -> bool;
 }
 
+#[derive(Clone, Copy)]
+struct ResidentPage {
+    number: u64,
+    /// By the monotonic clock. A private, anonymous page is trusted for good, since no file can hold it up.
+    trusted_until: u64,
+}
+
 /// It reads `/proc/PID/mem`. Unlike `process_vm_readv`, that cannot reach the pid's next process, and does not wait
 /// for a handler of userfaultfd.
 pub struct ProcfsMemory {
     memory: Arc<File>,
     pagemap: File,
-    /// Pages that were found to be private and anonymous, each in the slot of its number. No file can hold them up.
-    anonymous: [u64; KNOWN_PAGES],
+    /// Each is in the slot of its number.
+    resident: [Option<ResidentPage>; KNOWN_PAGES],
     /// A fetch that has outlasted its patience. No other begins until it ends.
     stalled: Option<mpsc::Receiver<Option<Box<Page>>>>,
 }
@@ -52,7 +62,7 @@ impl ProcfsMemory {
         Ok(Self {
             memory: Arc::new(File::open(host.process_file(thread, "mem"))?),
             pagemap: File::open(host.process_file(thread, "pagemap"))?,
-            anonymous: [u64::MAX; KNOWN_PAGES],
+            resident: [None; KNOWN_PAGES],
             stalled: None,
         })
     }
@@ -61,8 +71,9 @@ impl ProcfsMemory {
 impl ProcessMemory for ProcfsMemory {
     fn is_resident(&mut self, address: u64) -> bool {
         let number = address / rustix::param::page_size() as u64;
-        let slot = &mut self.anonymous[number as usize % KNOWN_PAGES];
-        if *slot == number {
+        let now = monotonic_nanoseconds();
+        let slot = &mut self.resident[number as usize % KNOWN_PAGES];
+        if slot.is_some_and(|page| page.number == number && now < page.trusted_until) {
             return true;
         }
         let mut entry = [0; 8];
@@ -70,8 +81,15 @@ impl ProcessMemory for ProcfsMemory {
             return false;
         }
         let entry = u64::from_ne_bytes(entry);
-        if entry & (PRESENT | FILE_OR_SHARED) == PRESENT {
-            *slot = number;
+        let trusted_until = match entry & FILE_OR_SHARED {
+            0 => u64::MAX,
+            _ => now + FILE_PAGE_STAYS,
+        };
+        if entry & PRESENT != 0 {
+            *slot = Some(ResidentPage {
+                number,
+                trusted_until,
+            });
         }
         entry & PRESENT != 0
     }

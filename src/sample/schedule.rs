@@ -260,6 +260,7 @@ impl Schedule {
         let duration = work.assignment.settings.duration();
         let budget_share = work.assignment.settings.cpu_budget();
         let thread_time_before = thread_time();
+        let mut next_check = Duration::ZERO;
         loop {
             if self.is_interrupted(work) {
                 return Ending::NewOrder;
@@ -272,19 +273,23 @@ impl Schedule {
                 // A continuous session leaves no gap while the run before waits for names. Its run grows longer.
                 return Ending::OnTime;
             }
-            wait(
-                source.wakeups().into_iter().chain([self.bell.fd()]),
-                interval,
-            );
-            self.bell.silence();
+            let descriptors = source.wakeups().into_iter().chain([self.bell.fd()]);
+            if wait(descriptors, interval) {
+                self.bell.silence();
+            }
             source.poll(&mut work.tasks);
             for id in work.tasks.tables.take_newly_hit() {
                 let module = work.tasks.tables.module(id);
                 opened.insert(id, module.open(&self.store, work.assignment.symbol_depth()));
             }
-            let budget = duration.max(started.elapsed()).mul_f64(budget_share);
-            if thread_time() - thread_time_before > budget.max(LEAST_BUDGET) {
-                return Ending::OverBudget;
+            // The thread's clock takes a system call to read, and the budget cannot be spent faster than time passes.
+            if started.elapsed() >= next_check {
+                let budget = duration.max(started.elapsed()).mul_f64(budget_share);
+                let spent = thread_time() - thread_time_before;
+                let Some(left) = budget.max(LEAST_BUDGET).checked_sub(spent) else {
+                    return Ending::OverBudget;
+                };
+                next_check = started.elapsed() + left;
             }
         }
     }

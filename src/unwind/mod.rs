@@ -191,7 +191,7 @@ struct Walk<'a> {
 
 impl<'a> Walk<'a> {
     /// Adds a frame, and returns it with its rule.
-    #[inline]
+    #[inline(always)]
     fn add(&mut self, position: Position) -> Result<(Location, Rule), Ending> {
         let location = self.frames.locate(position.code());
         let is_call = matches!(position, Position::Calling(_));
@@ -252,7 +252,7 @@ impl<'a> Walk<'a> {
     }
 
     /// Makes a frame its caller's.
-    #[inline]
+    #[inline(always)]
     fn step(&mut self, frame: &mut Frame, location: Location, rule: Rule) -> Result<(), Ending> {
         let (stack, abi) = (&self.stack, self.stack.abi);
         let is_interrupted = matches!(frame.position, Position::Interrupted(_));

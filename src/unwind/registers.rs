@@ -20,6 +20,8 @@ pub struct Abi {
     pub stack_pointer: Register,
     /// The frame pointer, the return address, and then the other registers that a call preserves.
     pub saved: &'static [Register],
+    /// A bit for each of those.
+    pub saved_mask: u32,
     /// The register for each bit of perf's mask.
     perf_order: &'static [Option<Register>],
     /// The bit of the instruction pointer.
@@ -33,6 +35,7 @@ const X86_64: Abi = Abi {
     arch: Arch::X86_64,
     stack_pointer: 7,
     saved: &[6, 16, 3, 12, 13, 14, 15],
+    saved_mask: 0x1_f048,
     perf_order: &[
         Some(0), Some(3), Some(2), Some(1), Some(4), Some(5), Some(6), Some(7),
         // The instruction pointer, the flags and the segments.
@@ -57,6 +60,7 @@ const ARM64: Abi = Abi {
     arch: Arch::Arm64,
     stack_pointer: 31,
     saved: &[29, 30, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28],
+    saved_mask: 0x7ff8_0000,
     perf_order: &ARM64_PERF_ORDER,
     perf_instruction_pointer: 32,
     perf_mask: 0x1_ffff_ffff,
@@ -154,9 +158,10 @@ impl Frame {
         }
     }
 
+    /// Forgets the registers that have no bit in the mask.
     #[inline]
-    pub fn forget_registers(&mut self) {
-        self.known = 0;
+    pub fn keep_registers(&mut self, mask: u32) {
+        self.known &= mask;
     }
 }
 

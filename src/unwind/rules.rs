@@ -85,6 +85,8 @@ pub struct Rules {
     loading: Loading,
     /// By the id of each module that this run has met.
     modules: Map<ModuleId, ModuleTable>,
+    /// The module of the last frame, and the id of its table. Most frames are in their callee's.
+    last_table: Option<(ModuleId, u64)>,
     /// A recording's tables, by their ids.
     owned: Map<u64, Arc<UnwindTable>>,
     cache: Vec<CachedRule>,
@@ -105,6 +107,7 @@ impl Rules {
             abi,
             loading,
             modules: Map::default(),
+            last_table: None,
             owned: Map::default(),
             cache: vec![empty; 1 << CACHE_BITS],
             context: Box::new(RowContext::new_in()),
@@ -121,6 +124,7 @@ impl Rules {
     /// Module ids may mean other modules in the next run.
     pub fn end_run(&mut self) -> UnwindReport {
         self.modules.clear();
+        self.last_table = None;
         std::mem::take(&mut self.report)
     }
 
@@ -186,6 +190,7 @@ impl Rules {
         id: ModuleId,
         tables: &Tables,
     ) -> Result<Option<Arc<UnwindTable>>, Missing> {
+        self.last_table = None;
         let mut module = self.modules.remove(&id).unwrap_or(ModuleTable {
             state: TableState::Unasked,
             requests: 0,
@@ -225,19 +230,23 @@ impl Rules {
 
     #[inline]
     pub fn at(&mut self, location: Location, tables: &Tables) -> Result<Rule, Missing> {
-        match self
-            .modules
-            .get(&location.module)
-            .map(|module| &module.state)
-        {
-            Some(TableState::Ready { id, .. }) => {
-                let cached = &self.cache[Self::slot(*id, location.offset)];
-                if cached.table == *id && cached.offset == location.offset {
-                    return Ok(cached.rule);
+        let table = match self.last_table {
+            Some((module, table)) if module == location.module => table,
+            _ => match self
+                .modules
+                .get(&location.module)
+                .map(|module| &module.state)
+            {
+                Some(TableState::Ready { id, .. }) => {
+                    self.last_table.insert((location.module, *id)).1
                 }
-            }
-            Some(TableState::Generated) => return Ok(Rule::Generated),
-            _ => {}
+                Some(TableState::Generated) => return Ok(Rule::Generated),
+                _ => return self.look_up(location, tables),
+            },
+        };
+        let cached = &self.cache[Self::slot(table, location.offset)];
+        if cached.table == table && cached.offset == location.offset {
+            return Ok(cached.rule);
         }
         self.look_up(location, tables)
     }

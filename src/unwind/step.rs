@@ -5,7 +5,9 @@ use gimli::{
     LittleEndian, Location, Piece, RegisterRule, Value,
 };
 
-use super::registers::{Abi, Frame, MOST_SAVED, Position, SAVED_FRAME_POINTER, StackCopy};
+use super::registers::{
+    Abi, Frame, Position, SAVED_FRAME_POINTER, SAVED_RETURN_ADDRESS, StackCopy,
+};
 use super::rule::{Offsets, UNCHANGED};
 use crate::model::Arch;
 use crate::symbols::Row;
@@ -73,7 +75,7 @@ impl Stack<'_> {
         frame.set(self.abi.return_address(), None);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn step_by_offsets(&self, frame: &mut Frame, rule: &Offsets) -> Result<(), Stop> {
         let abi = self.abi;
         let caller_stack = match frame.get(rule.base) {
@@ -90,24 +92,18 @@ impl Stack<'_> {
             Err(_) if rule.base != abi.stack_pointer => return Err(Stop::Unreadable),
             other => other?,
         }
-        let mut values = [None; MOST_SAVED];
-        for ((value, register), offset) in values.iter_mut().zip(abi.saved).zip(rule.saved) {
-            *value = match offset {
-                UNCHANGED => frame.get(*register),
-                _ => self.restore(
-                    frame,
-                    *register,
-                    caller_stack.wrapping_add_signed(offset.into()),
-                ),
-            };
-        }
-        let [_, Some(return_address), ..] = values else {
-            return Err(Stop::Unreadable);
+        let place = |offset: i16| caller_stack.wrapping_add_signed(offset.into());
+        let return_address = match rule.saved[SAVED_RETURN_ADDRESS] {
+            UNCHANGED => frame.get(abi.return_address()),
+            offset => self.restore(frame, abi.return_address(), place(offset)),
         };
-        frame.forget_registers();
-        for (register, value) in abi.saved.iter().zip(values) {
-            frame.set(*register, value);
+        let return_address = return_address.ok_or(Stop::Unreadable)?;
+        for (register, offset) in abi.saved.iter().zip(rule.saved) {
+            if offset != UNCHANGED && *register != abi.return_address() {
+                frame.set(*register, self.restore(frame, *register, place(offset)));
+            }
         }
+        frame.keep_registers(abi.saved_mask);
         frame.set(abi.stack_pointer, Some(caller_stack));
         self.return_to(return_address, frame);
         Ok(())
@@ -126,7 +122,7 @@ impl Stack<'_> {
         if caller_record == record {
             return Err(Stop::Unreadable);
         }
-        frame.forget_registers();
+        frame.keep_registers(0);
         frame.set(abi.frame_pointer(), Some(caller_record));
         // arm64 may keep the two anywhere in a frame.
         if abi.arch == Arch::X86_64 {

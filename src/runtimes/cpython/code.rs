@@ -21,7 +21,8 @@ const MAX_CHARACTERS: u64 = 512;
 const MAX_BYTECODE: u64 = 16 << 20;
 /// How many pages are searched backwards for the start of a code object that is not yet known.
 const SEARCHED_PAGES: u64 = 2;
-const MAX_TRIES_TO_QUALIFY: u8 = 8;
+const MISSES: usize = 509;
+const MAX_TRIES_TO_QUALIFY: u8 = 16;
 /// An entry of a B-tree, with its part of a node.
 const RANGE_BYTES: usize = 32;
 
@@ -102,6 +103,8 @@ pub struct Codes {
     known: Cache<u64, Rc<Code>>,
     /// From the start of each known code's bytecode to its object.
     by_bytecode: BTreeMap<u64, u64>,
+    /// Words at which no code was discovered. The same few are in the registers of most samples.
+    misses: [u64; MISSES],
     last_id: u64,
 }
 
@@ -112,6 +115,7 @@ impl Codes {
             types,
             known: Cache::default(),
             by_bytecode: BTreeMap::new(),
+            misses: [0; MISSES],
             last_id: 0,
         }
     }
@@ -249,9 +253,17 @@ impl Codes {
 
     /// Like [`Self::known_by_bytecode`], for code that has not been met yet.
     pub fn discover_by_bytecode(&mut self, memory: &mut Memory, word: u64) -> Option<Rc<Code>> {
-        let word = as_pointer(word).filter(|word| word % 2 == 0 && memory.is_resident(*word))?;
-        let address = self.search_backwards(memory, word)?;
-        self.get(memory, address).filter(|code| code.holds(word))
+        let slot = (word / 8) as usize % MISSES;
+        if self.misses[slot] == word || word % 2 == 1 || !memory.is_resident(word) {
+            return None;
+        }
+        let address = self.search_backwards(memory, word);
+        let code = address.and_then(|address| self.get(memory, address));
+        let code = code.filter(|code| code.holds(word));
+        if code.is_none() {
+            self.misses[slot] = word;
+        }
+        code
     }
 
     /// Gives code the qualified name whose pointer lies at an address.

@@ -206,8 +206,14 @@ impl Reader for Interpreter {
         self.calls.learn(&late);
 
         let mut positions = Vec::new();
-        for one in &self.loops {
-            let position = one.position(&mut self.codes, stack, memory);
+        for (index, one) in self.loops.iter().enumerate() {
+            let late_code = late.loops.get(index).and_then(|frames| frames.first());
+            let position = one.position(
+                late_code.map(|frame| frame.code.id),
+                &mut self.codes,
+                stack,
+                memory,
+            );
             if let Some(position) = &position {
                 self.qualify(one, &position.code, stack, memory);
             }

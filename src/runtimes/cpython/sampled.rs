@@ -14,7 +14,7 @@ use crate::unwind::{Frame, Stack};
 /// No build's loop has a larger stack frame, in words.
 const MAX_FRAME_WORDS: u64 = 128;
 /// How many words around the end of a loop's frame are searched for the function object that was called.
-const SEARCHED_CALLER_WORDS: u64 = 48;
+const SEARCHED_CALLER_WORDS: u64 = 96;
 const REGISTER_VOTES: u32 = 8;
 /// The loop stores the start of the bytecode whenever it changes functions, and other places only now and then.
 const START_VOTES: u32 = 2;
@@ -136,6 +136,7 @@ impl Loop {
     /// From 3.11 on, bytecode lies within its code object.
     fn codes_by_bytecode(
         &self,
+        late: Option<u64>,
         codes: &mut Codes,
         stack: &Stack,
         memory: &mut Memory,
@@ -144,14 +145,22 @@ impl Loop {
         for word in self.registers(stack) {
             candidates.add(codes.known_by_bytecode(memory, word), 0);
         }
-        if candidates.0.is_empty() {
+        if candidates.0.len() == 1 {
+            return candidates;
+        }
+        let has_none_in_registers = candidates.0.is_empty();
+        let mut has_late_start = false;
+        for word in self.slots(stack) {
+            let code = codes.known_by_bytecode(memory, word);
+            has_late_start |= code
+                .as_ref()
+                .is_some_and(|code| Some(code.id) == late && code.bytecode().start == word);
+            candidates.add(code, 0);
+        }
+        // The search is dear, and a build that keeps the start of the bytecode in a slot has just shown its function.
+        if has_none_in_registers && !has_late_start {
             for word in self.registers(stack) {
                 candidates.add(codes.discover_by_bytecode(memory, word), 0);
-            }
-        }
-        if candidates.0.len() != 1 {
-            for word in self.slots(stack) {
-                candidates.add(codes.known_by_bytecode(memory, word), 0);
             }
         }
         candidates
@@ -174,15 +183,16 @@ impl Loop {
         candidates
     }
 
-    /// The function that it was running.
+    /// The function that it was running. `late` is the id of the code that its place had in the late read.
     pub fn position(
         &self,
+        late: Option<u64>,
         codes: &mut Codes,
         stack: &Stack,
         memory: &mut Memory,
     ) -> Option<Position> {
         let mut candidates = if codes.have_bytecode_inline() {
-            self.codes_by_bytecode(codes, stack, memory)
+            self.codes_by_bytecode(late, codes, stack, memory)
         } else {
             self.codes_by_object(codes, stack, memory)
         };

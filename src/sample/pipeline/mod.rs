@@ -4,6 +4,8 @@ mod dispatch;
 mod event_table;
 mod order;
 
+use std::ops::Range;
+
 use perf_event_open_sys::bindings::PERF_RECORD_COMM;
 
 pub use dispatch::{Dispatcher, RecordingFacts};
@@ -12,7 +14,24 @@ use order::Order;
 
 use super::aux_stream::Untimed;
 use crate::decode::record::{self, Record};
+use crate::model::Attr;
 use crate::tasks::Tasks;
+
+/// A smaller copy of the stack takes less time to move than to measure.
+const LARGE_COPY: u32 = 4096;
+
+/// The part of a record's room for the stack that the kernel did not fill.
+#[inline]
+fn unfilled_stack(attr: &Attr, bytes: &[u8]) -> Range<usize> {
+    if attr.stack_user >= LARGE_COPY
+        && let Some(Record::Sample(sample)) = record::parse(attr, bytes)
+        && let Some(first) = sample.unfilled_stack.first()
+        && let Some(start) = bytes.element_offset(first)
+    {
+        return start..start + sample.unfilled_stack.len();
+    }
+    0..0
+}
 
 pub struct Pipeline {
     pub events: EventTable,
@@ -52,7 +71,9 @@ impl Pipeline {
         // perf gives the records that it makes up one of these two times.
         let time = record::time(&event.attr, bytes).filter(|time| ![0, u64::MAX].contains(time));
         match time {
-            Some(time) => self.order.push(time, index, bytes),
+            Some(time) => self
+                .order
+                .push(time, index, bytes, unfilled_stack(&event.attr, bytes)),
             None => self.dispatcher.apply_now(0, event, bytes, tasks),
         }
         if let Some(until) = self.order.overflow() {

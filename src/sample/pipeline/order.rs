@@ -25,30 +25,39 @@ impl Entry {
 
 #[derive(Default)]
 pub struct Order {
+    /// It never shrinks, so that taking a record in writes nothing but what is copied.
     bytes: Vec<u8>,
+    used: usize,
     entries: Vec<Entry>,
     /// The time of the newest record so far.
     pub latest: u64,
 }
 
 impl Order {
-    /// A record's header limits it to 16 bits of length.
+    /// A record's header limits it to 16 bits of length. Its `unused` part is not copied, and comes out as anything.
     #[inline]
-    pub fn push(&mut self, time: u64, event: usize, record: &[u8]) {
+    pub fn push(&mut self, time: u64, event: usize, record: &[u8], unused: Range<usize>) {
         self.entries.push(Entry {
             time,
-            start: self.bytes.len() as u32,
+            start: self.used as u32,
             len: record.len() as u16,
             event: event as u16,
         });
-        self.bytes.extend_from_slice(record);
+        let place = self.used..self.used + record.len();
+        self.used = place.end;
+        if self.bytes.len() < place.end {
+            self.bytes.resize(place.end, 0);
+        }
+        let room = &mut self.bytes[place];
+        room[..unused.start].copy_from_slice(&record[..unused.start]);
+        room[unused.end..].copy_from_slice(&record[unused.end..]);
         self.latest = self.latest.max(time);
     }
 
     /// If too much is waiting, the time up to which it should be released.
     #[inline]
     pub fn overflow(&mut self) -> Option<u64> {
-        if self.bytes.len() <= MAX_BYTES {
+        if self.used <= MAX_BYTES {
             return None;
         }
         self.entries.sort_by_key(|entry| entry.time);
@@ -83,7 +92,7 @@ impl Order {
             entry.start = end as u32;
             end += usize::from(entry.len);
         }
-        self.bytes.truncate(end);
+        self.used = end;
     }
 }
 
@@ -104,7 +113,7 @@ mod tests {
             let new_records = if round < 50 { 40 } else { 0 };
             for _ in 0..new_records {
                 let time = round * 100 + rng.u64(1..200);
-                order.push(time, 3, &record_at(time));
+                order.push(time, 3, &record_at(time), 0..0);
             }
             order.release(round * 100 + 100, |time, event, bytes| {
                 assert_eq!(event, 3);
