@@ -49,6 +49,13 @@ struct Identity {
     bytecode: Range<u64>,
 }
 
+/// Where the object that has a code's qualified name may be found.
+#[derive(Clone, Copy)]
+pub enum NamePlace {
+    PythonFrames,
+    NativeStack,
+}
+
 pub struct Code {
     /// No other code of the process has had this number, and none has 0.
     pub id: u64,
@@ -57,7 +64,7 @@ pub struct Code {
     function: Arc<RuntimeFunction>,
     /// Before 3.11, the function under its qualified name, once that has been found.
     qualified: OnceCell<Arc<RuntimeFunction>>,
-    tries_to_qualify: Cell<u8>,
+    tries_to_qualify: [Cell<u8>; 2],
     lines: LineTable,
 }
 
@@ -89,11 +96,11 @@ impl Code {
         self.function.file.as_deref() == Some("__init__")
     }
 
-    /// Whether to look for its qualified name now. It is looked for only a few times.
-    pub fn try_to_qualify(&self) -> bool {
-        let tries = self.tries_to_qualify.get();
-        self.tries_to_qualify.set(tries.saturating_add(1));
-        self.qualified.get().is_none() && tries < MAX_TRIES_TO_QUALIFY
+    /// Whether to look for its qualified name in a place now. Each is tried only a few times.
+    pub fn try_to_qualify(&self, place: NamePlace) -> bool {
+        let tries = &self.tries_to_qualify[place as usize];
+        let earlier = tries.replace(tries.get().saturating_add(1));
+        self.qualified.get().is_none() && earlier < MAX_TRIES_TO_QUALIFY
     }
 }
 
@@ -180,7 +187,7 @@ impl Codes {
                 first_line: Some(identity.first_line),
             }),
             qualified: OnceCell::new(),
-            tries_to_qualify: Cell::new(0),
+            tries_to_qualify: Default::default(),
             lines: self.layout.line_format.decode(&lines, identity.first_line),
             identity,
         })

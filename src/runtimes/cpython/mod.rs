@@ -14,7 +14,7 @@ use std::ffi::OsStr;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 
-use self::code::{Code, Codes, Types};
+use self::code::{Code, Codes, NamePlace, Types};
 use self::join::{Calls, Joined, JoinedStack, SampledLoops};
 use self::layout::{Layout, LoopStart};
 use self::sampled::Loop;
@@ -111,7 +111,7 @@ fn push_all(joined: &[Joined], walk: &mut Walk, memory: &mut Memory) {
 impl Interpreter {
     /// A special method is called from C, which has its function object in a saved register.
     fn qualify(&self, one: &Loop, code: &Code, stack: &Stack, memory: &mut Memory) {
-        if self.layout.qualifiers.is_some() && code.try_to_qualify() {
+        if self.layout.qualifiers.is_some() && code.try_to_qualify(NamePlace::NativeStack) {
             let mut words = one.words_of_callers(stack);
             words.find_map(|word| self.codes.qualify_by_function(memory, code, word));
         }

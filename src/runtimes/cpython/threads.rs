@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use super::code::{Code, Codes};
+use super::code::{Code, Codes, NamePlace};
 use super::join::{LateStack, Position};
 use super::layout::{CurrentFrame, FIRST_ENTRY_OWNER, Instruction, Layout, LoopStart};
 use crate::model::{Pid, Set};
@@ -103,7 +103,10 @@ impl Threads {
 
     /// A generator has its name. A function that was called from bytecode is among its caller's values.
     fn qualify(&self, memory: &mut Memory, codes: &Codes, code: &Code, frame: u64) -> Option<()> {
-        let qualifiers = self.layout.qualifiers.filter(|_| code.try_to_qualify())?;
+        let qualifiers = self
+            .layout
+            .qualifiers
+            .filter(|_| code.try_to_qualify(NamePlace::PythonFrames))?;
         if let Some(generator) = memory.pointer(frame + qualifiers.frame_generator) {
             return codes.qualify(memory, code, generator + qualifiers.generator_name);
         }
