@@ -141,9 +141,14 @@ fn a_recording_is_never_named_from_another_binary() {
     let folder = folder();
     let [program, path, symfs] = ["program", "perf.data", "symfs"]
         .map(|name| folder.path().join(name).display().to_string());
+    // With a build id of its own, no cache of perf's has a copy.
+    let recorded = build(
+        "recorded",
+        "work.c",
+        r#"cc -O1 -fno-omit-frame-pointer -Wl,--build-id=0x5678 -o "$out" "$in""#,
+    );
     shell(&format!(
-        "cp {} {program}; perf record -N -q -g -e cpu-clock -F 999 -o {path} {program} spin 0.5",
-        work()
+        "cp {recorded} {program}; perf record -N -q -g -e cpu-clock -F 999 -o {path} {program} spin 0.5"
     ));
     let alpha = |more: &[&str]| {
         replay(&[&[&*path], more].concat()).sum("hot_function_samples", &[("function", "alpha")])

@@ -157,7 +157,11 @@ fn survives_corrupt_memory(service: &Service) {
         "runtimes/rot.c",
         r#"cc -O1 -shared -fPIC -Wl,-z,now -o "$out" "$in""#,
     );
-    let rig = Rig::of("event: cpu-clock, frequency: 499, stacks: true");
+    // What else runs on the machine is not to count in the agent's memory.
+    let runtimes = "processes: [java, 'python*', 'node*', MainThread]";
+    let rig = Rig::of(&format!(
+        "event: cpu-clock, frequency: 499, stacks: true, {runtimes}"
+    ));
     let victim = rig.top.child("victim");
     let script = format!("while :; do LD_PRELOAD={rot} \"$@\"; done >/dev/null 2>&1");
     let _process =

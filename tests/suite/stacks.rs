@@ -54,8 +54,12 @@ impl Rig {
     /// Runs a command in a cgroup of its own until its stacks are enough.
     #[track_caller]
     fn sample(&self, name: &str, words: &[&str], are_enough: impl Fn(&Stacks) -> bool) -> Stacks {
+        let start = self.top.child(&format!("{name}-start"));
+        let process = start.start(words);
+        // On a busy machine its first samples may not get their tables in time.
+        self.stacks_once(&start, |stacks| stacks.weight() > 0.0);
         let cgroup = self.top.child(name);
-        let _process = cgroup.start(words);
+        cgroup.adopt(&process);
         self.stacks_once(&cgroup, are_enough)
     }
 }

@@ -34,7 +34,8 @@ fn a_burst_between_two_runs_is_unsampled() {
     let metrics = agent.scrape_until("the second run", |metrics| metrics.runs("cpu") == 2.0);
     let seconds = seconds(&metrics, &job);
     assert_near("the burst", seconds["[unsampled]"], 1.5, 0.25);
-    assert_near("the rest", seconds["steady"], job.cpu_seconds() - 1.5, 0.5);
+    let both = seconds["steady"] + seconds["[unsampled]"];
+    assert_near("the burst and the rest", both, job.cpu_seconds(), 0.25);
 }
 
 #[test]
