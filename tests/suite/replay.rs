@@ -145,7 +145,7 @@ fn a_recording_is_never_named_from_another_binary() {
     let recorded = build(
         "recorded",
         "work.c",
-        r#"cc -O1 -fno-omit-frame-pointer -Wl,--build-id=0x5678 -o "$out" "$in""#,
+        r#"cc -O1 -fno-omit-frame-pointer -Wl,--build-id=0x5678567856785678567856785678567856785678 -o "$out" "$in""#,
     );
     shell(&format!(
         "cp {recorded} {program}; perf record -N -q -g -e cpu-clock -F 999 -o {path} {program} spin 0.5"
