@@ -261,7 +261,11 @@ fn arm64_code_without_frame_pointers_shows_its_true_paths() {
     let job = top.child("job");
     let session = "{frequency: 99, stacks: true, processes: [paths], duration: 2s, every: 2s, window: 2m, cpu_budget: 100%}";
     let agent = start(&top, "auto", "", session);
-    let _process = job.start(&["/tmp/paths", "all", "600"]);
+    let start = top.child("start");
+    let process = start.start(&["/tmp/paths", "all", "600"]);
+    // Here its first samples do not get their table in time.
+    agent.after_run("cpu");
+    job.adopt(&process);
     let path = format!("/profiles/cpu?format=folded&cgroup={}", job.path);
     let sampled = eventually("enough samples", || {
         agent.after_run("cpu");

@@ -4,14 +4,19 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use super::code_cache::{Blob, BlobAddress};
+use super::jumps::jumps;
 use super::methods::Methods;
 use super::stream::Stream;
 use super::structs::{Integer, Structs};
+use crate::model::Arch;
 use crate::runtimes::cache::Cache;
 use crate::runtimes::memory::Memory;
 use crate::runtimes::runtime::{Refusal, SourceFrame};
 
 const MAX_INLINED: usize = 64;
+/// How far code is followed to its next entry.
+const MAX_JUMPS: usize = 4;
+const MAX_FOLLOWED_BYTES: u64 = 2048;
 /// A scope begins with three numbers of at most five bytes.
 const SCOPE_HEAD: usize = 15;
 /// The offset of the scope around the outermost one.
@@ -139,8 +144,9 @@ impl Layout {
         Some(start + offset.unsigned(memory, blob)?)
     }
 
-    /// The scope of the first entry at or after an offset in the code. Only calls and safepoints have entries.
-    fn scope_at(&self, memory: &mut Memory, table: Range<u64>, offset: u64) -> Option<u64> {
+    /// The first entry at or after an offset in the code. Only calls and safepoints have entries, and a last one stands
+    /// past the code.
+    fn entry_at(&self, memory: &mut Memory, table: &Range<u64>, offset: u64) -> Option<Entry> {
         let count = table.end.checked_sub(table.start)? / self.entry_size;
         let entry = |index: u64| table.start + index * self.entry_size;
         let (mut low, mut high) = (0, count);
@@ -152,11 +158,47 @@ impl Layout {
                 high = middle;
             }
         }
-        if low == count {
-            return Some(NO_SCOPE);
-        }
-        self.entry_scope.unsigned(memory, entry(low))
+        Some(Entry {
+            offset: self
+                .entry_address
+                .unsigned(memory, entry(low))
+                .filter(|_| low < count)?,
+            scope: self.entry_scope.unsigned(memory, entry(low))?,
+        })
     }
+
+    /// The entry that interrupted x86-64 code comes to next. A loop's safepoint may lie before its body.
+    fn entry_reached_from(
+        &self,
+        memory: &mut Memory,
+        table: &Range<u64>,
+        code_start: u64,
+        mut offset: u64,
+    ) -> Option<Entry> {
+        let mut next = self.entry_at(memory, table, offset)?;
+        for _ in 0..MAX_JUMPS {
+            let length = next.offset.checked_sub(offset)?.min(MAX_FOLLOWED_BYTES);
+            let code = memory.bytes(code_start + offset, length as usize)?;
+            // A condition is taken to hold only if it closes a loop with an entry in it.
+            let taken = jumps(&code, offset).find(|jump| {
+                !jump.is_conditional
+                    || self
+                        .entry_at(memory, table, jump.target)
+                        .is_some_and(|entry| entry.offset < offset)
+            });
+            let reached = taken
+                .and_then(|jump| Some((jump.target, self.entry_at(memory, table, jump.target)?)));
+            let Some(reached) = reached else { break };
+            (offset, next) = reached;
+        }
+        Some(next)
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Entry {
+    offset: u64,
+    scope: u64,
 }
 
 /// No two compilations have one id, so new code in an old blob's place has other keys.
@@ -167,14 +209,16 @@ struct Key {
 }
 
 pub struct Compiled {
+    arch: Arch,
     layout: Layout,
     version: u32,
     known: Cache<Key, Rc<[SourceFrame]>>,
 }
 
 impl Compiled {
-    pub fn new(structs: &Structs, version: u32) -> Result<Self, Refusal> {
+    pub fn new(structs: &Structs, arch: Arch, version: u32) -> Result<Self, Refusal> {
         Ok(Self {
+            arch,
             layout: Layout::new(structs)?,
             version,
             known: Cache::default(),
@@ -204,7 +248,12 @@ impl Compiled {
     ) -> Option<Vec<SourceFrame>> {
         let layout = &self.layout;
         let (table, scopes) = layout.debug_info(memory, blob.address)?;
-        let mut scope = layout.scope_at(memory, table, address.checked_sub(blob.code_start)?)?;
+        let offset = address.checked_sub(blob.code_start)?;
+        let entry = match self.arch {
+            Arch::X86_64 => layout.entry_reached_from(memory, &table, blob.code_start, offset),
+            _ => layout.entry_at(memory, &table, offset),
+        };
+        let mut scope = entry?.scope;
         let mut frames = Vec::new();
         while scope != NO_SCOPE {
             let head: [u8; SCOPE_HEAD] = memory.array(scopes + scope)?;

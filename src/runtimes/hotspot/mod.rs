@@ -5,6 +5,7 @@
 
 mod code_cache;
 mod compiled;
+mod jumps;
 mod methods;
 mod prologue;
 mod stream;
@@ -91,7 +92,7 @@ impl Runtime for HotSpot {
             arch: file.arch,
             version,
             methods: Methods::new(&structs, version)?,
-            compiled: Compiled::new(&structs, version)?,
+            compiled: Compiled::new(&structs, file.arch, version)?,
             code_cache: CodeCache::new(&structs, memory)?,
             blob_kinds: Cache::default(),
         }))
