@@ -104,7 +104,7 @@ fn groups_and_sessions_on_one_software_event_do_not_disturb_each_other() {
         + ", {preset: ipc}";
     let sessions = names.map(|name| {
         format!(
-            "{{name: {name}s, event: faults, period: 10, duration: 1s, every: 1s, symbols: none}}"
+            "{{name: {name}s, event: faults, period: 10, duration: 1s, every: 1s, symbols: none, cpu_budget: 100%}}"
         )
     });
     let (job, agent) = (
