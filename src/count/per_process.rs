@@ -9,11 +9,11 @@ use super::meter::{Context, Descriptors, Meter, descriptor_limit};
 use super::perf_group::PerfGroup;
 use super::process_coverage::ProcessCoverage;
 use super::scaler::Scaler;
-use super::task_records::{TaskRecords, record_time};
+use super::task_records::TaskRecords;
 use super::totals::{GroupTotals, Subject};
 use crate::config::Process;
 use crate::identity::Selection;
-use crate::kernel::{Node, Target};
+use crate::kernel::{Node, Target, monotonic_nanoseconds};
 use crate::model::{CpuId, Flag, Map, Pid, Problem, Set, State, Text};
 
 /// A little less than the second at which the counting thread wakes.
@@ -215,7 +215,7 @@ impl PerProcess {
             self.records = TaskRecords::default();
             self.coverage = ProcessCoverage::default();
         }
-        let scan_start = record_time();
+        let scan_start = monotonic_nanoseconds();
         let mut processes = node.host.processes();
         // With no descriptor free the list reads as empty, which it never is.
         if processes.is_empty() {
@@ -282,7 +282,8 @@ impl PerProcess {
             events.close();
             for member in members {
                 if events.open(&opening, *member, totals) {
-                    self.coverage.set_counted(member.pid, label, record_time());
+                    self.coverage
+                        .set_counted(member.pid, label, monotonic_nanoseconds());
                 }
             }
         }

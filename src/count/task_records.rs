@@ -5,12 +5,11 @@ use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use perf_event_open_sys::bindings::{PERF_COUNT_SW_DUMMY, PERF_SAMPLE_TIME};
-use rustix::time::{ClockId, clock_gettime};
 
 use super::cpus::OnlinePeriod;
 use super::meter::Context;
 use crate::decode::record::{self, Record, Task};
-use crate::kernel::{Event, Node, Ring, Target};
+use crate::kernel::{Event, Node, Ring, Target, monotonic_nanoseconds};
 use crate::model::{Attr, CpuId, Flag, Pid, Problem, Text, text};
 
 /// Room for the records of about 500 processes. The reader is woken when half of it is used.
@@ -28,16 +27,10 @@ pub enum Change {
 }
 
 pub struct ProcessChange {
-    /// By the clock of [`record_time`].
+    /// By the clock of [`monotonic_nanoseconds`].
     pub time: u64,
     pub pid: Pid,
     pub change: Change,
-}
-
-/// The time that a record would have now.
-pub fn record_time() -> u64 {
-    let now = Duration::try_from(clock_gettime(ClockId::Monotonic));
-    now.unwrap_or_default().as_nanos() as u64
 }
 
 fn attr() -> Attr {
@@ -116,7 +109,7 @@ impl TaskRecords {
 
     pub fn drain(&mut self) -> Drained {
         let attr = attr();
-        let start = record_time();
+        let start = monotonic_nanoseconds();
         let mut changes = std::mem::take(&mut self.held_back);
         let mut records = 0;
         let mut lost_records = 0;
@@ -146,7 +139,7 @@ impl TaskRecords {
         self.due = (records >= FLOOD_RECORDS).then(|| Instant::now() + FLOOD_PAUSE);
         changes.sort_by_key(|change| change.time);
         // In a time namespace our clock is not the records', so nothing is held back that seems to be from the future.
-        let end = record_time();
+        let end = monotonic_nanoseconds();
         if changes.last().is_some_and(|last| last.time <= end) {
             let settled = changes.partition_point(|change| change.time <= start);
             self.held_back = changes.split_off(settled);

@@ -12,5 +12,5 @@ mod time;
 pub mod tracepoint;
 pub mod tscpu;
 
-pub use bytes::{Reader, Words};
+pub use bytes::{Reader, Words, little_endian};
 pub use time::TimeConversion;

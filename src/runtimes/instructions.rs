@@ -49,6 +49,12 @@ impl Shape {
     }
 }
 
+/// The word that lies so many words below the frame pointer.
+pub fn slot(frame: &Frame, stack: &Stack, slot: u64) -> Option<u64> {
+    let frame_pointer = frame.get(stack.abi.frame_pointer())?;
+    stack.copy.word(frame_pointer.checked_sub(8 * slot)?)
+}
+
 /// The code around an address.
 pub struct Window {
     pub arch: Arch,

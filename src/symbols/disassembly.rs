@@ -1,4 +1,4 @@
-//! Machine code as text, for x86-64 and arm64.
+//! Machine code of x86-64 and arm64: its text, and its jumps.
 
 use yaxpeax_arch::{Decoder, LengthedInstruction, U8Reader};
 
@@ -31,6 +31,21 @@ fn decode(arch: Arch, code: &[u8]) -> Option<(usize, String)> {
         }
         Arch::Arm32 | Arch::Other => None,
     }
+}
+
+/// Where each conditional jump with a 32-bit distance ends, and where it leads, from the start of the code. Nothing
+/// is decoded, so some are only bytes that look like one.
+pub fn x86_conditional_jumps(code: &[u8]) -> impl Iterator<Item = (usize, i64)> {
+    code.windows(6).enumerate().filter_map(|(at, bytes)| {
+        let [0x0f, 0x80..=0x8f, a, b, c, d] = *bytes else {
+            return None;
+        };
+        let end = at + bytes.len();
+        Some((
+            end,
+            end as i64 + i64::from(i32::from_le_bytes([a, b, c, d])),
+        ))
+    })
 }
 
 /// The instructions in some code that starts at `address`.

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::cfi::CfiSection;
+use super::disassembly::x86_conditional_jumps;
 use super::elf::{Elf, RawSymbol, SymbolKind, offset_of};
 use super::section::SectionKind;
 use super::table::name_at;
@@ -46,18 +47,14 @@ pub struct Exports(Map<Box<str>, Export>);
 
 /// The other function to which most of this one's conditional jumps lead. Stripping removes its symbol.
 fn cold_part(elf: &Elf, function: &RawSymbol, frames: &CfiSection) -> Option<Range<u64>> {
-    if elf.arch != Arch::X86_64 || function.size < LARGE_FUNCTION {
+    if elf.arch != Arch::X86_64 {
         return None;
     }
     let offset = offset_of(&elf.segments, function.value)?;
     let code = elf.image.read(offset, function.size)?;
     let mut jumps = Map::<Range<u64>, usize>::default();
-    for (at, bytes) in code.windows(6).enumerate() {
-        let [0x0f, 0x80..=0x8f, a, b, c, d] = *bytes else {
-            continue;
-        };
-        let next = function.value.wrapping_add(at as u64 + 6);
-        let target = next.wrapping_add_signed(i32::from_le_bytes([a, b, c, d]).into());
+    for (_, target) in x86_conditional_jumps(&code) {
+        let target = function.value.wrapping_add_signed(target);
         let later = frames.functions.partition_point(|one| one.start <= target);
         if let Some(bounds) = frames.functions[..later].last()
             && bounds.start != function.value
@@ -105,14 +102,10 @@ impl Exports {
             } else if let Some(frames) = frames.take_if(|_| symbol.size >= LARGE_FUNCTION) {
                 export.cold_part = cold_part(elf, &symbol, frames);
             }
-            exports.insert(name, export);
+            exports.0.insert(name.into(), export);
         }
         elf.memory.give_back(names.len());
         Some(exports)
-    }
-
-    pub fn insert(&mut self, name: &str, export: Export) {
-        self.0.insert(name.into(), export);
     }
 
     pub fn get(&self, name: &str) -> Option<&Export> {

@@ -31,7 +31,7 @@ mod table;
 mod unwind_table;
 
 pub use cfi::{Row, RowContext};
-pub use disassembly::Instruction;
+pub use disassembly::{Instruction, x86_conditional_jumps};
 pub use exports::{Export, Exports};
 pub use go::GoFrame;
 pub use image::FileKey;

@@ -30,12 +30,22 @@ pub struct Abi {
     pub perf_mask: u64,
 }
 
+const fn mask_of(registers: &[Register]) -> u32 {
+    match registers {
+        [] => 0,
+        [first, rest @ ..] => 1 << *first | mask_of(rest),
+    }
+}
+
+const X86_64_SAVED: &[Register] = &[6, 16, 3, 12, 13, 14, 15];
+const ARM64_SAVED: &[Register] = &[29, 30, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28];
+
 #[rustfmt::skip]
 const X86_64: Abi = Abi {
     arch: Arch::X86_64,
     stack_pointer: 7,
-    saved: &[6, 16, 3, 12, 13, 14, 15],
-    saved_mask: 0x1_f048,
+    saved: X86_64_SAVED,
+    saved_mask: mask_of(X86_64_SAVED),
     perf_order: &[
         Some(0), Some(3), Some(2), Some(1), Some(4), Some(5), Some(6), Some(7),
         // The instruction pointer, the flags and the segments.
@@ -59,8 +69,8 @@ const ARM64_PERF_ORDER: [Option<Register>; REGISTER_COUNT] = {
 const ARM64: Abi = Abi {
     arch: Arch::Arm64,
     stack_pointer: 31,
-    saved: &[29, 30, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28],
-    saved_mask: 0x7ff8_0000,
+    saved: ARM64_SAVED,
+    saved_mask: mask_of(ARM64_SAVED),
     perf_order: &ARM64_PERF_ORDER,
     perf_instruction_pointer: 32,
     perf_mask: 0x1_ffff_ffff,

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use super::layout::{
     BYTES_DATA, Bytecode, Layout, METHOD_FUNCTION, OBJECT_SIZE, OBJECT_TYPE, STRING_STATE,
 };
+use crate::decode::little_endian;
 use crate::kernel::PAGE;
 use crate::model::{Language, RuntimeFunction, Text};
 use crate::runtimes::cache::Cache;
@@ -142,9 +143,7 @@ impl Codes {
         let length = memory.u64(string + OBJECT_SIZE)?.min(MAX_CHARACTERS);
         let bytes = memory.bytes(string + data, length as usize * width)?;
         let character = |bytes: &[u8]| {
-            let number = bytes
-                .iter()
-                .rfold(0, |high, low| high << 8 | u32::from(*low));
+            let number = little_endian(bytes) as u32;
             char::from_u32(number).unwrap_or(char::REPLACEMENT_CHARACTER)
         };
         Some(bytes.chunks(width).map(character).collect())

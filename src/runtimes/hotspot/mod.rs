@@ -19,7 +19,7 @@ use self::compiled::Compiled;
 use self::methods::Methods;
 use self::structs::Structs;
 use super::cache::Cache;
-use super::instructions::{Shape, Window, follows_a_call};
+use super::instructions::{Shape, Window, follows_a_call, slot};
 use super::memory::{Memory, as_pointer};
 use super::runtime::{Reader, Refusal, Runtime, RuntimeFile, SourceFrame, Walk};
 use crate::model::{Arch, Language, RuntimeFunction, Text, text};
@@ -126,12 +126,6 @@ struct Jvm {
     compiled: Compiled,
     /// By the address of a blob's name.
     blob_kinds: Cache<u64, BlobKind>,
-}
-
-/// A word of an interpreted frame.
-fn slot(frame: &Frame, stack: &Stack, slot: u64) -> Option<u64> {
-    let frame_pointer = frame.get(stack.abi.frame_pointer())?;
-    stack.copy.word(frame_pointer.checked_sub(8 * slot)?)
 }
 
 impl Jvm {

@@ -1,6 +1,7 @@
 //! Objects on V8's heap. The collector moves them, so each is checked for its type before it is used.
 
 use super::layout::{ARRAY_DATA, ARRAY_LENGTH, MAP_TYPE};
+use crate::decode::little_endian;
 use crate::runtimes::memory::{Memory, as_pointer};
 
 /// Types below this are strings, and their bits say how the characters are kept.
@@ -118,7 +119,9 @@ impl Object {
                     self = self.field(memory, STRING_FIRST)?;
                     // Flattening leaves all the characters in the first part.
                     let length = memory.u32(self.address + STRING_LENGTH)?;
-                    Some(()).filter(|()| skipped + count <= u64::from(length))?;
+                    if skipped + count > u64::from(length) {
+                        return None;
+                    }
                     continue;
                 }
                 _ => return None,
@@ -147,11 +150,7 @@ impl Object {
             let count = (characters.count as usize).min(MAX_CHARACTERS - units.len());
             let width = characters.width as usize;
             let bytes = memory.bytes(characters.address, count * width)?;
-            let unit = |bytes: &[u8]| {
-                bytes
-                    .iter()
-                    .rfold(0, |high, low| high << 8 | u16::from(*low))
-            };
+            let unit = |bytes| little_endian(bytes) as u16;
             units.extend(bytes.chunks(width).map(unit));
         }
         Some(String::from_utf16_lossy(&units))

@@ -4,8 +4,10 @@
 use super::heap::{Object, small_integer};
 use super::layout::Layout;
 use super::translations::{self, InterpretedFrame};
+use crate::decode::little_endian;
 use crate::model::{Arch, Map};
 use crate::runtimes::memory::Memory;
+use crate::symbols::x86_conditional_jumps;
 
 /// Indexes into the data for deoptimizing. Its entries follow, with three words each.
 const RECIPES: u64 = 0;
@@ -43,18 +45,10 @@ fn entry_field(memory: &mut Memory, data: Object, entry: u64, field: u64) -> Opt
 
 /// Where each conditional jump ends, and where it leads. On x86-64 some are only bytes that look like one.
 fn jumps(arch: Arch, code: &[u8]) -> Vec<(usize, i64)> {
-    let mut jumps = Vec::new();
     if arch == Arch::X86_64 {
-        for (at, bytes) in code.windows(6).enumerate() {
-            if let [0x0f, 0x80..=0x8f, a, b, c, d] = *bytes {
-                jumps.push((
-                    at + 6,
-                    at as i64 + 6 + i64::from(i32::from_le_bytes([a, b, c, d])),
-                ));
-            }
-        }
-        return jumps;
+        return x86_conditional_jumps(code).collect();
     }
+    let mut jumps = Vec::new();
     for (index, word) in code.as_chunks().0.iter().enumerate() {
         let word = i32::from_le_bytes(*word);
         // `b.cond`, with 19 bits of distance in words.
@@ -99,19 +93,14 @@ fn calls(memory: &mut Memory, data: Object, table: u64) -> Option<Vec<Point>> {
         return Some(calls);
     }
     let size = 2 * offset_bytes + entry_bytes + 1 + register_bytes;
-    let number = |bytes: &[u8]| {
-        bytes
-            .iter()
-            .rfold(0, |high, low| high << 8 | u64::from(*low))
-    };
     for safepoint in memory
         .bytes(table + SAFEPOINTS, count as usize * size)?
         .chunks(size)
     {
         let (offset, rest) = safepoint.split_at(offset_bytes);
-        if let Some(entry) = number(&rest[..entry_bytes]).checked_sub(1) {
+        if let Some(entry) = little_endian(&rest[..entry_bytes]).checked_sub(1) {
             calls.push(Point {
-                offset: number(offset) as u32,
+                offset: little_endian(offset) as u32,
                 recipe: entry_field(memory, data, entry, ENTRY_RECIPE)?,
             });
         }

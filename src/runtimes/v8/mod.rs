@@ -20,7 +20,7 @@ use self::heap::{Object, small_integer};
 use self::layout::{Layout, release_of, v8_version};
 use self::optimized::{MachineCode, Optimized};
 use self::positions::source_offset;
-use super::instructions::{Shape, Window, follows_a_call};
+use super::instructions::{Shape, Window, follows_a_call, slot};
 use super::memory::Memory;
 use super::runtime::{Reader, Refusal, Runtime, RuntimeFile, Walk};
 use crate::model::{Arch, Language, Text};
@@ -89,11 +89,6 @@ struct Node {
     optimized: Optimized,
     /// The depth of the stack after the last built-in that had a stub's frame.
     last_stub: Option<usize>,
-}
-
-fn slot(frame: &Frame, stack: &Stack, slot: u64) -> Option<u64> {
-    let frame_pointer = frame.get(stack.abi.frame_pointer())?;
-    stack.copy.word(frame_pointer.checked_sub(8 * slot)?)
 }
 
 /// The shape that interrupted machine code seems to have.
