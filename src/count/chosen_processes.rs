@@ -150,7 +150,7 @@ impl ChosenProcesses {
         }
         match coverage.status(process.pid) {
             Some(Status::Counted { label, .. }) => Some(label.clone()),
-            Some(Status::Awaited) => None,
+            Some(Status::Awaited { .. }) => None,
             None => parent.counted_under.clone(),
         }
     }

@@ -133,14 +133,16 @@ impl LabelEvents {
     fn open(&mut self, opening: &Opening, process: ProcessKey, totals: &mut GroupTotals) -> bool {
         let host = &opening.node.host;
         let opened_before = self.threads.len();
+        let descriptors_before = self.descriptors;
         // All are listed before any is opened: a thread born later must be inherited only, not opened too.
         for tid in host.threads(process.pid) {
             self.open_thread(opening, tid, totals);
         }
-        // The pid may have passed to another process since the scan.
+        // Since the scan, the pid may have passed to another process, or the process may have ended before its events ran.
         let holder = host.process(process.pid);
-        if holder.is_some_and(|holder| ProcessKey::of(&holder) != process) {
+        if holder.is_none_or(|holder| holder.is_exiting || ProcessKey::of(&holder) != process) {
             self.threads.truncate(opened_before);
+            self.descriptors = descriptors_before;
             return false;
         }
         self.threads.len() > opened_before || self.problem.is_some()

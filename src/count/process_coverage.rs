@@ -9,8 +9,8 @@ const MAX_TRACKED: usize = 16_384;
 pub enum Status {
     /// It has had the label's events since this record time.
     Counted { label: Text, since: u64 },
-    /// It has a chosen name, or descends from a chosen process, and has no events yet.
-    Awaited,
+    /// Since this record time it has had a chosen name, or descended from a chosen process. It has no events yet.
+    Awaited { since: u64 },
 }
 
 /// A chosen process that ended without having been counted.
@@ -24,6 +24,7 @@ pub struct ProcessCoverage {
     statuses: Map<Pid, Status>,
     /// The parents of all processes that were born since the last scan.
     parents: Map<Pid, Pid>,
+    scan_start: u64,
 }
 
 impl ProcessCoverage {
@@ -48,23 +49,28 @@ impl ProcessCoverage {
     /// Notes that the events of some labels were closed.
     pub fn close(&mut self, is_closed: impl Fn(&Text) -> bool) {
         for status in self.statuses.values_mut() {
-            if matches!(status, Status::Counted { label, .. } if is_closed(label)) {
-                *status = Status::Awaited;
+            if let Status::Counted { label, since } = status
+                && is_closed(label)
+            {
+                *status = Status::Awaited { since: *since };
             }
         }
     }
 
-    /// Notes that a scan has found this process alive and not chosen after all.
+    /// Notes that the last scan has found this process alive and not chosen. It may have taken a chosen name since.
     pub fn forget(&mut self, pid: Pid) {
-        self.statuses.remove(&pid);
+        if !matches!(self.status(pid), Some(Status::Awaited { since }) if *since > self.scan_start) {
+            self.statuses.remove(&pid);
+        }
     }
 
     /// Drops what a scan makes needless: parents, and counted processes that ended before the scan began.
     pub fn prune(&mut self, scan_start: u64, alive: &Set<Pid>) {
+        self.scan_start = scan_start;
         self.parents.clear();
         self.statuses.retain(|pid, status| match status {
             Status::Counted { since, .. } => *since > scan_start || alive.contains(pid),
-            Status::Awaited => true,
+            Status::Awaited { .. } => true,
         });
     }
 
@@ -74,8 +80,8 @@ impl ProcessCoverage {
         }
     }
 
-    fn wait_for(&mut self, pid: Pid) -> Option<Missed> {
-        if self.set(pid, Status::Awaited) {
+    fn wait_for(&mut self, pid: Pid, since: u64) -> Option<Missed> {
+        if self.set(pid, Status::Awaited { since }) {
             None
         } else {
             Some(self.missed(pid))
@@ -97,7 +103,7 @@ impl ProcessCoverage {
                 self.set_counted(pid, &label.clone(), time);
                 None
             }
-            Status::Counted { .. } | Status::Awaited => self.wait_for(pid),
+            Status::Counted { .. } | Status::Awaited { .. } => self.wait_for(pid, time),
         }
     }
 
@@ -109,12 +115,12 @@ impl ProcessCoverage {
         match change {
             Change::Forked { parent } => self.fork(pid, parent, time),
             Change::Named(name) if self.status(pid).is_none() && is_chosen_name(&name) => {
-                self.wait_for(pid)
+                self.wait_for(pid, time)
             }
             Change::Named(_) => None,
             Change::Exited => {
                 let missed = match self.statuses.remove(&pid) {
-                    Some(Status::Awaited) => Some(self.missed(pid)),
+                    Some(Status::Awaited { .. }) => Some(self.missed(pid)),
                     Some(Status::Counted { .. }) | None => None,
                 };
                 self.parents.remove(&pid);
@@ -161,6 +167,24 @@ mod tests {
         assert!(!is_missed(coverage, SHELL, later, &["other"]));
         assert!(!is_missed(coverage, COUNTED, later, &["job"]));
         assert!(is_missed(coverage, COUNTED, COUNTED_SINCE - 1, &[]));
+    }
+
+    #[test]
+    fn a_process_that_takes_its_name_just_after_a_scan_listed_it_is_missed() {
+        const SCAN_START: u64 = 500;
+        for (named_at, is_missed) in [(SCAN_START + 1, true), (SCAN_START - 1, false)] {
+            let mut coverage = ProcessCoverage::default();
+            let at = |time, change| ProcessChange {
+                time,
+                pid: 9,
+                change,
+            };
+            coverage.apply(at(named_at, Change::Named("job".into())), |_| true);
+            coverage.prune(SCAN_START, &Set::from_iter([9]));
+            coverage.forget(9);
+            let missed = coverage.apply(at(900, Change::Exited), |_| true);
+            assert_eq!(missed.is_some(), is_missed);
+        }
     }
 
     #[test]

@@ -17,6 +17,8 @@ pub struct ProcessInfo {
     /// In ticks since boot. With the pid, it names one process for good.
     pub started: u64,
     pub zombie: bool,
+    /// Its last thread will run none of its own code again.
+    pub is_exiting: bool,
     has_execed: bool,
     /// Where its first stack began, which an exec picks at random. It is 0 if that may not be read.
     stack_start: u64,
@@ -47,7 +49,8 @@ mod stat {
     pub const START_TIME: usize = 19;
     pub const STACK_START: usize = 25;
 
-    /// `PF_FORKNOEXEC`, among the flags.
+    /// `PF_EXITING` and `PF_FORKNOEXEC`, among the flags.
+    pub const IS_EXITING: u64 = 0x4;
     pub const HAS_NOT_EXECED: u64 = 0x40;
 }
 
@@ -71,6 +74,7 @@ impl Host {
         let after_name = std::str::from_utf8(&line[close + 1..]).ok()?;
         let fields: Vec<_> = after_name.split_whitespace().collect();
         let number = |place: usize| fields.get(place).and_then(|field| field.parse().ok());
+        let flags = number(stat::FLAGS).unwrap_or(0);
         Some(ProcessInfo {
             pid,
             parent: fields.get(stat::PARENT)?.parse().ok()?,
@@ -78,7 +82,8 @@ impl Host {
             started: fields.get(stat::START_TIME)?.parse().ok()?,
             // A first thread that has exited is a zombie while the others still run.
             zombie: fields[stat::STATE] == "Z" && fields[stat::THREADS] == "1",
-            has_execed: number(stat::FLAGS).unwrap_or(0) & stat::HAS_NOT_EXECED == 0,
+            is_exiting: flags & stat::IS_EXITING != 0 && fields[stat::THREADS] == "1",
+            has_execed: flags & stat::HAS_NOT_EXECED == 0,
             stack_start: number(stat::STACK_START).unwrap_or(0),
         })
     }

@@ -38,13 +38,11 @@ fn a_short_process_is_counted_or_counted_as_missed() {
     let noticed = |metrics: &Metrics| {
         metrics.all("process_events_total", &[]).len() + metrics.dropped("short_process") as usize
     };
-    // One that a scan finds as it exits gets events that never run, and so is neither. Scans are a second apart.
-    let enough = RUNS - 2..=RUNS;
-    agent.scrape_until("the runs", |metrics| noticed(metrics) >= *enough.start());
+    agent.scrape_until("the runs", |metrics| noticed(metrics) >= RUNS);
     until("the events of those counted to close", || {
         agent.process.perf_descriptors() == idle_descriptors
     });
-    assert!(enough.contains(&noticed(&agent.fresh())));
+    assert_eq!(noticed(&agent.fresh()), RUNS);
 }
 
 #[test]
