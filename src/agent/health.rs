@@ -8,10 +8,10 @@ use tokio::sync::watch;
 use super::sources::{LiveReader, SourceReader};
 use crate::model::{Map, Text};
 
-const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+const CHECK_INTERVAL: Duration = Duration::from_secs(5);
 const STARTUP_CHECK_INTERVAL: Duration = Duration::from_millis(20);
 /// A thread has stalled if this many checks in a row find no progress.
-const MAX_MISSED_CHECKS: u32 = 30;
+const MAX_MISSED_CHECKS: u32 = 6;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Readiness {
@@ -124,9 +124,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_thread_is_stalled_after_thirty_checks_without_progress_until_it_moves_again() {
+    fn a_thread_is_stalled_after_thirty_seconds_without_progress_until_it_moves_again() {
         let mut watchdog = Watchdog::default();
-        for _ in 0..30 {
+        for _ in 0..6 {
             assert_eq!(watchdog.check("it", 7), None);
         }
         assert!(watchdog.check("it", 7).unwrap().contains("for 30 s"));

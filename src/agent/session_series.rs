@@ -72,7 +72,12 @@ struct AllSeries {
 impl AllSeries {
     fn run(mut self, queue: &mpsc::Receiver<Message>) {
         loop {
-            let message = match queue.recv_timeout(REFRESH_INTERVAL) {
+            let patience = if self.sessions.is_empty() {
+                Duration::MAX
+            } else {
+                REFRESH_INTERVAL
+            };
+            let message = match queue.recv_timeout(patience) {
                 Ok(message) => Some(message),
                 Err(RecvTimeoutError::Timeout) => None,
                 Err(RecvTimeoutError::Disconnected) => return,

@@ -18,6 +18,8 @@ use super::sources::SourceReader;
 use crate::model::{Block, Labels, Report, Series, Snapshot, Tier, Totals};
 
 /// How often problems are logged, and the series limit is looked at.
+const IDLE_TICK: Duration = Duration::from_secs(5);
+/// The same, after a snapshot and while lines are shed.
 const TICK: Duration = Duration::from_secs(1);
 /// The same, until every source has been tried.
 const STARTUP_TICK: Duration = Duration::from_millis(20);
@@ -140,17 +142,12 @@ impl Worker {
         let mut tick_due = Instant::now();
         loop {
             if Instant::now() >= tick_due {
-                let pause = if self.sources.all_tried() {
-                    TICK
-                } else {
-                    STARTUP_TICK
-                };
-                self.tick();
-                tick_due = Instant::now() + pause;
+                tick_due = Instant::now() + self.tick();
             }
             match queue.recv_timeout(tick_due.saturating_duration_since(Instant::now())) {
                 Ok(Request::Snapshot(freshness, reply)) => {
                     let _ = reply.send(self.snapshot(freshness));
+                    tick_due = tick_due.min(Instant::now() + TICK);
                 }
                 Ok(Request::LogProblems(done)) => {
                     self.log_problems(&self.gather());
@@ -162,7 +159,9 @@ impl Worker {
         }
     }
 
-    fn tick(&mut self) {
+    /// Returns the time until the next one.
+    fn tick(&mut self) -> Duration {
+        let is_starting = !self.sources.all_tried();
         // An old snapshot would keep the profiles of past runs in memory.
         self.latest
             .take_if(|latest| latest.taken.elapsed() >= Freshness::RECENT.max_age);
@@ -171,6 +170,13 @@ impl Worker {
         self.count_shed_lines(gathered.shed_lines);
         if let Some(live) = self.sources.live() {
             live.sessions.reserve_lines(gathered.lines_outside_sessions);
+        }
+        if is_starting {
+            STARTUP_TICK
+        } else if gathered.shed_lines > 0 || self.latest.is_some() {
+            TICK
+        } else {
+            IDLE_TICK
         }
     }
 

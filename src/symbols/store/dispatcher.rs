@@ -25,8 +25,9 @@ use crate::symbols::{NameRequest, Settings, UnwindTable};
 
 /// How often the clock is looked at while a deadline or a job's turn depends on it.
 const SHORT_SLEEP: Duration = Duration::from_millis(10);
-/// How often unused files are closed.
+/// How often unused files are closed: at most while there is other work, and at least.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
+const IDLE_SWEEP_INTERVAL: Duration = Duration::from_secs(10);
 /// Past these, a file is opened only when its names are asked for.
 const MAX_QUEUED: usize = 16_384;
 const MAX_QUEUED_PER_LANE: usize = 1024;
@@ -165,8 +166,10 @@ impl Dispatcher {
         let jobs_wait_for_turn = self.queue.len() > 0 && STAGES.into_iter().any(has_recent_job);
         if !self.requests.is_empty() || jobs_wait_for_turn {
             SHORT_SLEEP
-        } else if self.files.count() > 0 || self.queue.len() > 0 {
+        } else if self.queue.len() > 0 {
             SWEEP_INTERVAL
+        } else if self.files.count() > 0 {
+            IDLE_SWEEP_INTERVAL
         } else {
             Duration::MAX
         }
