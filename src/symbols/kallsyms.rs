@@ -55,26 +55,36 @@ struct Obscurity {
 
 struct Row<'a> {
     address: u64,
-    kind: &'a str,
-    name: &'a str,
+    kind: u8,
+    name: &'a [u8],
 }
 
 impl<'a> Row<'a> {
-    fn parse(line: &'a str) -> Option<Self> {
-        let mut fields = line.trim_end().splitn(3, ' ');
+    fn parse(line: &'a [u8]) -> Option<Self> {
+        let mut address: u64 = 0;
+        let mut rest = line;
+        while let [digit, after @ ..] = rest
+            && let Some(value) = char::from(*digit).to_digit(16)
+        {
+            address = address << 4 | u64::from(value);
+            rest = after;
+        }
+        let [b' ', kind, b' ', name @ ..] = rest else {
+            return None;
+        };
         Some(Self {
-            address: u64::from_str_radix(fields.next()?, 16).ok()?,
-            kind: fields.next()?,
-            name: fields.next()?,
+            address,
+            kind: *kind,
+            name: name.trim_ascii_end(),
         })
     }
 
     fn is_function(&self) -> bool {
         // `__pfx_` names the padding before a function.
-        let is_marker = self.name.starts_with("__pfx_")
-            || self.name.starts_with('$')
-            || self.name.ends_with("text_start");
-        matches!(self.kind, "t" | "T" | "w" | "W") && !is_marker
+        let is_marker = self.name.starts_with(b"__pfx_")
+            || self.name.starts_with(b"$")
+            || self.name.ends_with(b"text_start");
+        matches!(self.kind, b't' | b'T' | b'w' | b'W') && !is_marker
     }
 
     /// Of the names at one address, the one with the least is the one that people know: a system call's own entry,
@@ -82,11 +92,11 @@ impl<'a> Row<'a> {
     fn obscurity(&self) -> Obscurity {
         let is_system_call = SYSTEM_CALL_PREFIXES
             .iter()
-            .any(|prefix| self.name.starts_with(prefix));
+            .any(|prefix| self.name.starts_with(prefix.as_bytes()));
         Obscurity {
             is_not_system_call: !is_system_call,
-            underscores: self.name.len() - self.name.trim_start_matches('_').len(),
-            is_local: self.kind == "t",
+            underscores: self.name.iter().take_while(|byte| **byte == b'_').count(),
+            is_local: self.kind == b't',
             length: self.name.len(),
         }
     }
@@ -133,7 +143,8 @@ impl Kallsyms {
         if addresses.iter().all(|address| *address == 0) {
             return Err(hidden("kallsyms hides their addresses"));
         }
-        addresses.sort_unstable();
+        // Only modules are out of order, and the stable sort is quick on what is nearly sorted.
+        addresses.sort();
         kallsyms.set_sizes(&addresses);
         drop(addresses);
         kallsyms.table.finish();
@@ -143,17 +154,17 @@ impl Kallsyms {
     /// Returns the addresses of all symbols, functions or not.
     fn add_rows(&mut self, file: File, memory: &Reservation) -> Option<Vec<u64>> {
         let mut reader = BufReader::with_capacity(64 << 10, file);
-        let mut line = String::new();
+        let mut line = Vec::new();
         let mut addresses = Vec::new();
         let mut last_function = None;
-        while reader.read_line(&mut line).is_ok_and(|len| len > 0) {
+        while reader.read_until(b'\n', &mut line).is_ok_and(|len| len > 0) {
             if let Some(row) = Row::parse(&line) {
                 memory.take(size_of_val(&row.address))?;
                 addresses.push(row.address);
                 match row.name {
-                    "_text" => self.image_start = row.address,
-                    "_stext" => self.text.start = row.address,
-                    "_etext" => self.text.end = row.address,
+                    b"_text" => self.image_start = row.address,
+                    b"_stext" => self.text.start = row.address,
+                    b"_etext" => self.text.end = row.address,
                     name if row.is_function() => {
                         // Aliases follow one another.
                         let this = (row.address, row.obscurity());
@@ -163,7 +174,7 @@ impl Kallsyms {
                                 self.table.entries.pop();
                             }
                             last_function = Some(this);
-                            self.table.add(row.address, 0, name.as_bytes(), memory)?;
+                            self.table.add(row.address, 0, name, memory)?;
                         }
                     }
                     _ => {}
@@ -176,9 +187,11 @@ impl Kallsyms {
 
     /// A function ends at the next symbol, or with the text or module that it lies in.
     fn set_sizes(&mut self, addresses: &[u64]) {
+        self.table.entries.sort_by_key(|entry| entry.start);
+        let mut later = addresses.iter().copied().peekable();
         for entry in &mut self.table.entries {
-            let after = addresses.partition_point(|address| *address <= entry.start);
-            let next = addresses.get(after).copied().unwrap_or(u64::MAX);
+            while later.next_if(|address| *address <= entry.start).is_some() {}
+            let next = later.peek().copied().unwrap_or(u64::MAX);
             let mut regions = std::iter::once(&self.text).chain(&self.modules);
             let limit = match regions.find(|region| region.contains(&entry.start)) {
                 Some(region) => region.end,
