@@ -20,7 +20,7 @@ const PRESENT: u64 = 1 << 63;
 const FILE_OR_SHARED: u64 = 1 << 61;
 const KNOWN_PAGES: usize = 256;
 /// The kernel does not take back a page that was read within this time, in nanoseconds, unless memory is very short.
-const FILE_PAGE_STAYS: u64 = 2_000_000_000;
+const FILE_PAGE_STAYS: u64 = 10_000_000_000;
 /// The threads that may be stuck on pages of hung file systems.
 const MAX_WAITING: usize = 8;
 static WAITING: AtomicUsize = AtomicUsize::new(0);

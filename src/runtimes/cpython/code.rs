@@ -142,6 +142,9 @@ impl Codes {
         };
         let length = memory.u64(string + OBJECT_SIZE)?.min(MAX_CHARACTERS);
         let bytes = memory.bytes(string + data, length as usize * width)?;
+        if state & ASCII != 0 {
+            return String::from_utf8(bytes).ok();
+        }
         let character = |bytes: &[u8]| {
             let number = little_endian(bytes) as u32;
             char::from_u32(number).unwrap_or(char::REPLACEMENT_CHARACTER)

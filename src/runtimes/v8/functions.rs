@@ -9,6 +9,7 @@ use super::layout::{
     FUNCTION_DATA, Layout, SCOPE_VARIABLE_COUNT, SCRIPT_ID, SCRIPT_LINE_OFFSET, SCRIPT_NAME,
     SCRIPT_SOURCE,
 };
+use super::positions::source_offset;
 use crate::model::{Language, RuntimeFunction, Text};
 use crate::runtimes::cache::Cache;
 use crate::runtimes::memory::Memory;
@@ -51,11 +52,21 @@ struct LineKey {
     offset: u32,
 }
 
+/// Where an interpreted frame is.
+#[derive(Clone, Copy)]
+pub struct BytecodePlace {
+    /// The tagged pointer.
+    pub bytecode: u64,
+    pub offset: u64,
+}
+
 pub struct Functions {
     layout: Layout,
     scripts: Cache<ScriptKey, Rc<Script>>,
     functions: Cache<Object, (FunctionKey, Arc<RuntimeFunction>)>,
     lines: Cache<LineKey, u32>,
+    /// By the function and the offset in its bytecode. Most frames are callers, which stand where they stood before.
+    interpreted: Cache<(FunctionKey, u64), SourceFrame>,
     piece_bytes: usize,
 }
 
@@ -82,6 +93,7 @@ impl Functions {
             scripts: Cache::default(),
             functions: Cache::default(),
             lines: Cache::default(),
+            interpreted: Cache::default(),
             piece_bytes: 0,
         }
     }
@@ -236,6 +248,57 @@ impl Functions {
         Some(function)
     }
 
+    fn key(&self, memory: &mut Memory, shared: Object) -> Option<FunctionKey> {
+        let script = self.script_of(memory, shared)?;
+        let script = ScriptKey {
+            script,
+            id: script.integer(memory, SCRIPT_ID)?,
+        };
+        Some(FunctionKey {
+            script,
+            number: shared.word(memory, self.layout.shared_flags)? >> 32,
+            shared,
+        })
+    }
+
+    /// A function at a place in its bytecode, if it has been there before. That takes no read of the bytecode.
+    pub fn known_frame(
+        &self,
+        memory: &mut Memory,
+        shared: Object,
+        place: BytecodePlace,
+    ) -> Option<SourceFrame> {
+        if shared.word(memory, FUNCTION_DATA)? != place.bytecode {
+            return None;
+        }
+        let key = self.key(memory, shared)?;
+        self.interpreted.get(&(key, place.offset)).cloned()
+    }
+
+    /// A function at a place in its bytecode.
+    pub fn interpreted_frame(
+        &mut self,
+        memory: &mut Memory,
+        shared: Object,
+        place: BytecodePlace,
+    ) -> Option<SourceFrame> {
+        let bytecode = Object::of(memory, place.bytecode)?;
+        let offset = source_offset(memory, &self.layout, bytecode, place.offset);
+        let key = self.key(memory, shared)?;
+        let frame = self.frame_of(memory, key, offset)?;
+        let line_key = offset.map(|offset| LineKey {
+            script: key.script,
+            offset,
+        });
+        // Until then, a later sample may find a better line.
+        if line_key.is_some_and(|line_key| self.lines.get(&line_key).is_some()) {
+            let bytes = frame.function.bytes();
+            self.interpreted
+                .insert((key, place.offset), frame.clone(), bytes);
+        }
+        Some(frame)
+    }
+
     /// A function at an offset in its script. Without one, it is at its first line.
     pub fn frame(
         &mut self,
@@ -243,19 +306,19 @@ impl Functions {
         shared: Object,
         offset: Option<u32>,
     ) -> Option<SourceFrame> {
-        let script = self.script_of(memory, shared)?;
-        let script = ScriptKey {
-            script,
-            id: script.integer(memory, SCRIPT_ID)?,
-        };
-        let key = FunctionKey {
-            script,
-            number: shared.word(memory, self.layout.shared_flags)? >> 32,
-            shared,
-        };
+        let key = self.key(memory, shared)?;
+        self.frame_of(memory, key, offset)
+    }
+
+    fn frame_of(
+        &mut self,
+        memory: &mut Memory,
+        key: FunctionKey,
+        offset: Option<u32>,
+    ) -> Option<SourceFrame> {
         let function = self.function(memory, key)?;
         let line = offset.filter(|_| function.first_line.is_some());
-        let line = line.and_then(|offset| self.line(memory, script, offset));
+        let line = line.and_then(|offset| self.line(memory, key.script, offset));
         Some(SourceFrame {
             line: line.or(function.first_line),
             function,
@@ -263,6 +326,10 @@ impl Functions {
     }
 
     pub fn bytes(&self) -> usize {
-        self.scripts.bytes() + self.functions.bytes() + self.lines.bytes() + self.piece_bytes
+        self.scripts.bytes()
+            + self.functions.bytes()
+            + self.lines.bytes()
+            + self.interpreted.bytes()
+            + self.piece_bytes
     }
 }

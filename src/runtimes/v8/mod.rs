@@ -15,11 +15,10 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use self::functions::Functions;
+use self::functions::{BytecodePlace, Functions};
 use self::heap::{Object, small_integer};
 use self::layout::{Layout, release_of, v8_version};
 use self::optimized::{MachineCode, Optimized};
-use self::positions::source_offset;
 use super::instructions::{Shape, Window, follows_a_call, slot};
 use super::memory::Memory;
 use super::runtime::{Reader, Refusal, Runtime, RuntimeFile, Walk};
@@ -120,22 +119,46 @@ impl Node {
         self.functions.script_of(memory, shared).map(|_| shared)
     }
 
-    /// The bytecode of an interpreted frame, and the offset in it.
-    fn interpreted(
-        &self,
-        frame: &Frame,
-        stack: &Stack,
-        memory: &mut Memory,
-    ) -> Option<(Object, u64)> {
+    /// Where a frame is, if it should turn out to be an interpreted one.
+    fn bytecode_place(&self, frame: &Frame, stack: &Stack) -> Option<BytecodePlace> {
         let saved = small_integer(slot(frame, stack, BYTECODE_OFFSET_SLOT)?)?;
-        let word = slot(frame, stack, BYTECODE_SLOT)?;
-        let bytecode = Object::of_unknown(memory, word)?.of_kind(&[self.layout.types.bytecode])?;
+        let bytecode = slot(frame, stack, BYTECODE_SLOT)?;
         // The frame's own offset is that of its last call. Both count from the tagged pointer.
         let in_register = frame.get(self.layout.bytecode_offset_register);
         let in_register =
-            in_register.filter(|_| frame.get(self.layout.bytecode_register) == Some(word));
+            in_register.filter(|_| frame.get(self.layout.bytecode_register) == Some(bytecode));
         let offset = in_register.unwrap_or(saved as u64).wrapping_add(1);
-        Some((bytecode, offset.saturating_sub(self.layout.bytecode_data)))
+        Some(BytecodePlace {
+            bytecode,
+            offset: offset.saturating_sub(self.layout.bytecode_data),
+        })
+    }
+
+    /// Adds the function of an interpreted frame. `None` for any other frame.
+    fn push_interpreted(
+        &mut self,
+        frame: &Frame,
+        shared: Object,
+        walk: &mut Walk,
+        memory: &mut Memory,
+    ) -> Option<()> {
+        let place = self.bytecode_place(frame, walk.stack)?;
+        let mut function = self.functions.known_frame(memory, shared, place);
+        if function.is_none() {
+            Object::of_unknown(memory, place.bytecode)?.of_kind(&[self.layout.types.bytecode])?;
+            if self.functions.has_bytecode(memory, shared, place.bytecode) {
+                function = self.functions.interpreted_frame(memory, shared, place);
+            }
+        }
+        // That stub was the handler of a bytecode, which is the function's own work.
+        if self.last_stub.take() == Some(walk.frames.locations.len()) {
+            walk.frames.locations.pop();
+        }
+        match function {
+            Some(function) => walk.push(&function, memory),
+            None => walk.frames.locations.push(Location::UNKNOWN_FUNCTION),
+        }
+        Some(())
     }
 
     /// The caller of interrupted code whose shape is a judgement. It must be at a call.
@@ -198,37 +221,29 @@ impl Node {
             let caller = caller.or_else(|| Shape::Linked.caller(frame, stack));
             return Step::to(frame, caller);
         };
-        let mut offset = None;
-        if let Some((bytecode, at)) = self.interpreted(frame, stack, memory) {
-            offset = source_offset(memory, &self.layout, bytecode, at);
-            // That stub was the handler of a bytecode, which is the function's own work.
-            if self.last_stub.take() == Some(walk.frames.locations.len()) {
-                walk.frames.locations.pop();
-            }
-        } else {
+        if self.push_interpreted(frame, shared, walk, memory).is_none() {
             walk.frames.locations.push(location);
             if let Some(caller) = self.caller_of_frameless(frame, walk, memory) {
                 return Step::to(frame, Some(caller));
             }
+            self.push_baseline(frame, shared, walk, memory);
         }
-        self.push_unoptimized(frame, shared, offset, walk, memory);
         let caller = Shape::Linked.caller(frame, stack);
         Step::to(frame, caller)
     }
 
-    /// Adds the function of an interpreted or a baseline frame. Its function object may be another's by now, but its
-    /// bytecode is seldom moved.
-    fn push_unoptimized(
+    /// Adds the function of a baseline frame. Its function object may be another's by now, but its bytecode is seldom
+    /// moved.
+    fn push_baseline(
         &mut self,
         frame: &Frame,
         shared: Object,
-        offset: Option<u32>,
         walk: &mut Walk,
         memory: &mut Memory,
     ) {
         let bytecode = slot(frame, walk.stack, BYTECODE_SLOT);
         let bytecode = bytecode.filter(|word| self.functions.has_bytecode(memory, shared, *word));
-        match bytecode.and_then(|_| self.functions.frame(memory, shared, offset)) {
+        match bytecode.and_then(|_| self.functions.frame(memory, shared, None)) {
             Some(function) => walk.push(&function, memory),
             None => walk.frames.locations.push(Location::UNKNOWN_FUNCTION),
         }
@@ -281,7 +296,7 @@ impl Node {
             let Some(shared) = self.script_function(frame, stack, memory) else {
                 return Some(Step::Native);
             };
-            self.push_unoptimized(frame, shared, None, walk, memory);
+            self.push_baseline(frame, shared, walk, memory);
         }
         let caller = outside.or_else(|| Shape::Linked.caller(frame, stack));
         Some(Step::to(frame, caller))
