@@ -146,7 +146,11 @@ impl Replay {
                 "a pprof profile is binary; send it to a file with > profile.pb.gz".into(),
             ));
         }
-        let config = Config::load(self.serving.config.as_deref()).map_err(Failure::Input)?;
+        // The default sessions have no setting that a recording would take, so they are not read.
+        let config = match self.serving.config.as_deref() {
+            None => Config::default(),
+            file => Config::load(file).map_err(Failure::Input)?,
+        };
         let cachelines = self.input.cachelines;
         let findings = self.input.read(&config)?;
         let node = config.node.unwrap_or(findings.node);

@@ -39,10 +39,11 @@ const SLOW_DWARF_REST: u32 = 10;
 /// A job that took longer was stalled, not working.
 const LONGEST_COUNTED_TIME: Duration = Duration::from_secs(10);
 
+/// The inbox has room for thousands, so large ones are boxed.
 pub enum Message {
-    Configure(Settings),
+    Configure(Box<Settings>),
     Open(WeakModule),
-    Unwind(UnwindRequest),
+    Unwind(Box<UnwindRequest>),
     Name {
         request: Arc<NameRequest>,
         detail: Detail,
@@ -137,9 +138,9 @@ impl Dispatcher {
         loop {
             match messages.recv_timeout(sleep) {
                 Ok(Message::Stop) => return,
-                Ok(Message::Configure(settings)) => self.configure(settings),
+                Ok(Message::Configure(settings)) => self.configure(*settings),
                 Ok(Message::Open(module)) => self.queue_open(module),
-                Ok(Message::Unwind(request)) => self.queue_unwind(request),
+                Ok(Message::Unwind(request)) => self.queue_unwind(*request),
                 Ok(Message::Name {
                     request,
                     detail,

@@ -73,7 +73,7 @@ impl ModuleStore {
     }
 
     pub fn configure(&self, settings: Settings) {
-        let _ = self.0.inbox.send(Message::Configure(settings));
+        let _ = self.0.inbox.send(Message::Configure(Box::new(settings)));
     }
 
     /// Has the module's file opened soon, while its process is likely to run still. This never blocks.
@@ -100,11 +100,12 @@ impl ModuleStore {
         cgroup: Option<CgroupId>,
     ) -> mpsc::Receiver<UnwindAnswer> {
         let (reply, answer) = mpsc::sync_channel(1);
-        let _ = self.0.inbox.try_send(Message::Unwind(UnwindRequest {
+        let request = UnwindRequest {
             key,
             account: Account::Cgroup(cgroup),
             reply,
-        }));
+        };
+        let _ = self.0.inbox.try_send(Message::Unwind(Box::new(request)));
         answer
     }
 
