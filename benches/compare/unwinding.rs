@@ -8,14 +8,17 @@ use crate::support::stacks::WITHOUT_FRAME_POINTERS;
 use crate::support::*;
 use crate::{at_most, in_turns, show};
 
+/// At the lower one, the start and the kernel's symbols are a large part of what both cost.
+const FREQUENCIES: [u32; 2] = [999, 4999];
+
 /// Compares the two on whatever runs in a cgroup, which perf follows by its process.
-fn beside_perf(what: &str, cgroup: &Cgroup, pid: u32) {
+fn beside_perf(what: &str, cgroup: &Cgroup, pid: u32, frequency: u32) {
     let folder = folder();
     let path = folder.path().join("perf.data").display().to_string();
     let whole = Cell::new(0.0);
     let ours = || {
         let session = format!(
-            "event: cpu-clock, frequency: 999, stacks: true, processes: [{pid}], cgroups: ['{}']",
+            "event: cpu-clock, frequency: {frequency}, stacks: true, processes: [{pid}], cgroups: ['{}']",
             cgroup.path
         );
         let (seconds, metrics, _) = one_run(&session, || pause(10_000));
@@ -24,14 +27,14 @@ fn beside_perf(what: &str, cgroup: &Cgroup, pid: u32) {
     };
     let perf = || {
         let seconds = cost(&format!(
-            "perf record -N -q --call-graph dwarf,16384 -e cpu-clock -F 999 -p {pid} -o {path} sleep 10
+            "perf record -N -q --call-graph dwarf,16384 -e cpu-clock -F {frequency} -p {pid} -o {path} sleep 10
              perf report -f -i {path} --no-inline --stdio >/dev/null 2>&1"
         ));
         seconds / replay(&[&path]).get("session_samples_total", &[]) * 1e6
     };
     let [ours, perf] = in_turns(3, [&ours, &perf]);
     show(
-        &format!("{what}: agent, from its start"),
+        &format!("{what} at {frequency} Hz: agent, from its start"),
         ours,
         "µs a sample",
     );
@@ -48,10 +51,14 @@ pub fn unwinding() {
     assert!(have("php"), "this needs php");
     let cgroup = Cgroup::new();
     let server = Server::php(&cgroup);
-    beside_perf("php", &cgroup, server.process.pid());
+    for frequency in FREQUENCIES {
+        beside_perf("php", &cgroup, server.process.pid(), frequency);
+    }
     drop(server);
 
     let command = format!(r#"cc {WITHOUT_FRAME_POINTERS} -o "$out" "$in""#);
     let deep = cgroup.start(&[&build("paths", "paths.c", &command), "recurse", "600"]);
-    beside_perf("94 frames", &cgroup, deep.pid());
+    for frequency in FREQUENCIES {
+        beside_perf("94 frames", &cgroup, deep.pid(), frequency);
+    }
 }
