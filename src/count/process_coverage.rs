@@ -59,7 +59,8 @@ impl ProcessCoverage {
 
     /// Notes that the last scan has found this process alive and not chosen. It may have taken a chosen name since.
     pub fn forget(&mut self, pid: Pid) {
-        if !matches!(self.status(pid), Some(Status::Awaited { since }) if *since > self.scan_start) {
+        if !matches!(self.status(pid), Some(Status::Awaited { since }) if *since > self.scan_start)
+        {
             self.statuses.remove(&pid);
         }
     }
