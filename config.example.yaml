@@ -48,6 +48,11 @@ sessions:
     syscalls: [fsync, fdatasync]
     every: 5m
 
+# Finished runs stay in memory, for /profiles and the page. Older ones are merged into coarser ones.
+history:
+  keep: 1h
+  memory: 8MiB
+
 # The runtimes whose functions are read from the memory of their processes. [] reads none.
 # languages: [jvm, python, node]
 

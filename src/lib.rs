@@ -8,6 +8,7 @@ pub mod count;
 pub mod decode;
 pub mod events;
 pub mod export;
+pub mod history;
 pub mod host;
 pub mod identity;
 pub mod kernel;

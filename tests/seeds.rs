@@ -161,6 +161,13 @@ fn every_target_gets_its_seeds() {
             .len(),
         5
     );
+    let recording = folder.path().join("spe").display().to_string();
+    seed(
+        "profile",
+        shell(&format!("{} replay --format folded {recording}", binary())),
+    );
+    let pprof = format!("{} replay --format pprof {recording} | gunzip", binary());
+    seed("profile", output(&["sh", "-c", &pprof]).stdout);
     [tracing_data(), FORMATS[1].into()]
         .iter()
         .for_each(|content| seed("tracepoint", content));

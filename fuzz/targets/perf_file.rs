@@ -34,9 +34,10 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let snapshot = Arc::new(Snapshot::new(Labels::default(), &reports));
     table::write(&mut std::io::sink(), &snapshot).unwrap();
     prometheus::encode(&snapshot, prometheus::Format::Protobuf, false).unwrap();
-    pprof::encode(&snapshot.profiles, "/").unwrap();
-    folded::encode(&snapshot.profiles, "/");
+    pprof::write(&mut std::io::sink(), &snapshot.profiles, "/").unwrap();
+    folded::write(&mut std::io::sink(), &snapshot.profiles, "/").unwrap();
     for profile in &snapshot.profiles {
-        page::profile(profile, "/");
+        page::flames(profile);
+        page::Stacks::of(profile);
     }
 });

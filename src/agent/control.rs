@@ -12,7 +12,7 @@ use tokio::sync::watch;
 use super::settings::{ActiveSettings, FileVersions, Files, Settings, SettingsWatch};
 use super::sources::Sources;
 use crate::config::Listen;
-use crate::model::printable;
+use crate::model::{Text, printable};
 
 /// How often the files are looked at.
 const TICK: Duration = Duration::from_secs(1);
@@ -30,13 +30,14 @@ pub enum Collection {
     Paused,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, PartialEq)]
 pub enum LastReload {
     Applied,
-    Refused,
+    /// With the cause.
+    Refused(Text),
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct ControlStatus {
     pub collection: Collection,
     pub last_reload: LastReload,
@@ -152,11 +153,9 @@ impl Control {
                 tracing::info!("reloaded the config");
             }
             Err(error) => {
-                self.set_last_reload(LastReload::Refused);
-                tracing::error!(
-                    "the old config goes on, since the new one is refused: {}",
-                    printable(&format!("{error:#}"))
-                );
+                let cause = printable(&format!("{error:#}"));
+                self.set_last_reload(LastReload::Refused(cause.as_str().into()));
+                tracing::error!("the old config goes on, since the new one is refused: {cause}");
             }
         }
     }

@@ -6,20 +6,25 @@
 //! | the `counting` thread | cgroups and counting groups |
 //! | a thread for each session | its events, tasks and schedule |
 //! | the `series` thread | the series of all sessions |
+//! | the `history` thread | finished runs |
 //! | the `snapshots` thread | the latest snapshot, and the count of lines shed |
 //! | the `scrapes` and `pages` threads | the responses that clients have yet to read |
 //! | Tokio tasks | connections, the push, the watch on pods, and health |
 
 mod control;
+mod cores;
 mod counting;
 mod credentials;
 mod guard;
 mod health;
+mod history;
 mod own_series;
 mod pages;
 mod pods;
 mod problem_log;
+mod profiles;
 mod push;
+mod query;
 mod responses;
 mod routes;
 mod scrapes;
@@ -38,6 +43,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use anyhow::Result;
+use axum::{Extension, Router};
 use tokio::sync::oneshot;
 
 pub use control::Command;
@@ -48,10 +54,12 @@ use push::Pusher;
 use routes::Backends;
 use scrapes::Scrapes;
 pub use server::bind;
-use service::Services;
+use service::{ServiceStatus, Services};
+use settings::SettingsWatch;
 pub use settings::{Files, Settings};
 use snapshots::Snapshots;
-pub use sources::{Collectors, Sources};
+use sources::SourceReader;
+pub use sources::{Collectors, Recording, Sources};
 
 /// How long the last push may take, so that the agent is gone within 2 s.
 const LAST_PUSH: Duration = Duration::from_millis(1400);
@@ -65,16 +73,22 @@ pub struct Agent {
     pub settings: Settings,
     /// The node's name unless the config gives one.
     pub default_node: String,
-    pub listener: std::net::TcpListener,
     /// Collection ends when the last sender is dropped.
     pub commands: mpsc::Receiver<Command>,
 }
 
+/// An agent whose threads run, and that neither listens nor pushes yet.
+struct Started {
+    routes: Router,
+    settings: SettingsWatch,
+    snapshots: Snapshots,
+    reader: SourceReader,
+    push_status: ServiceStatus,
+    server_status: ServiceStatus,
+}
+
 impl Agent {
-    /// Serves and pushes until `stop` is ready, and then makes a last push.
-    pub async fn run(self, stop: impl Future<Output = ()>) -> Result<()> {
-        let address = self.listener.local_addr()?;
-        let listener = tokio::net::TcpListener::from_std(self.listener)?;
+    fn start(self) -> Result<Started> {
         let reader = self.sources.reader();
         let control = Control::new(self.sources, self.files, self.settings, self.default_node);
         let settings = control.settings();
@@ -89,7 +103,13 @@ impl Agent {
         let (snapshots, snapshots_thread) =
             Snapshots::start(reader.clone(), settings.clone(), control.status(), services)?;
         let (scrapes, scrapes_thread) = Scrapes::start(snapshots.clone(), &reader, scrapes_status)?;
-        let (pages, pages_thread) = Pages::start(snapshots.clone(), reader.clone(), pages_status)?;
+        let (pages, pages_thread) = Pages::start(
+            snapshots.clone(),
+            reader.clone(),
+            settings.clone(),
+            control.status(),
+            pages_status,
+        )?;
         let control_thread = control.start(self.commands)?;
         let threads = vec![
             control_thread,
@@ -102,16 +122,46 @@ impl Agent {
             let directory = live.node.directory.clone();
             tokio::spawn(pods::follow(settings.clone(), directory, pods_status));
         }
-        let (stop_pushing, pushing_stopped) = oneshot::channel();
-        let pusher = Pusher::new(snapshots.clone(), &reader, push_status, address.port());
-        let pusher = tokio::spawn(pusher.run(settings.clone(), pushing_stopped));
-
         let backends = Backends {
             scrapes,
             pages,
-            health: health::monitor(reader, threads),
+            health: health::monitor(reader.clone(), threads),
         };
-        let routes = routes::routes(backends, settings.clone());
+        Ok(Started {
+            routes: routes::routes(backends, settings.clone()),
+            settings,
+            snapshots,
+            reader,
+            push_status,
+            server_status,
+        })
+    }
+
+    /// Collects with no port and no push, and returns the routes for this process to call. It needs a Tokio runtime.
+    pub fn run_privately(self) -> Result<Router> {
+        let connection = server::Connection::internal();
+        Ok(self.start()?.routes.layer(Extension(connection)))
+    }
+
+    /// Serves and pushes until `stop` is ready, and then makes a last push.
+    pub async fn run(
+        self,
+        listener: std::net::TcpListener,
+        stop: impl Future<Output = ()>,
+    ) -> Result<()> {
+        let address = listener.local_addr()?;
+        let listener = tokio::net::TcpListener::from_std(listener)?;
+        let Started {
+            routes,
+            settings,
+            snapshots,
+            reader,
+            push_status,
+            server_status,
+        } = self.start()?;
+        let (stop_pushing, pushing_stopped) = oneshot::channel();
+        let pusher = Pusher::new(snapshots.clone(), &reader, push_status, address.port());
+        let pusher = tokio::spawn(pusher.run(settings.clone(), pushing_stopped));
         let scheme = match settings.borrow().guard.tls {
             Some(_) => "https",
             None => "http",

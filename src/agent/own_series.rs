@@ -44,6 +44,7 @@ fn live_status(live: &LiveReader, control: ControlStatus, started: SystemTime) -
         flag(Family::Paused, control.collection == Collection::Paused),
         gauge(Family::SymbolMemory, live.sessions.symbol_memory() as f64),
     ];
+    series.extend(live.sessions.history.series());
     if let Ok(since_1970) = started.duration_since(SystemTime::UNIX_EPOCH) {
         series.push(gauge(Family::ProcessStart, since_1970.as_secs_f64()));
     }

@@ -1,47 +1,53 @@
-//! The thread that renders `/status.json` and `/profiles`, one request at a time.
+//! The thread that renders `/profiles` and the page's JSON, one request at a time.
 
 use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use serde::Deserialize;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot, watch};
 
+use super::control::{Collection, ControlStatus, LastReload};
+use super::cores::CoreMeter;
+use super::profiles::{ProfileFinder, check_session};
+use super::query::{ProfileFormat, ProfileQuery, Runs};
 use super::responses::{Body, Client, RenderError, Responses};
 use super::server::{Connection, MAX_CONNECTIONS};
 use super::service::ServiceStatus;
+use super::settings::SettingsWatch;
 use super::snapshots::{Freshness, Snapshots};
 use super::sources::SourceReader;
-use crate::export::{folded, page, pprof};
-use crate::model::Profile;
+use crate::config::{Config, Session};
+use crate::export::page::{self, CgroupState, Coverage, Situation, Stacks};
+use crate::export::{folded, pprof};
+use crate::history::{Comparison, Contents, Interval, TimeSpan};
+use crate::model::{Profile, Snapshot, is_within};
+use crate::series::{Disclosure, Scopes};
 
 /// The bytes of all unread responses together, and so of the largest.
 const BUDGET: usize = 16 << 20;
 /// A request that has waited this long for its turn is refused.
 const MAX_WAIT: Duration = Duration::from_secs(5);
 
-#[derive(Clone, Copy, Default, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum ProfileFormat {
-    #[default]
-    Pprof,
-    Folded,
-    Json,
-}
-
 pub enum Page {
-    Status,
+    Status {
+        cgroup: String,
+    },
+    Overview {
+        cgroup: String,
+        span: Option<TimeSpan>,
+    },
     Profile {
-        session: String,
-        format: ProfileFormat,
+        query: Box<ProfileQuery>,
+        awaited: Vec<Arc<Interval>>,
+        coverage: oneshot::Sender<Coverage>,
     },
 }
 
 struct Request {
     page: Page,
-    cgroup: String,
     arrived: Instant,
     client: Client,
 }
@@ -49,111 +55,199 @@ struct Request {
 #[derive(Clone)]
 pub struct Pages {
     queue: mpsc::Sender<Request>,
+    sources: SourceReader,
 }
 
 impl Pages {
     pub fn start(
         snapshots: Snapshots,
         sources: SourceReader,
+        settings: SettingsWatch,
+        control: watch::Receiver<ControlStatus>,
         status: ServiceStatus,
     ) -> io::Result<(Self, JoinHandle<()>)> {
         let (queue, requests) = mpsc::channel(MAX_CONNECTIONS);
         let worker = Worker {
             snapshots,
-            sources,
+            sources: sources.clone(),
+            settings,
+            control,
+            cores: CoreMeter::default(),
             responses: Responses::new(BUDGET, BUDGET, status),
         };
         let thread = super::spawn_thread("pages", move || worker.run(requests))?;
-        Ok((Self { queue }, thread))
+        Ok((Self { queue, sources }, thread))
     }
 
-    pub async fn render(
-        &self,
-        page: Page,
-        cgroup: &str,
-        connection: Connection,
-    ) -> Result<Bytes, RenderError> {
+    pub async fn render(&self, page: Page, connection: Connection) -> Result<Bytes, RenderError> {
         let (client, response) = Client::new(connection);
         let request = Request {
             page,
-            cgroup: cgroup.to_owned(),
             arrived: Instant::now(),
             client,
         };
         let _ = self.queue.send(request).await;
         response.body().await
     }
+
+    /// A request for runs to come waits here, and not on the thread.
+    pub async fn render_profile(
+        &self,
+        query: ProfileQuery,
+        connection: Connection,
+    ) -> Result<(Bytes, Option<Coverage>), RenderError> {
+        let mut awaited = Vec::new();
+        if let (Runs::Next(time), Some(live)) = (query.runs, self.sources.live()) {
+            check_session(&self.sources, &query.session)?;
+            awaited = live.sessions.history.next_runs(&query.session, time).await;
+        }
+        let (coverage, covered) = oneshot::channel();
+        let page = Page::Profile {
+            query: Box::new(query),
+            awaited,
+            coverage,
+        };
+        let body = self.render(page, connection).await?;
+        Ok((body, covered.await.ok()))
+    }
 }
 
 struct Worker {
     snapshots: Snapshots,
     sources: SourceReader,
+    settings: SettingsWatch,
+    control: watch::Receiver<ControlStatus>,
+    cores: CoreMeter,
     responses: Responses,
 }
 
 impl Worker {
     fn run(mut self, mut requests: mpsc::Receiver<Request>) {
-        while let Some(request) = requests.blocking_recv() {
-            let response = self.body(&request);
-            self.responses.send(request.client, response);
+        while let Some(Request {
+            page,
+            arrived,
+            client,
+        }) = requests.blocking_recv()
+        {
+            let response = if client.is_gone() {
+                Err(RenderError::ClientGone)
+            } else if arrived.elapsed() > MAX_WAIT {
+                Err(RenderError::Busy)
+            } else {
+                let body = catch_unwind(AssertUnwindSafe(|| self.body(page, &client)));
+                body.unwrap_or_else(|_| Err(RenderError::Failed("rendering panicked".into())))
+            };
+            self.responses.send(client, response);
         }
     }
 
-    fn body(&mut self, request: &Request) -> Result<Body, RenderError> {
-        if request.client.is_gone() {
-            return Err(RenderError::ClientGone);
-        }
-        if request.arrived.elapsed() > MAX_WAIT {
-            return Err(RenderError::Busy);
-        }
-        let clients = std::slice::from_ref(&request.client);
-        let cgroup = &request.cgroup;
-        match &request.page {
-            Page::Status => {
+    fn body(&mut self, page: Page, client: &Client) -> Result<Body, RenderError> {
+        let clients = std::slice::from_ref(client);
+        match page {
+            Page::Status { cgroup } => {
                 let snapshot = self.snapshots.take_blocking(Freshness::RECENT)?;
-                self.responses.render(clients, |out| {
-                    Ok(serde_json::to_writer(
-                        out,
-                        &page::status(&snapshot, cgroup),
-                    )?)
-                })
-            }
-            Page::Profile { session, format } => {
-                let profile = self.profile_of(session)?;
-                if profile.excludes(cgroup) {
-                    let cause = "the config excludes that cgroup from this session";
-                    return Err(RenderError::NotFound(cause.into()));
-                }
+                let status = page::status(&snapshot, &cgroup);
                 self.responses
-                    .render(clients, |out| write_profile(out, &profile, cgroup, *format))
+                    .render(clients, |out| Ok(serde_json::to_writer(out, &status)?))
+            }
+            Page::Overview { cgroup, span } => self.overview(&cgroup, span, clients),
+            Page::Profile {
+                query,
+                awaited,
+                coverage,
+            } => {
+                let finder = ProfileFinder {
+                    sources: &self.sources,
+                    query: &query,
+                    awaited: &awaited,
+                };
+                let profile = finder.find(query.runs, &query.filter)?;
+                let _ = coverage.send(Coverage::of_profile(&profile));
+                let Some(base) = &query.base else {
+                    return self
+                        .responses
+                        .render(clients, |out| write_profile(out, profile, query.format));
+                };
+                let old = finder.find(base.runs, &base.filter)?;
+                let comparison = Comparison::new(old, profile, base.normalization);
+                let comparison = comparison.map_err(RenderError::NotFound)?;
+                let stacks = Stacks::of_comparison(&comparison);
+                self.responses
+                    .render(clients, |out| Ok(serde_json::to_writer(out, &stacks)?))
             }
         }
     }
 
-    fn profile_of(&self, session: &str) -> Result<Arc<Profile>, RenderError> {
-        let reports = self.sources.sessions();
-        let profiles = || reports.iter().filter_map(|report| report.profile.as_ref());
-        if let Some(profile) = profiles().find(|profile| &*profile.session == session) {
-            return Ok(profile.clone());
+    /// That a cgroup is excluded says nothing of whether it exists.
+    fn cgroup_state(
+        &self,
+        path: &str,
+        config: &Config,
+        snapshot: &Snapshot,
+        history: &Contents,
+    ) -> CgroupState {
+        let with_series = snapshot.blocks.iter().filter_map(|one| one.owner.as_ref());
+        let mut known = with_series.chain(&history.cgroups);
+        let is_known = path == "/" || known.any(|owner| is_within(&owner.path, path));
+        let Some(live) = self.sources.live() else {
+            return if is_known {
+                CgroupState::Live
+            } else {
+                CgroupState::Unknown
+            };
+        };
+        let directory = &live.node.directory;
+        let scopes = Scopes::new(&config.cgroups, &Session::default());
+        if !is_known && scopes.disclosure(directory, Some(&path.into())) != Disclosure::Named {
+            CgroupState::Excluded
+        } else if path == "/" || directory.tree.get(path).is_some() {
+            CgroupState::Live
+        } else if is_known {
+            CgroupState::Ended
+        } else {
+            CgroupState::Unknown
         }
-        let known: Vec<&str> = profiles().map(|profile| &*profile.session).collect();
-        Err(RenderError::NotFound(format!(
-            "that session has no finished run with a profile; these have: {}",
-            known.join(", ")
-        )))
+    }
+
+    fn overview(
+        &mut self,
+        cgroup: &str,
+        span: Option<TimeSpan>,
+        clients: &[Client],
+    ) -> Result<Body, RenderError> {
+        let snapshot = self.snapshots.take_blocking(Freshness::RECENT)?;
+        let history = self.sources.history();
+        let settings = self.settings.borrow().clone();
+        let control = self.control.borrow().clone();
+        let cgroup_state = self.cgroup_state(cgroup, &settings.config, &snapshot, &history);
+        let live = self.sources.live();
+        let situation = Situation {
+            snapshot: &snapshot,
+            history: &history,
+            cores: live.map(|live| self.cores.read(&live.node, &settings.config)),
+            is_paused: control.collection == Collection::Paused,
+            config_error: match &control.last_reload {
+                LastReload::Applied => None,
+                LastReload::Refused(cause) => Some(cause),
+            },
+            cgroup,
+            cgroup_state,
+            span,
+        };
+        self.responses
+            .render(clients, |out| Ok(page::overview(out, &situation)?))
     }
 }
 
 fn write_profile(
     out: &mut impl io::Write,
-    profile: &Arc<Profile>,
-    cgroup: &str,
+    profile: Profile,
     format: ProfileFormat,
 ) -> io::Result<()> {
-    let profiles = std::slice::from_ref(profile);
     match format {
-        ProfileFormat::Pprof => pprof::write(out, profiles, cgroup),
-        ProfileFormat::Folded => folded::write(out, profiles, cgroup),
-        ProfileFormat::Json => Ok(serde_json::to_writer(out, &page::profile(profile, cgroup))?),
+        ProfileFormat::Pprof => pprof::write(out, &[Arc::new(profile)], "/"),
+        ProfileFormat::Folded => folded::write(out, &[Arc::new(profile)], "/"),
+        ProfileFormat::Json => Ok(serde_json::to_writer(out, &page::flames(&profile))?),
+        ProfileFormat::Stacks => Ok(serde_json::to_writer(out, &Stacks::of(&profile))?),
     }
 }

@@ -24,6 +24,7 @@ const STEP: usize = 64 << 10;
 /// Why a request gets no body.
 #[derive(Clone, Debug)]
 pub enum RenderError {
+    BadRequest(String),
     NotFound(String),
     /// The request has waited too long for its turn.
     Busy,

@@ -1,4 +1,4 @@
-//! The agent's routes. None takes a file's path or a pid.
+//! The agent's routes. None takes a file's path, and none starts any sampling.
 
 use axum::extract::{Path, Query, Request, State};
 use axum::http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
@@ -7,17 +7,18 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Extension, Router};
 use bytesize::ByteSize;
-use serde::Deserialize;
 
 use super::guard::Guard;
 use super::health::{Health, Readiness};
-use super::pages::{Page, Pages, ProfileFormat};
+use super::pages::{Page, Pages};
+use super::query::{Parameters, ProfileFormat};
 use super::responses::RenderError;
 use super::scrapes::Scrapes;
 use super::server::{Connection, Security};
 use super::settings::SettingsWatch;
-use crate::export::page;
+use crate::export::page::{self, Coverage};
 use crate::export::prometheus::{ContentCoding, Encoding};
+use crate::export::units;
 
 const JSON: &str = "application/json";
 const TEXT: &str = "text/plain; charset=utf-8";
@@ -34,6 +35,7 @@ pub fn routes(backends: Backends, settings: SettingsWatch) -> Router {
     let mut routes = Router::new()
         .route("/metrics", get(metrics))
         .route("/status.json", get(status))
+        .route("/overview.json", get(overview))
         .route("/profiles/{*session}", get(profile));
     for file in page::FILES {
         let headers = [
@@ -50,22 +52,6 @@ pub fn routes(backends: Backends, settings: SettingsWatch) -> Router {
         .with_state(backends)
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Parameters {
-    cgroup: String,
-    format: ProfileFormat,
-}
-
-impl Parameters {
-    fn cgroup(&self) -> &str {
-        match self.cgroup.trim_end_matches('/') {
-            "" => "/",
-            path => path,
-        }
-    }
-}
-
 /// All values of a header, joined by commas.
 fn header_text(headers: &HeaderMap, name: HeaderName) -> String {
     let values = headers.get_all(name).iter();
@@ -76,6 +62,7 @@ fn header_text(headers: &HeaderMap, name: HeaderName) -> String {
 impl IntoResponse for RenderError {
     fn into_response(self) -> Response {
         match self {
+            Self::BadRequest(text) => (StatusCode::BAD_REQUEST, text + "\n").into_response(),
             Self::NotFound(text) => (StatusCode::NOT_FOUND, text + "\n").into_response(),
             Self::Failed(text) => (StatusCode::INTERNAL_SERVER_ERROR, text + "\n").into_response(),
             Self::Busy | Self::ClientGone => {
@@ -120,10 +107,34 @@ async fn status(
     Extension(connection): Extension<Connection>,
     Query(parameters): Query<Parameters>,
 ) -> Result<Response, RenderError> {
-    let body = pages
-        .render(Page::Status, parameters.cgroup(), connection)
-        .await?;
+    let cgroup = parameters.cgroup();
+    let body = pages.render(Page::Status { cgroup }, connection).await?;
     Ok(([(header::CONTENT_TYPE, JSON)], body).into_response())
+}
+
+async fn overview(
+    State(Backends { pages, .. }): State<Backends>,
+    Extension(connection): Extension<Connection>,
+    Query(parameters): Query<Parameters>,
+) -> Result<Response, RenderError> {
+    let page = Page::Overview {
+        cgroup: parameters.cgroup(),
+        span: parameters.span().map_err(RenderError::BadRequest)?,
+    };
+    let body = pages.render(page, connection).await?;
+    Ok(([(header::CONTENT_TYPE, JSON)], body).into_response())
+}
+
+fn coverage_headers(coverage: Coverage) -> [(&'static str, String); 4] {
+    [
+        ("pmuscope-from", units::time(coverage.from)),
+        ("pmuscope-until", units::time(coverage.until)),
+        (
+            "pmuscope-sampled-seconds",
+            format!("{:.3}", coverage.seconds),
+        ),
+        ("pmuscope-detail", <&str>::from(coverage.detail).into()),
+    ]
 }
 
 async fn profile(
@@ -132,21 +143,26 @@ async fn profile(
     Path(session): Path<String>,
     Query(parameters): Query<Parameters>,
 ) -> Result<Response, RenderError> {
-    let format = parameters.format;
-    let page = Page::Profile { session, format };
-    let body = pages.render(page, parameters.cgroup(), connection).await?;
-    Ok(match format {
+    let query = parameters.profile_query(session);
+    let query = query.map_err(RenderError::BadRequest)?;
+    let (content_type, disposition) = match query.format {
         ProfileFormat::Pprof => {
             let attachment = "attachment; filename=\"profile.pb.gz\"";
-            let headers = [
-                (header::CONTENT_TYPE, "application/octet-stream"),
-                (header::CONTENT_DISPOSITION, attachment),
-            ];
-            (headers, body).into_response()
+            let disposition = [(header::CONTENT_DISPOSITION, attachment)];
+            ("application/octet-stream", Some(disposition))
         }
-        ProfileFormat::Folded => ([(header::CONTENT_TYPE, TEXT)], body).into_response(),
-        ProfileFormat::Json => ([(header::CONTENT_TYPE, JSON)], body).into_response(),
-    })
+        ProfileFormat::Folded => (TEXT, None),
+        ProfileFormat::Json | ProfileFormat::Stacks => (JSON, None),
+    };
+    let (body, coverage) = pages.render_profile(query, connection).await?;
+    let content_type = [(header::CONTENT_TYPE, content_type)];
+    Ok((
+        content_type,
+        disposition,
+        coverage.map(coverage_headers),
+        body,
+    )
+        .into_response())
 }
 
 async fn healthz(State(backends): State<Backends>) -> Response {

@@ -50,6 +50,14 @@ pub struct Connection {
 }
 
 impl Connection {
+    /// That of a request from within the agent's own process.
+    pub fn internal() -> Self {
+        Self {
+            security: Security::Plain,
+            close: Arc::default(),
+        }
+    }
+
     /// Resets the connection, and frees what it has not sent.
     pub fn close(&self) {
         self.close.notify_one();

@@ -7,10 +7,11 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
 
+use super::history::HistoryThread;
 use super::session_series::{Message, Published, SeriesThread};
 use crate::config::Config;
 use crate::kernel::Node;
-use crate::model::{Map, Report, Text};
+use crate::model::{Map, Report, SessionEvent, Text};
 use crate::sample::{Assignment, Heartbeat, SessionThread};
 use crate::symbols::{ModuleStore, Settings};
 
@@ -27,6 +28,7 @@ pub struct Sessions {
     node: Node,
     store: ModuleStore,
     series: SeriesThread,
+    history: HistoryThread,
     running: Map<Text, Running>,
     heartbeats: watch::Sender<Vec<(Text, Heartbeat)>>,
     paused: bool,
@@ -34,7 +36,7 @@ pub struct Sessions {
 
 /// A config whose new sessions have their threads and descriptors, but do not yet sample.
 pub struct PreparedSessions {
-    symbols: Settings,
+    config: Arc<Config>,
     assignments: Vec<Arc<Assignment>>,
     added: Map<Text, Running>,
 }
@@ -44,6 +46,7 @@ impl Sessions {
         let mut sessions = Self {
             store: ModuleStore::start(node.host.clone(), Settings::live(config))?,
             series: SeriesThread::start(node.directory.clone())?,
+            history: HistoryThread::start(node.directory.clone())?,
             node,
             running: Map::default(),
             heartbeats: watch::Sender::default(),
@@ -56,8 +59,13 @@ impl Sessions {
 
     fn start_thread(&self, name: &Text) -> io::Result<SessionThread> {
         let messages = self.series.messages.clone();
+        let history = self.history.clone();
         let sender = name.clone();
         SessionThread::start(name, self.node.clone(), self.store.clone(), move |event| {
+            // A run that `/metrics` has counted is then in the history too.
+            if let SessionEvent::Finished(run) = &event {
+                history.add(sender.clone(), run.clone());
+            }
             // The series thread outlives every sender.
             let _ = messages.send(Message::Event(sender.clone(), Box::new(event)));
         })
@@ -65,12 +73,12 @@ impl Sessions {
 
     /// Does all that can fail, and changes nothing. Dropping the result undoes it.
     pub fn prepare(&self, config: &Config) -> io::Result<PreparedSessions> {
+        let config = Arc::new(config.clone());
         let mut prepared = PreparedSessions {
-            symbols: Settings::live(config),
+            config: config.clone(),
             assignments: Vec::new(),
             added: Map::default(),
         };
-        let config = Arc::new(config.clone());
         for settings in config.sessions() {
             let Some(assignment) = Assignment::new(&self.node.host, &config, settings) else {
                 continue;
@@ -106,7 +114,10 @@ impl Sessions {
     /// A session whose events stay the same is not interrupted.
     pub fn commit(&mut self, prepared: PreparedSessions) {
         self.close_changed(&prepared.assignments);
-        self.store.configure(prepared.symbols);
+        self.store.configure(Settings::live(&prepared.config));
+        let settings = prepared.assignments.iter().map(|one| &one.settings);
+        let sessions = settings.map(|one| (one.name().into(), one.clone()));
+        self.history.configure(&prepared.config, sessions.collect());
         let mut threads = std::mem::take(&mut self.running);
         threads.extend(prepared.added);
         for assignment in &prepared.assignments {
@@ -149,6 +160,7 @@ impl Sessions {
             reserved_lines: self.series.reserved_lines.clone(),
             heartbeats: self.heartbeats.subscribe(),
             store: self.store.clone(),
+            history: self.history.clone(),
         }
     }
 }
@@ -159,6 +171,7 @@ pub struct SessionReader {
     reserved_lines: Arc<AtomicUsize>,
     heartbeats: watch::Receiver<Vec<(Text, Heartbeat)>>,
     store: ModuleStore,
+    pub history: HistoryThread,
 }
 
 impl SessionReader {

@@ -200,7 +200,7 @@ impl Worker {
     }
 
     fn gather(&self) -> Gathered {
-        let control = *self.control.borrow();
+        let control = self.control.borrow().clone();
         let mut own_series = own_series::status(&self.sources, control, self.started);
         own_series.extend(self.services.series());
         let mut own_lines = own_series.len() + SHED_COUNT_LINES;

@@ -6,13 +6,20 @@ use std::sync::Arc;
 use super::counting::{CountingReader, CountingThread};
 use super::sessions::{SessionReader, Sessions};
 use crate::config::Config;
+use crate::history::Contents;
 use crate::host::Watch;
 use crate::kernel::Node;
 use crate::model::Report;
 
 pub enum Sources {
     Live(Box<Collectors>),
-    Recorded(Vec<Report>),
+    Recorded(Recording),
+}
+
+#[derive(Clone)]
+pub struct Recording {
+    pub reports: Arc<Vec<Report>>,
+    pub history: Arc<Contents>,
 }
 
 impl Sources {
@@ -23,7 +30,7 @@ impl Sources {
                 counting: collectors.counting.reader(),
                 sessions: collectors.sessions.reader(),
             }),
-            Self::Recorded(reports) => SourceReader::Recorded(Arc::new(reports.clone())),
+            Self::Recorded(recording) => SourceReader::Recorded(recording.clone()),
         }
     }
 }
@@ -63,7 +70,7 @@ impl Collectors {
 #[derive(Clone)]
 pub enum SourceReader {
     Live(LiveReader),
-    Recorded(Arc<Vec<Report>>),
+    Recorded(Recording),
 }
 
 #[derive(Clone)]
@@ -92,7 +99,15 @@ impl SourceReader {
     pub fn sessions(&self) -> Arc<Vec<Report>> {
         match self {
             Self::Live(live) => live.sessions.reports(),
-            Self::Recorded(reports) => reports.clone(),
+            Self::Recorded(recording) => recording.reports.clone(),
+        }
+    }
+
+    /// It may wait for the history's thread, so it is not for Tokio's.
+    pub fn history(&self) -> Contents {
+        match self {
+            Self::Live(live) => live.sessions.history.contents(),
+            Self::Recorded(recording) => Contents::clone(&recording.history),
         }
     }
 

@@ -1,11 +1,16 @@
 //! The commands. Results go to stdout and logs to stderr.
 
 mod check;
+mod client;
+mod diff;
 mod doctor;
 mod list;
+mod output;
+mod profile;
 mod replay;
 mod run;
 mod symbolize;
+mod top;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -55,6 +60,15 @@ enum Command {
     Doctor(doctor::Doctor),
     /// List the events and presets that are available here
     List(list::List),
+    /// Sample a process, a cgroup, a command or the node now, with whole stacks
+    Profile(profile::Profile),
+    /// Compare two profiles, and show the functions that grew
+    Diff(diff::Diff),
+    /// Watch cgroups and their functions in the terminal
+    Top(top::Top),
+    /// Stop until continued, and then become a command. `profile` starts its command so
+    #[command(hide = true)]
+    Launch(profile::Launch),
     /// Put perf.data files or TS CPU folders through the live pipeline
     Replay(replay::Replay),
     /// Show the symbol at each address
@@ -70,6 +84,8 @@ enum Failure {
     /// Bad usage, config or input.
     Input(String),
     Other(anyhow::Error),
+    /// All has been said, and this is the status to pass on.
+    Status(u8),
 }
 
 impl<E: Into<anyhow::Error>> From<E> for Failure {
@@ -87,6 +103,10 @@ fn execute(command: Command) -> Outcome {
         Command::Check(check) => check.run(out)?,
         Command::Doctor(doctor) => doctor.run(out)?,
         Command::List(list) => list.run(out)?,
+        Command::Profile(profile) => profile.run()?,
+        Command::Diff(diff) => diff.run()?,
+        Command::Top(top) => top.run()?,
+        Command::Launch(launch) => launch.run()?,
         Command::Replay(replay) => replay.run(out)?,
         Command::Symbolize(symbolize) => symbolize.run(out)?,
         Command::Schema => writeln!(out, "{:#}", schemars::schema_for!(Config).as_value())?,
@@ -131,7 +151,10 @@ pub fn main() -> ExitCode {
     crate::kernel::keep_heap_small();
     let _ = crate::agent::cryptography().install_default();
     let cli = Cli::parse();
-    start_logging(cli.log_format, cli.log_level);
+    // Lines of a log would garble its screen.
+    if !matches!(cli.command, Some(Command::Top(_))) {
+        start_logging(cli.log_format, cli.log_level);
+    }
     match execute(cli.command.unwrap_or(Command::Run(cli.run))) {
         Ok(()) => ExitCode::SUCCESS,
         // The reader of the output, such as `head`, has had enough.
@@ -140,6 +163,7 @@ pub fn main() -> ExitCode {
             report(cli.log_format, &format!("{error:#}"));
             ExitCode::from(EXIT_FAILED)
         }
+        Err(Failure::Status(status)) => ExitCode::from(status),
         Err(Failure::Input(message)) => {
             report(cli.log_format, &message);
             ExitCode::from(EXIT_BAD_INPUT)

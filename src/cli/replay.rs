@@ -7,12 +7,13 @@ use std::sync::Arc;
 
 use super::run::Serving;
 use super::{Failure, Outcome};
-use crate::agent::Sources;
+use crate::agent::{Recording, Sources};
 use crate::config::{Config, SymbolDepth};
 use crate::export::{folded, pprof, prometheus, table};
+use crate::history::Contents;
 use crate::model::{ContendedLine, Labels, Report, Set, Snapshot};
 use crate::sample::{self, Replayed};
-use crate::series::report_recording;
+use crate::series::{Scopes, report_recording};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Format {
@@ -54,9 +55,17 @@ struct Input {
     cachelines: bool,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Purpose {
+    Printing,
+    Serving,
+}
+
 /// What the recordings have to show.
 struct Findings {
     reports: Vec<Report>,
+    /// Empty unless they are served.
+    history: Contents,
     /// The most contended first.
     contended_lines: Vec<ContendedLine>,
     /// The name of the machine that made them.
@@ -64,12 +73,17 @@ struct Findings {
 }
 
 impl Findings {
-    fn of(replayed: Replayed, config: &Config) -> Self {
+    fn of(replayed: Replayed, config: &Config, purpose: Purpose) -> Self {
+        let mut history = Contents::default();
         let mut reports = Vec::new();
         let mut contended_lines = Vec::new();
         for mut one in replayed.runs {
             for line in std::mem::take(&mut one.run.contended_lines) {
                 line.join(&mut contended_lines);
+            }
+            if purpose == Purpose::Serving {
+                let scopes = Scopes::new(&config.clone().for_recording().cgroups, &one.settings);
+                history.add_recording(&one.name, scopes, &one.run);
             }
             reports.push(report_recording(&one.name, &one.settings, config, one.run));
         }
@@ -77,6 +91,7 @@ impl Findings {
         let hostname = replayed.hostname.as_deref().filter(|name| !name.is_empty());
         Self {
             reports,
+            history,
             contended_lines,
             node: hostname.unwrap_or("replay").to_owned(),
         }
@@ -97,7 +112,7 @@ impl Findings {
 
 impl Input {
     /// What is wrong with a recording is logged, and what could be read is returned.
-    fn read(self, config: &Config) -> Result<Findings, Failure> {
+    fn read(self, config: &Config, purpose: Purpose) -> Result<Findings, Failure> {
         if !self.symfs.is_dir() {
             return Err(Failure::Input(format!(
                 "--symfs: {} is not a folder",
@@ -127,7 +142,7 @@ impl Input {
                 "the recording is of another machine and has no build ids, so names come from this machine's files and may be wrong (use --symfs)"
             );
         }
-        let findings = Findings::of(replayed, config);
+        let findings = Findings::of(replayed, config, purpose);
         findings.log_problems();
         Ok(findings)
     }
@@ -137,8 +152,12 @@ impl Replay {
     pub fn run(self, out: &mut impl Write) -> Outcome {
         if self.serving.listen.is_some() {
             return self.serving.serve(|config| {
-                let findings = self.input.read(config)?;
-                Ok((Sources::Recorded(findings.reports), findings.node))
+                let findings = self.input.read(config, Purpose::Serving)?;
+                let recording = Recording {
+                    reports: Arc::new(findings.reports),
+                    history: Arc::new(findings.history),
+                };
+                Ok((Sources::Recorded(recording), findings.node))
             });
         }
         if self.format == Format::Pprof && std::io::stdout().is_terminal() {
@@ -152,7 +171,7 @@ impl Replay {
             file => Config::load(file).map_err(Failure::Input)?,
         };
         let cachelines = self.input.cachelines;
-        let findings = self.input.read(&config)?;
+        let findings = self.input.read(&config, Purpose::Printing)?;
         let node = config.node.unwrap_or(findings.node);
         let labels = Labels::new(&[("node", &node)]);
         let snapshot = Arc::new(Snapshot::new(labels, &findings.reports));

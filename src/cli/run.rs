@@ -54,7 +54,7 @@ fn commands_from_signals() -> io::Result<mpsc::Receiver<Command>> {
 }
 
 /// Is ready once SIGTERM or SIGINT has come.
-fn stop_signal() -> io::Result<impl Future<Output = ()>> {
+pub fn stop_signal() -> io::Result<impl Future<Output = ()>> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     Ok(async move {
@@ -81,7 +81,7 @@ pub fn raise_limits() {
 
 /// Copies of other processes' stacks pass through the agent's memory. A limit of one byte is the one that the kernel
 /// honours also when core dumps go to a program.
-fn forbid_core_dumps() {
+pub fn forbid_core_dumps() {
     let limit = Some(getrlimit(Resource::Core).maximum.unwrap_or(1).min(1));
     let _ = setrlimit(
         Resource::Core,
@@ -100,7 +100,7 @@ pub fn load_settings(files: &Files) -> Result<Settings, Failure> {
 }
 
 /// The `node` label, unless the config sets one.
-fn default_node_name(node: &Node) -> String {
+pub fn default_node_name(node: &Node) -> String {
     match std::env::var("NODE_NAME") {
         Ok(name) if !name.is_empty() => name,
         _ => node.host.machine.hostname.clone(),
@@ -137,10 +137,9 @@ impl Serving {
                 files,
                 settings,
                 default_node,
-                listener,
                 commands,
             };
-            Ok(agent.run(stop).await?)
+            Ok(agent.run(listener, stop).await?)
         });
         runtime.shutdown_background();
         served

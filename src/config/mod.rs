@@ -4,6 +4,7 @@ mod cgroups;
 mod debuginfod;
 mod group;
 mod hints;
+mod history;
 mod invalid;
 mod kubernetes;
 mod languages;
@@ -32,6 +33,7 @@ use serde::Deserialize;
 pub use cgroups::Cgroups;
 pub use debuginfod::Debuginfod;
 pub use group::{Engine, Group, Per, Preset};
+pub use history::History;
 use invalid::Invalid;
 pub use kubernetes::Kubernetes;
 pub use limits::Limits;
@@ -96,6 +98,8 @@ pub struct Config {
     #[serde(deserialize_with = "default_of::languages")]
     pub languages: OneOrMany<Language>,
     #[serde(deserialize_with = "or_default")]
+    pub history: History,
+    #[serde(deserialize_with = "or_default")]
     pub otlp: Otlp,
     #[serde(deserialize_with = "or_default")]
     pub limits: Limits,
@@ -117,6 +121,7 @@ impl Default for Config {
             debug_dirs: Vec::new(),
             debuginfod: Debuginfod::default(),
             languages: OneOrMany(Language::ALL.into()),
+            history: History::default(),
             otlp: Otlp::default(),
             limits: Limits::default(),
         }
@@ -248,6 +253,15 @@ impl Config {
         for path in paths {
             *path = folder.join(&path);
         }
+    }
+
+    /// These settings, for a recording: unless they select some cgroups, all are published.
+    #[must_use]
+    pub fn for_recording(mut self) -> Self {
+        let everything = || OneOrMany("/**".parse().into_iter().collect());
+        self.cgroups.include.get_or_insert_with(everything);
+        self.limits.new_series_per_hour = usize::MAX;
+        self
     }
 
     pub fn groups(&self) -> impl Iterator<Item = &Group> {

@@ -92,6 +92,11 @@ session_kinds! {
 }
 
 impl SessionKind {
+    /// Whether it has one of the keys that only some kinds have.
+    pub fn has_key(self, key: &str) -> bool {
+        self.rules().keys.contains(&key)
+    }
+
     /// Whether a session of this kind has a key that must be given, so that [`Session::of`] alone cannot run.
     pub fn has_required_keys(self) -> bool {
         !self.rules().required.is_empty()
@@ -336,7 +341,7 @@ impl Session {
         if let Some(key) = given.iter().find(|key| !rules.keys.contains(&key.name)) {
             let kinds: Vec<_> = SessionKind::ALL
                 .iter()
-                .filter(|kind| kind.rules().keys.contains(&key.name))
+                .filter(|kind| kind.has_key(key.name))
                 .map(|kind| kind.word())
                 .collect();
             let reason = format!("applies only to sessions of kind {}", kinds.join(", "));

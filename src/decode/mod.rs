@@ -3,8 +3,10 @@
 
 mod bytes;
 pub mod data_source;
+pub mod folded;
 pub mod jitdump;
 pub mod perf_file;
+pub mod pprof;
 pub mod record;
 pub mod spe;
 pub mod spe_access;

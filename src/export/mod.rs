@@ -1,6 +1,8 @@
 //! A snapshot as Prometheus, OTLP, pprof, folded stacks, a table or a page.
 
+pub mod comparison;
 pub mod folded;
+pub mod functions;
 pub mod new_counters;
 pub mod otlp;
 pub mod page;
@@ -8,6 +10,7 @@ pub mod pprof;
 pub mod prometheus;
 mod summary;
 pub mod table;
+pub mod units;
 
 use std::io::Write;
 

@@ -6,109 +6,11 @@ use std::time::SystemTime;
 
 use prost::Message;
 
+use crate::decode::pprof::wire;
 use crate::model::{Frame, Function, Line, Map, Profile, Row};
 
 /// Protobuf messages that follow each other are read as one, so a profile is written in parts of this many samples.
 const SAMPLES_IN_A_PART: usize = 256;
-
-/// The messages of pprof's `profile.proto`, with the fields that are written. Strings are indexes into its table.
-mod wire {
-    use prost::Message;
-
-    #[derive(Message)]
-    pub struct Profile {
-        #[prost(message, repeated, tag = "1")]
-        pub sample_type: Vec<ValueType>,
-        #[prost(message, repeated, tag = "2")]
-        pub sample: Vec<Sample>,
-        #[prost(message, repeated, tag = "3")]
-        pub mapping: Vec<Mapping>,
-        #[prost(message, repeated, tag = "4")]
-        pub location: Vec<Location>,
-        #[prost(message, repeated, tag = "5")]
-        pub function: Vec<Function>,
-        #[prost(string, repeated, tag = "6")]
-        pub string_table: Vec<String>,
-        #[prost(uint64, tag = "9")]
-        pub time_nanos: u64,
-        #[prost(uint64, tag = "10")]
-        pub duration_nanos: u64,
-    }
-
-    #[derive(Message)]
-    pub struct ValueType {
-        #[prost(uint64, tag = "1")]
-        pub name: u64,
-        #[prost(uint64, tag = "2")]
-        pub unit: u64,
-    }
-
-    #[derive(Message)]
-    pub struct Sample {
-        #[prost(uint64, repeated, tag = "1")]
-        pub location_id: Vec<u64>,
-        #[prost(uint64, repeated, tag = "2")]
-        pub value: Vec<u64>,
-        #[prost(message, repeated, tag = "3")]
-        pub label: Vec<Label>,
-    }
-
-    #[derive(Message)]
-    pub struct Label {
-        #[prost(uint64, tag = "1")]
-        pub key: u64,
-        #[prost(uint64, tag = "2")]
-        pub value: u64,
-    }
-
-    #[derive(Message)]
-    pub struct Mapping {
-        #[prost(uint64, tag = "1")]
-        pub id: u64,
-        #[prost(uint64, tag = "3")]
-        pub memory_limit: u64,
-        #[prost(uint64, tag = "5")]
-        pub filename: u64,
-        #[prost(uint64, tag = "6")]
-        pub build_id: u64,
-        #[prost(bool, tag = "7")]
-        pub has_functions: bool,
-    }
-
-    #[derive(Message)]
-    pub struct Location {
-        #[prost(uint64, tag = "1")]
-        pub id: u64,
-        #[prost(uint64, tag = "2")]
-        pub mapping_id: u64,
-        #[prost(uint64, tag = "3")]
-        pub address: u64,
-        #[prost(message, repeated, tag = "4")]
-        pub line: Vec<Line>,
-    }
-
-    #[derive(Message)]
-    pub struct Line {
-        #[prost(uint64, tag = "1")]
-        pub function_id: u64,
-        #[prost(uint64, tag = "2")]
-        pub line: u64,
-    }
-
-    #[derive(Message)]
-    pub struct Function {
-        #[prost(uint64, tag = "1")]
-        pub id: u64,
-        #[prost(uint64, tag = "2")]
-        pub name: u64,
-        #[prost(uint64, tag = "3")]
-        pub system_name: u64,
-        #[prost(uint64, tag = "4")]
-        pub filename: u64,
-        #[prost(uint64, tag = "5")]
-        pub start_line: u64,
-    }
-}
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct FunctionKey {
@@ -247,19 +149,44 @@ impl<'a> Builder<'a> {
         self.last_location_id
     }
 
+    fn labels(&mut self, row: &'a Row) -> Vec<wire::Label> {
+        let thread = row.thread.as_deref();
+        let names = [
+            ("cgroup", row.cgroup.as_ref()),
+            ("process", thread.and_then(|one| one.process_name.as_ref())),
+            ("thread", thread.and_then(|one| one.name.as_ref())),
+        ];
+        let ids = [
+            ("pid", thread.map_or(0, |one| one.pid)),
+            ("tid", thread.map_or(0, |one| one.tid)),
+        ];
+        let mut labels = Vec::new();
+        for (key, name) in names {
+            if let Some(name) = name {
+                labels.push(wire::Label {
+                    key: self.string(key),
+                    value: self.string(name),
+                    number: 0,
+                });
+            }
+        }
+        for (key, id) in ids.into_iter().filter(|(_, id)| *id != 0) {
+            labels.push(wire::Label {
+                key: self.string(key),
+                value: 0,
+                number: id.into(),
+            });
+        }
+        labels
+    }
+
     fn add_sample(&mut self, profile: &'a Profile, row: &'a Row, value: Vec<u64>) {
         let location_id = row
             .stack
             .iter()
             .map(|frame| self.location_id(profile, *frame))
             .collect();
-        let mut label = Vec::new();
-        if let Some(path) = &row.cgroup {
-            label.push(wire::Label {
-                key: self.string("cgroup"),
-                value: self.string(path),
-            });
-        }
+        let label = self.labels(row);
         self.part.sample.push(wire::Sample {
             location_id,
             value,

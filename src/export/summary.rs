@@ -48,6 +48,9 @@ pub struct Number<'a> {
     pub session: &'a str,
     pub name: String,
     pub labels: String,
+    /// As in the catalog, or `ns`.
+    pub unit: &'static str,
+    pub is_total: bool,
     pub value: f64,
 }
 
@@ -66,9 +69,8 @@ fn session_of(series: &Series) -> &str {
         .unwrap_or_default()
 }
 
-fn other_labels(series: &Series) -> String {
-    let pairs: Vec<String> = series
-        .labels
+fn other_labels(labels: &Labels) -> String {
+    let pairs: Vec<String> = labels
         .iter()
         .filter(|(key, _)| !LABELS_SHOWN_APART.contains(key))
         .map(|(key, value)| format!("{key}={value}"))
@@ -79,6 +81,16 @@ fn other_labels(series: &Series) -> String {
 /// Of the series that have no cgroup, the node's summary has what was dropped and the counts of devices.
 fn is_shown_with_the_node(series: &Series) -> bool {
     series.family == Family::Dropped || series.labels.get("device").is_some()
+}
+
+/// The events of the kernel's clocks are nanoseconds.
+fn unit_of(series: &Series) -> &'static str {
+    let event = series.labels.get("event").unwrap_or_default();
+    let is_clock = event.starts_with("cpu-clock") || event.starts_with("task-clock");
+    match series.family.unit() {
+        "{event}" if is_clock && series.family.kind() == Kind::Counter => "ns",
+        unit => unit,
+    }
 }
 
 fn name_in_words(family: Family) -> String {
@@ -92,9 +104,17 @@ impl<'a> Distribution<'a> {
     fn new(series: &'a Series, histogram: &Histogram) -> Self {
         Self {
             session: session_of(series),
-            name: name_in_words(series.family),
-            labels: other_labels(series),
-            seconds: series.family.kind() == Kind::Histogram(Scale::Nanoseconds),
+            ..Self::of(series.family, &series.labels, histogram)
+        }
+    }
+
+    /// Without its session.
+    pub fn of(family: Family, labels: &Labels, histogram: &Histogram) -> Self {
+        Self {
+            session: "",
+            name: name_in_words(family),
+            labels: other_labels(labels),
+            seconds: family.kind() == Kind::Histogram(Scale::Nanoseconds),
             count: histogram.count(),
             sum: histogram.sum(),
             p50: histogram.quantile(0.5),
@@ -124,7 +144,7 @@ impl<'a> HotFunctions<'a> {
     fn row(&mut self, series: &'a Series) -> &mut HotFunction<'a> {
         let ranking = RankingKey {
             session: session_of(series),
-            labels: other_labels(series),
+            labels: other_labels(&series.labels),
         };
         let function = series.labels.get("function").unwrap_or_default();
         let module = series.labels.get("module").unwrap_or_default();
@@ -186,7 +206,9 @@ impl<'a> Summary<'a> {
                 family => summary.numbers.push(Number {
                     session: session_of(series),
                     name: name_in_words(family),
-                    labels: other_labels(series),
+                    labels: other_labels(&series.labels),
+                    unit: unit_of(series),
+                    is_total: family.kind() == Kind::Counter,
                     value,
                 }),
             }

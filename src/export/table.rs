@@ -4,14 +4,11 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use super::summary::{Distribution, Number, Ranking, Summary, busiest};
+use super::units::percent;
 use crate::model::{ContendedLine, Family, Snapshot, printable};
 
 /// Numbers are rounded to six decimals.
 const ROUNDING: f64 = 1e6;
-
-fn percent(share: f64) -> String {
-    format!("{:.2}%", 100.0 * share)
-}
 
 fn write_ranking(out: &mut impl Write, ranking: &Ranking) -> io::Result<()> {
     let has_inclusive = ranking.functions.iter().any(|row| row.inclusive.is_some());

@@ -19,6 +19,8 @@ pub struct ProcessInfo {
     pub zombie: bool,
     /// Its last thread will run none of its own code again.
     pub is_exiting: bool,
+    /// The thread of this id will run none of its own code again, whatever the others do.
+    pub has_left: bool,
     has_execed: bool,
     /// Where its first stack began, which an exec picks at random. It is 0 if that may not be read.
     stack_start: u64,
@@ -83,6 +85,7 @@ impl Host {
             // A first thread that has exited is a zombie while the others still run.
             zombie: fields[stat::STATE] == "Z" && fields[stat::THREADS] == "1",
             is_exiting: flags & stat::IS_EXITING != 0 && fields[stat::THREADS] == "1",
+            has_left: flags & stat::IS_EXITING != 0,
             has_execed: flags & stat::HAS_NOT_EXECED == 0,
             stack_start: number(stat::STACK_START).unwrap_or(0),
         })
@@ -98,6 +101,19 @@ impl Host {
             .iter()
             .filter_map(|name| name.parse().ok())
             .collect()
+    }
+
+    /// The threads of a process and of its descendants.
+    pub fn threads_of_family(&self, pid: Pid) -> Vec<Pid> {
+        let mut others = self.processes();
+        let mut family = vec![pid];
+        let mut threads = Vec::new();
+        while let Some(parent) = family.pop() {
+            threads.extend(self.threads(parent));
+            let children = others.extract_if(.., |other| other.parent == parent);
+            family.extend(children.map(|child| child.pid));
+        }
+        threads
     }
 
     /// A thread through which procfs shows a process's memory and root. It does not through a first thread that has

@@ -147,7 +147,7 @@ mod tests {
     fn flags_land_on_the_bits_of_the_kernel_header() {
         type Getter = fn(&bindings::perf_event_attr) -> u64;
         use bindings::perf_event_attr as Raw;
-        let flags: [(Flag, Getter); 21] = [
+        let flags: [(Flag, Getter); 22] = [
             (Flag::Disabled, Raw::disabled),
             (Flag::Inherit, Raw::inherit),
             (Flag::ExcludeUser, Raw::exclude_user),
@@ -162,6 +162,7 @@ mod tests {
             (Flag::SampleIdAll, Raw::sample_id_all),
             (Flag::ExcludeHost, Raw::exclude_host),
             (Flag::ExcludeGuest, Raw::exclude_guest),
+            (Flag::ExcludeCallchainKernel, Raw::exclude_callchain_kernel),
             (Flag::Mmap2, Raw::mmap2),
             (Flag::CommExec, Raw::comm_exec),
             (Flag::UseClockid, Raw::use_clockid),

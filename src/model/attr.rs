@@ -19,6 +19,7 @@ pub enum Flag {
     SampleIdAll = 18,
     ExcludeHost = 19,
     ExcludeGuest = 20,
+    ExcludeCallchainKernel = 21,
     Mmap2 = 23,
     CommExec = 24,
     UseClockid = 25,

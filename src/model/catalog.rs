@@ -1,5 +1,7 @@
 //! The one catalog of metric names, units and help.
 
+use serde::{Deserialize, Serialize};
+
 use super::Scale;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -11,7 +13,7 @@ pub enum Kind {
 
 macro_rules! catalog {
     ($($id:ident: $kind:expr, $name:literal, $unit:literal, $help:literal;)*) => {
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
         pub enum Family { $($id),* }
 
         impl Family {
@@ -82,6 +84,7 @@ catalog! {
     ConfigReloadSuccessful: Gauge, "pmuscope_config_last_reload_successful", "", "0 if the config file was refused, and an older one is still running.";
     Pushes: Counter, "pmuscope_otlp_pushes", "{push}", "OTLP pushes, by result.";
     SymbolMemory: Gauge, "pmuscope_symbol_memory_bytes", "By", "Memory held by cached symbol and unwind tables.";
+    HistoryMemory: Gauge, "pmuscope_history_memory_bytes", "By", "Memory held by the history of runs.";
     ProcessCpuSeconds: Counter, "process_cpu_seconds", "s", "CPU time that the agent used.";
     ProcessResident: Gauge, "process_resident_memory_bytes", "By", "The agent's resident memory.";
     ProcessOpenFds: Gauge, "process_open_fds", "{descriptor}", "Descriptors that the agent holds.";

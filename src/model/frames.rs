@@ -1,5 +1,7 @@
 //! The distinct functions and frames of a run.
 
+use std::sync::Arc;
+
 use foldhash::fast::RandomState;
 use indexmap::IndexSet;
 
@@ -51,6 +53,10 @@ impl FrameTable {
         index
     }
 
+    pub fn frame_count(&self) -> usize {
+        self.frames.len()
+    }
+
     pub fn frame(&self, index: u32) -> &Frame {
         &self.frames[index as usize]
     }
@@ -59,9 +65,12 @@ impl FrameTable {
         &self.functions[self.frame(frame).function as usize]
     }
 
-    pub fn move_into(self, run: &mut FinishedRun) {
+    pub fn into_lists(self) -> (Arc<[Function]>, Arc<[Frame]>) {
         drop(self.indexes);
-        run.functions = self.functions.into_iter().collect();
-        run.frames = self.frames.into();
+        (self.functions.into_iter().collect(), self.frames.into())
+    }
+
+    pub fn move_into(self, run: &mut FinishedRun) {
+        (run.functions, run.frames) = self.into_lists();
     }
 }

@@ -1,5 +1,7 @@
 //! A latency histogram with both classic and exponential buckets.
 
+use serde::{Deserialize, Serialize};
+
 /// Exponential buckets grow by 2^(2^-3), about 9%.
 pub const NATIVE_SCALE: i32 = 3;
 
@@ -42,7 +44,7 @@ static FEW_CYCLES: [u8; 4096] = {
 };
 
 /// What the recorded integers are, and so where the classic bounds lie.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Scale {
     /// Bounds 8, 16, ... 4096.
     Cycles,
@@ -84,7 +86,7 @@ impl Scale {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Histogram {
     scale: Scale,
     sum: u64,

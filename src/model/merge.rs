@@ -24,6 +24,7 @@ impl FinishedRun {
                 stack: stack.collect(),
                 own: frames[samples.own as usize],
                 weights: samples.weights,
+                levels: samples.levels.clone(),
             });
         }
         for mut measure in run.measures.iter().cloned() {
@@ -34,8 +35,7 @@ impl FinishedRun {
         self.owners.extend_from_slice(&run.owners);
         self.contended_lines.extend_from_slice(&run.contended_lines);
         self.samples += run.samples;
-        self.time.duration += run.time.duration;
-        self.time.lost += run.time.lost;
+        self.time.extend(&run.time);
         self.dropped.merge(&run.dropped);
         for problem in &run.problems {
             if !self.problems.contains(problem) {

@@ -25,16 +25,16 @@ pub use frames::FrameTable;
 pub use histogram::{Histogram, NATIVE_SCALE, Scale};
 pub use mapping::{Device, FileId, Inode, Mapping};
 pub use profile::{
-    ContendedLine, FoldedValue, Frame, FrameKind, Function, Line, LineUse, Profile, Row,
-    SampleType, Thread, is_within,
+    ContendedLine, FoldedValue, Frame, FrameKind, Function, FunctionWeight, Line, LineUse, Profile,
+    Row, SampleType, Thread, is_within,
 };
 pub use run::{
-    CgroupClock, CgroupTimes, ClockGrowth, Counts, CpuTime, Drops, FinishedRun, LatencyColumns,
-    Measure, Method, OwnerId, Processors, Ranking, RunTime, SAMPLES, SampleOwner, SessionEvent,
-    Shortfall, StackSamples, TopLabel, Weights, add_weights,
+    CgroupClock, CgroupTimes, ClockGrowth, Counts, CpuTime, Detail, Drops, FinishedRun,
+    LatencyColumns, Measure, Method, OwnerId, Processors, Ranking, RunTime, SAMPLES, SampleOwner,
+    SessionEvent, Shortfall, StackSamples, TopLabel, Weights, add_weights,
 };
 pub use runtime::{Language, RuntimeFunction, RuntimeProcess};
-pub use sample::{Access, Level, Op};
+pub use sample::{Access, Level, LevelWait, LevelWaits, Op};
 pub use series::{Block, CgroupKind, Labels, Owner, Series, Tier, Totals, Value};
 pub use snapshot::{Report, Snapshot};
 pub use source::{Problem, Source, State};

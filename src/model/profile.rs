@@ -3,10 +3,12 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use super::{Pid, Text};
+use serde::{Deserialize, Serialize};
+
+use super::{Detail, FrameTable, LevelWaits, Pid, Text};
 
 /// A function as its labels name it.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Function {
     pub name: Text,
     pub module: Text,
@@ -30,7 +32,7 @@ impl Function {
 }
 
 /// A thread, as it was when it was sampled.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Thread {
     pub pid: Pid,
     /// When its process started, in ticks since boot. `None` if it was gone before it could be looked up.
@@ -40,7 +42,7 @@ pub struct Thread {
     pub name: Option<Text>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum FrameKind {
     /// Machine code of a file, or of an unknown place.
     #[default]
@@ -60,6 +62,14 @@ pub struct SampleType {
     pub folded: FoldedValue,
 }
 
+impl SampleType {
+    pub const SAMPLES: Self = Self {
+        name: "samples",
+        unit: "count",
+        folded: FoldedValue::Weight,
+    };
+}
+
 /// The number that ends a line of folded stacks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FoldedValue {
@@ -68,7 +78,7 @@ pub enum FoldedValue {
 }
 
 /// A place in the source. Inlining gives one address several, the innermost first.
-#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Line {
     pub function: Option<Text>,
     pub file: Option<Text>,
@@ -76,7 +86,7 @@ pub struct Line {
 }
 
 /// One distinct code address.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Frame {
     pub kind: FrameKind,
     /// An index into [`Profile::functions`].
@@ -106,6 +116,22 @@ pub struct Row {
     pub own: u32,
     pub samples: u64,
     pub weight: u64,
+    pub levels: Option<Arc<LevelWaits>>,
+}
+
+impl Row {
+    /// One of no known cgroup or thread, which counts for its innermost frame. `None` for an empty stack.
+    pub fn of_stack(stack: Vec<u32>, samples: u64, weight: u64) -> Option<Self> {
+        Some(Self {
+            cgroup: None,
+            thread: None,
+            own: *stack.first()?,
+            stack: stack.into(),
+            samples,
+            weight,
+            levels: None,
+        })
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -114,12 +140,23 @@ pub struct Profile {
     /// What [`Row::weight`] is.
     pub sample_type: SampleType,
     pub start: SystemTime,
+    pub end: SystemTime,
+    /// The time between the two that the samples describe.
     pub duration: Duration,
+    pub detail: Detail,
     pub functions: Arc<[Function]>,
     pub frames: Arc<[Frame]>,
     pub rows: Vec<Row>,
     /// Cgroups that were sampled, but that the config excludes. No row names them.
     pub excluded: Vec<Text>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct FunctionWeight {
+    pub own: u64,
+    /// Those of its own weight.
+    pub samples: u64,
+    pub total: u64,
 }
 
 /// Whether a cgroup is another, or lies below it.
@@ -129,6 +166,23 @@ pub fn is_within(cgroup: &str, ancestor: &str) -> bool {
 }
 
 impl Profile {
+    /// One that was read from a file, and so has no session and no time.
+    pub fn of_rows(sample_type: SampleType, table: FrameTable, rows: Vec<Row>) -> Self {
+        let (functions, frames) = table.into_lists();
+        Self {
+            session: "".into(),
+            sample_type,
+            start: SystemTime::UNIX_EPOCH,
+            end: SystemTime::UNIX_EPOCH,
+            duration: Duration::ZERO,
+            detail: Detail::Whole,
+            functions,
+            frames,
+            rows,
+            excluded: Vec::new(),
+        }
+    }
+
     /// The rows of a cgroup and its descendants. `/` is all of them.
     pub fn rows_of<'a>(&'a self, cgroup: &'a str) -> impl Iterator<Item = &'a Row> {
         self.rows
@@ -176,6 +230,35 @@ impl Profile {
             }
         }
         (all > 0.0).then(|| whole / all)
+    }
+
+    pub fn total_weight(&self) -> u64 {
+        let weights = self.rows.iter().map(|row| row.weight);
+        weights.fold(0, u64::saturating_add)
+    }
+
+    pub fn total_samples(&self) -> u64 {
+        let samples = self.rows.iter().map(|row| row.samples);
+        samples.fold(0, u64::saturating_add)
+    }
+
+    /// For each function, the weight that counts for it, and that of all stacks that it is on.
+    pub fn function_weights(&self) -> Vec<FunctionWeight> {
+        let mut weights = vec![FunctionWeight::default(); self.functions.len()];
+        // A function that recurses counts once in a row.
+        let mut last_row = vec![usize::MAX; self.functions.len()];
+        let function_of = |frame: u32| self.frames[frame as usize].function as usize;
+        for (index, row) in self.rows.iter().enumerate() {
+            let own = &mut weights[function_of(row.own)];
+            own.own = own.own.saturating_add(row.weight);
+            own.samples = own.samples.saturating_add(row.samples);
+            for function in row.stack.iter().map(|frame| function_of(*frame)) {
+                if std::mem::replace(&mut last_row[function], index) != index {
+                    weights[function].total = weights[function].total.saturating_add(row.weight);
+                }
+            }
+        }
+        weights
     }
 
     pub fn function(&self, frame: u32) -> &Function {

@@ -4,10 +4,15 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use serde::{Deserialize, Serialize};
+
 use super::{
-    ContendedLine, Family, Frame, Function, Labels, Problem, RuntimeProcess, SampleType, Text,
-    Thread, Value,
+    ContendedLine, Family, Frame, Function, Labels, LevelWaits, Problem, RuntimeProcess,
+    SampleType, Text, Thread, Value,
 };
+
+/// What a shared allocation takes beside its content.
+const ALLOCATION_OVERHEAD: usize = 32;
 
 /// The number of samples, and then weights whose meaning the session's kind gives.
 pub type Weights = [u64; 6];
@@ -108,8 +113,21 @@ pub struct Method {
     pub processors: Processors,
 }
 
+impl Method {
+    /// Whether the weights of their runs add up.
+    pub fn is_like(&self, other: &Self) -> bool {
+        let columns = |method: &Self| Vec::from_iter(method.rankings.iter().map(|one| one.by));
+        self.kind == other.kind
+            && self.event == other.event
+            && self.period == other.period
+            && self.time_per_sample == other.time_per_sample
+            && self.unwinds == other.unwinds
+            && columns(self) == columns(other)
+    }
+}
+
 /// An index into [`FinishedRun::owners`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct OwnerId(pub u32);
 
 impl OwnerId {
@@ -123,7 +141,7 @@ impl OwnerId {
 }
 
 /// Whom samples count for.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct SampleOwner {
     /// The cgroup that the task was in.
     pub cgroup: Option<Text>,
@@ -132,7 +150,7 @@ pub struct SampleOwner {
 }
 
 /// The samples that share an owner, a thread and a stack.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct StackSamples {
     pub owner: OwnerId,
     pub thread: Option<Arc<Thread>>,
@@ -141,10 +159,19 @@ pub struct StackSamples {
     /// The frame whose function the samples count for.
     pub own: u32,
     pub weights: Weights,
+    /// `None` unless they are of memory operations.
+    pub levels: Option<Arc<LevelWaits>>,
+}
+
+impl StackSamples {
+    pub fn bytes(&self) -> usize {
+        let levels = self.levels.as_deref().map_or(0, size_of_val);
+        size_of::<Self>() + ALLOCATION_OVERHEAD + size_of_val(&*self.stack) + levels
+    }
 }
 
 /// What a run adds to one counter or histogram.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Measure {
     /// `None` for a series that has no cgroup label.
     pub owner: Option<OwnerId>,
@@ -229,9 +256,22 @@ pub struct RunTime {
     pub duration: Duration,
     /// The part of the duration in which some CPU's records were lost.
     pub lost: Duration,
+    /// The time between the runs that were merged into this one.
+    pub gaps: Duration,
 }
 
 impl RunTime {
+    pub fn end(&self) -> SystemTime {
+        self.start + self.duration + self.gaps
+    }
+
+    /// Takes in a later run.
+    pub fn extend(&mut self, later: &Self) {
+        self.gaps += later.start.duration_since(self.end()).unwrap_or_default() + later.gaps;
+        self.duration += later.duration;
+        self.lost += later.lost;
+    }
+
     /// The time that the samples describe.
     pub fn covered(&self) -> Duration {
         self.duration.saturating_sub(self.lost)
@@ -244,6 +284,7 @@ impl Default for RunTime {
             start: SystemTime::UNIX_EPOCH,
             duration: Duration::ZERO,
             lost: Duration::ZERO,
+            gaps: Duration::ZERO,
         }
     }
 }
@@ -257,11 +298,25 @@ pub enum Counts {
     FromTheBeginning,
 }
 
+/// How much a run still tells. Its totals are whole either way.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::IntoStaticStr,
+)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Detail {
+    #[default]
+    Whole,
+    /// To fit in memory it has lost addresses, and perhaps its rarest stacks and measures.
+    Coarse,
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct FinishedRun {
     pub method: Method,
     pub time: RunTime,
     pub counts: Counts,
+    pub detail: Detail,
     pub samples: u64,
     pub owners: Vec<SampleOwner>,
     pub functions: Arc<[Function]>,
@@ -277,6 +332,16 @@ pub struct FinishedRun {
 }
 
 impl FinishedRun {
+    /// The memory that its stacks take, with their frames and functions.
+    pub fn bytes(&self) -> usize {
+        let of_frame = |frame: &Frame| size_of::<Frame>() + size_of_val(&*frame.lines);
+        let of_function =
+            |one: &Function| size_of::<Function>() + 2 * (ALLOCATION_OVERHEAD + one.name.len());
+        self.stacks.iter().map(StackSamples::bytes).sum::<usize>()
+            + self.frames.iter().map(of_frame).sum::<usize>()
+            + self.functions.iter().map(of_function).sum::<usize>()
+    }
+
     pub fn add_shortfall(&mut self, shortfall: Shortfall) {
         self.dropped.merge(&shortfall.dropped);
         self.problems.extend(shortfall.problems);

@@ -1,5 +1,8 @@
 //! What a sample says about a memory operation.
 
+use serde::{Deserialize, Serialize};
+use strum::VariantArray;
+
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, Hash, strum::IntoStaticStr, strum::VariantArray,
 )]
@@ -28,6 +31,26 @@ pub enum Level {
     Other,
     #[default]
     Unknown,
+}
+
+/// The operations that one level served, and the cycles that they took.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LevelWait {
+    pub samples: u64,
+    pub cycles: u64,
+}
+
+/// By [`Level`], and so the nearest first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LevelWaits(pub [LevelWait; Level::VARIANTS.len()]);
+
+impl LevelWaits {
+    pub fn add(&mut self, more: &Self) {
+        for (wait, more) in self.0.iter_mut().zip(more.0) {
+            wait.samples = wait.samples.saturating_add(more.samples);
+            wait.cycles = wait.cycles.saturating_add(more.cycles);
+        }
+    }
 }
 
 /// One sampled operation, in the same terms for SPE, IBS and PEBS.

@@ -6,9 +6,11 @@ use std::collections::btree_map::Entry;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Family, Function, Histogram, Text};
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Labels(Arc<[(Cow<'static, str>, Text)]>);
 
 impl Labels {
@@ -79,13 +81,30 @@ pub struct Owner {
     pub labels: Labels,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Value {
     Number(f64),
     Histogram(Arc<Histogram>),
 }
 
 impl Value {
+    /// Adds a value of the same type.
+    pub fn add(&mut self, more: &Self) {
+        match (self, more) {
+            (Self::Number(total), Self::Number(more)) => *total += more,
+            (Self::Histogram(total), Self::Histogram(more)) => Arc::make_mut(total).merge(more),
+            _ => {}
+        }
+    }
+
+    /// The number, or the sum of what the histogram has recorded.
+    pub fn sum(&self) -> f64 {
+        match self {
+            Self::Number(number) => *number,
+            Self::Histogram(histogram) => histogram.sum(),
+        }
+    }
+
     /// The lines that it takes on `/metrics`.
     pub fn lines(&self) -> usize {
         match self {
@@ -188,11 +207,7 @@ impl Totals {
                 return;
             }
         };
-        match (&mut total.value, more) {
-            (Value::Number(total), Value::Number(more)) => *total += more,
-            (Value::Histogram(total), Value::Histogram(more)) => Arc::make_mut(total).merge(more),
-            _ => {}
-        }
+        total.value.add(more);
     }
 
     pub fn dropped(&mut self, source: &str, reason: &str, count: u64) {

@@ -14,7 +14,7 @@ use super::plan::{Output, PlannedEvent};
 use super::source::Refusal;
 use super::stack_copies::{CopyGovernor, CopySize, SHORT_COPY};
 use crate::kernel::{AuxBuffer, Control, Event, Node, Ring, Target};
-use crate::model::{Attr, CpuId, Flag, Problem};
+use crate::model::{Attr, CpuId, Flag, Pid, Problem, State};
 
 /// The fields that every sample needs.
 const COMMON_FIELDS: u32 =
@@ -48,6 +48,8 @@ pub struct CpuEvents {
     pub sampling: Vec<Box<dyn Event>>,
     /// It writes the records of mappings and tasks.
     pub side_band: Box<dyn Event>,
+    /// The same for each further thread, if the events are those of threads.
+    pub more_side_bands: Vec<Box<dyn Event>>,
     /// It reports context switches, until the AUX stream turns out to name threads itself.
     pub switches: Option<Box<dyn Event>>,
     pub ring: Ring,
@@ -101,6 +103,13 @@ fn dummy_event() -> Attr {
     }
 }
 
+/// The events of one CPU, or of one thread on it, before they have buffers.
+struct OpenedEvents {
+    sampling: Vec<Box<dyn Event>>,
+    short: Vec<Box<dyn Event>>,
+    side_band: Box<dyn Event>,
+}
+
 /// Opens events, and tells the pipeline of each.
 pub struct Opener<'a> {
     pub node: &'a Node,
@@ -108,9 +117,36 @@ pub struct Opener<'a> {
     pub clock: RecordClock,
     pub sizes: BufferSizes,
     pub pipeline: &'a mut Pipeline,
+    /// The thread to open events on, whose descendants inherit them. `None` is whatever runs on the CPU.
+    pub thread: Option<Pid>,
+    /// Flags that every event gets.
+    pub flags: &'static [Flag],
 }
 
 impl Opener<'_> {
+    /// Like [`Self::open`], on each of some threads. One that has ended meanwhile is left out.
+    pub fn open_on_threads(
+        &mut self,
+        cpu: CpuId,
+        planned: &[(usize, &PlannedEvent)],
+        threads: &[Pid],
+    ) -> Result<CpuEvents, Refusal> {
+        let mut events = None;
+        for tid in threads {
+            self.thread = Some(*tid);
+            let opened = match &mut events {
+                Some(events) => self.add_thread(events, cpu, planned),
+                None => self.open(cpu, planned).map(|first| events = Some(first)),
+            };
+            let thread = self.node.host.process(*tid);
+            if thread.is_some_and(|thread| !thread.has_left) {
+                opened?;
+            }
+        }
+        let ended = Problem::new(State::Failed, "the process has ended", "choose another");
+        events.ok_or(ended.into())
+    }
+
     fn refusal(&self, attr: &Attr, error: &io::Error) -> Refusal {
         let problem = self.kind.explain(error, self.node.explain(attr, error));
         match Errno::from_io_error(error) {
@@ -135,7 +171,12 @@ impl Opener<'_> {
         if leader.is_none() {
             attr = attr.with(&[Flag::Disabled]);
         }
-        let open = |attr: &Attr| self.node.kernel.open(attr, Target::Cpu(cpu), leader);
+        attr = attr.with(self.flags);
+        let target = match self.thread {
+            Some(tid) => Target::Thread(tid, Some(cpu)),
+            None => Target::Cpu(cpu),
+        };
+        let open = |attr: &Attr| self.node.kernel.open(attr, target, leader);
         let mut opened_attr = attr;
         let mut opened = open(&opened_attr);
         if opened
@@ -189,12 +230,11 @@ impl Opener<'_> {
         self.open_event(attr, None, cpu, None)
     }
 
-    /// Opens the planned events that this CPU has, each with its role. They are not yet enabled.
-    pub fn open(
+    fn open_all(
         &mut self,
         cpu: CpuId,
         planned: &[(usize, &PlannedEvent)],
-    ) -> Result<CpuEvents, Refusal> {
+    ) -> Result<OpenedEvents, Refusal> {
         let mut sampling = Vec::new();
         let mut short = Vec::new();
         for (role, event) in planned {
@@ -205,7 +245,53 @@ impl Opener<'_> {
                 short.extend(self.open_planned(&twin, *role, cpu)?);
             }
         }
-        let side_band = self.open_side_band(cpu)?;
+        Ok(OpenedEvents {
+            sampling,
+            short,
+            side_band: self.open_side_band(cpu)?,
+        })
+    }
+
+    fn redirect(&self, event: &dyn Event, owner: &dyn Event) -> Result<(), Refusal> {
+        let redirected = event.control(Control::Output(owner.fd()));
+        redirected.map_err(|error| self.refusal(&dummy_event(), &error))
+    }
+
+    /// Opens the same events on another thread. They write to the CPU's rings.
+    fn add_thread(
+        &mut self,
+        events: &mut CpuEvents,
+        cpu: CpuId,
+        planned: &[(usize, &PlannedEvent)],
+    ) -> Result<(), Refusal> {
+        let opened = self.open_all(cpu, planned)?;
+        for event in opened.sampling.iter().chain(&opened.short) {
+            self.redirect(&**event, events.ring_owner())?;
+        }
+        let side_band_owner = match events.copies {
+            Some(_) => &*events.side_band,
+            None => events.ring_owner(),
+        };
+        self.redirect(&*opened.side_band, side_band_owner)?;
+        events.sampling.extend(opened.sampling);
+        events.more_side_bands.push(opened.side_band);
+        if let Some(copies) = &mut events.copies {
+            copies.short.extend(opened.short);
+        }
+        Ok(())
+    }
+
+    /// Opens the planned events that this CPU has, each with its role. They are not yet enabled.
+    pub fn open(
+        &mut self,
+        cpu: CpuId,
+        planned: &[(usize, &PlannedEvent)],
+    ) -> Result<CpuEvents, Refusal> {
+        let OpenedEvents {
+            sampling,
+            short,
+            side_band,
+        } = self.open_all(cpu, planned)?;
         let output = planned
             .first()
             .map_or(Output::Ring, |(_, event)| event.output);
@@ -224,8 +310,7 @@ impl Opener<'_> {
         let sharing_side_band = short.is_empty().then_some(&side_band);
         let writers = sampling.iter().chain(&short).chain(sharing_side_band);
         for event in writers.chain(&switches).skip(1) {
-            let redirected = event.control(Control::Output(owner.fd()));
-            redirected.map_err(|error| self.refusal(&dummy_event(), &error))?;
+            self.redirect(&**event, owner)?;
         }
         let mut aux = None;
         if let Output::Aux { counter_bits } = output {
@@ -253,6 +338,7 @@ impl Opener<'_> {
             copies,
             sampling,
             side_band,
+            more_side_bands: Vec::new(),
             switches,
             ring,
             aux,

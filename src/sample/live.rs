@@ -16,13 +16,14 @@ use super::kinds::Needs;
 use super::naming::UnnamedRun;
 use super::pipeline::{Dispatcher, EventTable, Pipeline};
 use super::plan::{EventPlan, Output, PlannedEvent, Setup};
+use super::session::Reach;
 use super::source::{Refusal, SampleSource};
 use super::stack_copies::CopySize;
 use super::wakeups::SampleWakeups;
 use crate::decode::record::{self, Record};
 use crate::host::Host;
 use crate::kernel::{Control, monotonic_nanoseconds};
-use crate::model::{Attr, CpuId, Method, Problem, State};
+use crate::model::{Attr, CpuId, Flag, Method, Problem, State};
 use crate::syntax::CpuList;
 use crate::tasks::Tasks;
 
@@ -53,10 +54,37 @@ struct PollTime {
     record: u64,
 }
 
+/// The flags for events on so many threads, as far as the kernel allows them.
+fn thread_flags(
+    host: &Host,
+    threads: usize,
+    problems: &mut Vec<Problem>,
+) -> Result<&'static [Flag], Problem> {
+    const MAX_THREADS_TIMES_CPUS: usize = 16_384;
+    if threads * host.online().0.len() > MAX_THREADS_TIMES_CPUS {
+        let cause = format!("{threads} threads are too many to have events of their own");
+        return Err(Problem::new(State::Failed, cause, "run as root"));
+    }
+    if host.privilege().paranoid < 2 {
+        return Ok(&[Flag::Inherit]);
+    }
+    problems.push(Problem::degraded(
+        "time in the kernel is not sampled",
+        "run as root, or `sysctl kernel.perf_event_paranoid=1`",
+    ));
+    Ok(&[
+        Flag::Inherit,
+        Flag::ExcludeKernel,
+        Flag::ExcludeHv,
+        Flag::ExcludeCallchainKernel,
+    ])
+}
+
 pub struct LiveEvents {
     host: Arc<Host>,
     method: Method,
     needs: Needs,
+    reach: Reach,
     problems: Vec<Problem>,
     online: CpuList,
     cpus: Vec<CpuEvents>,
@@ -99,6 +127,7 @@ impl LiveEvents {
             host: host.clone(),
             method: plan.sampler.method.clone(),
             needs: kind.needs(),
+            reach: setup.reach,
             problems: plan.problems,
             online,
             cpus: Vec::new(),
@@ -131,7 +160,14 @@ impl LiveEvents {
             clock,
             sizes,
             pipeline: &mut live.pipeline,
+            thread: None,
+            flags: &[],
         };
+        let mut threads = Vec::new();
+        if let Reach::Process(pid) = setup.reach {
+            threads = host.threads_of_family(pid);
+            opener.flags = thread_flags(host, threads.len(), &mut live.problems)?;
+        }
         let mut first_failure = None;
         // Mappings are made on any CPU, so even one that is not sampled reports them.
         for cpu in live.online.iter() {
@@ -141,7 +177,11 @@ impl LiveEvents {
             };
             let mut planned: Vec<_> = plan.events.iter().enumerate().collect();
             planned.retain(|(_, event)| is_on_cpu(event));
-            match opener.open(cpu, &planned) {
+            let opened = match setup.reach {
+                Reach::Node => opener.open(cpu, &planned),
+                Reach::Process(_) => opener.open_on_threads(cpu, &planned, &threads),
+            };
+            match opened {
                 Ok(events) => live.cpus.push(events),
                 Err(Refusal::Failed(problem)) => {
                     first_failure = first_failure.or(Some((cpu, problem)))
@@ -180,7 +220,8 @@ impl LiveEvents {
     /// All CPUs report mappings before any samples. An event that refuses is that of a CPU that has gone offline.
     fn control(&self, control: Control) {
         for cpu in &self.cpus {
-            for event in [&cpu.side_band].into_iter().chain(&cpu.switches) {
+            let side_bands = [&cpu.side_band].into_iter().chain(&cpu.more_side_bands);
+            for event in side_bands.chain(&cpu.switches) {
                 let _ = event.control(control);
             }
         }
@@ -389,6 +430,10 @@ impl SampleSource for LiveEvents {
     }
 
     fn is_whole(&mut self) -> bool {
+        // The time of a thread's events stands still whenever it does not run.
+        if self.reach != Reach::Node {
+            return true;
+        }
         self.host.online() == self.online
             && self.cpus.len() == self.online.0.len()
             && self.cpus.iter().all(CpuEvents::is_alive)

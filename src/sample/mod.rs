@@ -29,5 +29,9 @@ mod tally;
 mod wakeups;
 
 pub use replay::{Replay, Replayed, ReplayedRun};
-pub use session::{Assignment, Heartbeat, SessionThread};
+pub use session::{Assignment, Heartbeat, Reach, SessionThread};
 pub use source::try_out;
+
+pub fn names_functions(kind: crate::config::SessionKind) -> bool {
+    kinds::of(kind).needs().code
+}

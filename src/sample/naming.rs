@@ -356,6 +356,7 @@ impl UnnamedRun {
                     .collect(),
                 own: named.frame(own),
                 weights: cell.weights,
+                levels: cell.levels.copied().map(Arc::new),
             });
         }
         drop(self.stacks);

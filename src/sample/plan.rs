@@ -5,6 +5,7 @@ use std::ffi::CString;
 use perf_event_open_sys::bindings::PERF_SAMPLE_RAW;
 
 use super::decoder::Sampler;
+use super::session::Reach;
 use super::source::SampleSource;
 use crate::config::{Session, SymbolDepth};
 use crate::decode::tracepoint::{Field, Format};
@@ -62,6 +63,7 @@ pub struct Setup<'a> {
     pub node: &'a Node,
     pub resolver: &'a Resolver<'a>,
     pub settings: &'a Session,
+    pub reach: Reach,
     pub store: &'a ModuleStore,
     pub symbols: SymbolDepth,
     pub languages: &'a [Language],

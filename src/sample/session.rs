@@ -12,7 +12,7 @@ use super::schedule::Schedule;
 use crate::config::{Config, Session, SymbolDepth};
 use crate::host::Host;
 use crate::kernel::{Bell, Node};
-use crate::model::SessionEvent;
+use crate::model::{Pid, SessionEvent};
 use crate::symbols::ModuleStore;
 use crate::tasks::{TaskMemory, Tasks};
 
@@ -25,11 +25,21 @@ const PROCESS_MEMORY_PER_CPU: usize = MIB / 4;
 /// A session's share of either is never less than this.
 const LEAST_MEMORY: usize = 4 * MIB;
 
+/// Whose samples a session's events take.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Reach {
+    /// Whatever runs on each CPU.
+    Node,
+    /// A process and its descendants. Their owner needs no privilege for that.
+    Process(Pid),
+}
+
 /// What a session is to sample, and with how much memory.
 #[derive(Clone)]
 pub struct Assignment {
     pub settings: Session,
     pub config: Arc<Config>,
+    pub reach: Reach,
     pub(super) run_memory: usize,
     pub(super) task_memory: TaskMemory,
 }
@@ -56,6 +66,7 @@ impl Assignment {
         Some(Self {
             settings: settings.clone(),
             config: config.clone(),
+            reach: Reach::Node,
             run_memory,
             task_memory: TaskMemory {
                 processes: share(PROCESS_MEMORY, PROCESS_MEMORY_PER_CPU),
@@ -69,6 +80,7 @@ impl Assignment {
         // Stacks are copied only if files may be opened.
         let opens_files = |one: &Self| one.symbol_depth() != SymbolDepth::None;
         self.settings == other.settings
+            && self.reach == other.reach
             && self.config.event_files == other.config.event_files
             && self.config.languages == other.config.languages
             && opens_files(self) == opens_files(other)

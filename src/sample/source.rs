@@ -71,6 +71,7 @@ pub fn open(
         node,
         resolver: &Resolver::new(&node.host, &assignment.config.event_files),
         settings: &assignment.settings,
+        reach: assignment.reach,
         store,
         symbols: assignment.symbol_depth(),
         languages: &assignment.config.languages,

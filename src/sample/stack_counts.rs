@@ -8,7 +8,9 @@ use std::hash::{Hash, Hasher};
 use foldhash::fast::RandomState;
 use indexmap::{IndexMap, IndexSet};
 
-use crate::model::{FairBudget, OwnerId, Priority, Set, Shortfall, Weights, add_weights};
+use crate::model::{
+    FairBudget, LevelWaits, OwnerId, Priority, Set, Shortfall, Weights, add_weights,
+};
 use crate::tasks::{Location, ThreadId};
 
 /// These include what each thing becomes when the run is named and published.
@@ -54,6 +56,7 @@ pub struct Cell<'a> {
     pub location: Location,
     pub callers: &'a [Location],
     pub weights: Weights,
+    pub levels: Option<&'a LevelWaits>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -61,6 +64,8 @@ pub struct CellId(usize);
 
 pub struct StackCounts {
     cells: IndexMap<Key, Weights, RandomState>,
+    /// By cell, up to the last one that has a memory operation with a latency.
+    levels: Vec<LevelWaits>,
     callers: IndexSet<Box<[Location]>, RandomState>,
     /// Every location of every stack.
     locations: Set<Location>,
@@ -73,6 +78,7 @@ impl StackCounts {
         let fixed: [&[Location]; 2] = [&[], &[Location::GAP]];
         Self {
             cells: IndexMap::default(),
+            levels: Vec::new(),
             callers: fixed.into_iter().map(Box::from).collect(),
             locations: Set::default(),
             budget: FairBudget::new(bytes),
@@ -109,6 +115,22 @@ impl StackCounts {
     }
 
     #[inline]
+    pub fn levels(&mut self, cell: CellId) -> &mut LevelWaits {
+        if self.levels.len() <= cell.0 {
+            self.levels.resize(cell.0 + 1, LevelWaits::default());
+        }
+        &mut self.levels[cell.0]
+    }
+
+    fn cell_bytes(&self) -> usize {
+        if self.levels.is_empty() {
+            CELL_BYTES
+        } else {
+            CELL_BYTES + 2 * size_of::<LevelWaits>()
+        }
+    }
+
+    #[inline]
     pub fn add(&mut self, sampled: Sampled, stack: &[Location], weights: &Weights) {
         let cell = self.cell(sampled, stack);
         add_weights(self.weights(cell), weights);
@@ -127,7 +149,7 @@ impl StackCounts {
         callers: &[Location],
         known_callers: Option<u32>,
     ) -> CellId {
-        let mut bytes = CELL_BYTES + CELL_BYTES_PER_FRAME * callers.len();
+        let mut bytes = self.cell_bytes() + CELL_BYTES_PER_FRAME * callers.len();
         bytes += self.bytes_of_new_locations(&[location]);
         if known_callers.is_none() {
             bytes += CALLERS_BYTES + size_of_val(callers) + self.bytes_of_new_locations(callers);
@@ -163,7 +185,7 @@ impl StackCounts {
             self.locations.insert(Location::GAP);
             key.callers = LOST_CALLERS;
         }
-        let bytes = CELL_BYTES + self.bytes_of_new_locations(&[location]);
+        let bytes = self.cell_bytes() + self.bytes_of_new_locations(&[location]);
         if !self.cells.contains_key(&key) && !self.budget.take(owner, bytes, Priority::High) {
             self.shortfall.dropped.add("address_limit", 1);
             self.shortfall.complain(
@@ -192,12 +214,16 @@ impl StackCounts {
     }
 
     pub fn cells(&self) -> impl ExactSizeIterator<Item = Cell<'_>> {
-        self.cells.iter().map(|(key, weights)| Cell {
-            sampled: key.sampled,
-            location: key.location,
-            callers: &self.callers[key.callers as usize],
-            weights: *weights,
-        })
+        self.cells
+            .iter()
+            .enumerate()
+            .map(|(index, (key, weights))| Cell {
+                sampled: key.sampled,
+                location: key.location,
+                callers: &self.callers[key.callers as usize],
+                weights: *weights,
+                levels: self.levels.get(index),
+            })
     }
 }
 

@@ -19,7 +19,9 @@ mod window;
 
 use std::time::{Instant, SystemTime};
 
+pub use profile::of_run as profile_of_run;
 pub use runtimes::report_runtimes;
+pub use scopes::{Disclosure, Scopes};
 pub use session::{SessionSeries, report_recording};
 pub use status::Status;
 

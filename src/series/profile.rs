@@ -16,13 +16,16 @@ pub fn of_run(session: &Text, run: &FinishedRun) -> Option<Profile> {
             own: samples.own,
             samples: samples.weights[SAMPLES],
             weight: samples.weights[ranking.column],
+            levels: samples.levels.clone(),
         });
     }
     Some(Profile {
         session: session.clone(),
         sample_type: ranking.sample_type,
         start: run.time.start,
+        end: run.time.end(),
         duration: run.time.covered(),
+        detail: run.detail,
         functions: run.functions.clone(),
         frames: run.frames.clone(),
         rows,

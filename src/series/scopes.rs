@@ -44,6 +44,7 @@ pub enum Disclosure {
 }
 
 /// Which cgroups a session publishes.
+#[derive(Clone, PartialEq)]
 pub struct Scopes {
     selection: Selection,
     /// It selects whatever the config does not exclude.
@@ -159,8 +160,13 @@ impl Scopes {
         cgroups
     }
 
+    /// The innermost selected cgroup whose figures include this one's.
+    pub fn nearest(&self, directory: &Directory, cgroup: Option<&Text>) -> Option<Text> {
+        self.selection.owners(directory, cgroup?).pop()
+    }
+
     pub fn disclosure(&self, directory: &Directory, cgroup: Option<&Text>) -> Disclosure {
-        let nearest = cgroup.and_then(|path| self.selection.owners(directory, path).pop());
+        let nearest = self.nearest(directory, cgroup);
         if self.is_narrowed && nearest.is_none() {
             return Disclosure::LeftOut;
         }

@@ -9,7 +9,7 @@ use super::functions::RunFunctions;
 use super::scopes::Scopes;
 use super::window::Window;
 use super::{Now, Status, profile};
-use crate::config::{Config, OneOrMany, Session};
+use crate::config::{Config, Session};
 use crate::host::Tree;
 use crate::identity::Directory;
 use crate::model::{
@@ -317,7 +317,7 @@ impl SessionSeries {
     }
 }
 
-/// The series of a recording's one run. Unless the config selects some, all its cgroups are published.
+/// The series of a recording's one run.
 pub fn report_recording(
     name: &str,
     settings: &Session,
@@ -325,10 +325,7 @@ pub fn report_recording(
     run: FinishedRun,
 ) -> Report {
     let directory = Arc::new(Directory::new(Arc::new(Tree::of_recording())));
-    let mut config = config.clone();
-    let everything = || OneOrMany("/**".parse().into_iter().collect());
-    config.cgroups.include.get_or_insert_with(everything);
-    config.limits.new_series_per_hour = usize::MAX;
+    let config = config.clone().for_recording();
     let now = Now::read();
     let mut series = SessionSeries::new(name, directory, settings, Arc::new(config), now);
     series.input = Input::Recording;

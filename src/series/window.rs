@@ -5,12 +5,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use crate::config::Session;
-use crate::model::{FinishedRun, Frame, Function, Method, StackSamples};
+use crate::model::FinishedRun;
 
 /// The runs of a window take at most this much, and as much again once they are merged.
 const MAX_BYTES: usize = 12 << 20;
-/// What a shared allocation takes beside its content.
-const ALLOCATION_OVERHEAD: usize = 32;
 
 struct KeptRun {
     run: Arc<FinishedRun>,
@@ -31,28 +29,6 @@ pub struct WindowRuns {
     pub shed: u64,
 }
 
-fn bytes_of(run: &FinishedRun) -> usize {
-    let of_stack = |samples: &StackSamples| {
-        size_of::<StackSamples>() + ALLOCATION_OVERHEAD + size_of_val(&*samples.stack)
-    };
-    let of_frame = |frame: &Frame| size_of::<Frame>() + size_of_val(&*frame.lines);
-    let of_function =
-        |one: &Function| size_of::<Function>() + 2 * (ALLOCATION_OVERHEAD + one.name.len());
-    run.stacks.iter().map(of_stack).sum::<usize>()
-        + run.frames.iter().map(of_frame).sum::<usize>()
-        + run.functions.iter().map(of_function).sum::<usize>()
-}
-
-/// Whether the weights of two runs add up.
-fn are_alike(one: &Method, other: &Method) -> bool {
-    let columns = |method: &Method| Vec::from_iter(method.rankings.iter().map(|one| one.by));
-    one.event == other.event
-        && one.period == other.period
-        && one.time_per_sample == other.time_per_sample
-        && one.unwinds == other.unwinds
-        && columns(one) == columns(other)
-}
-
 impl Window {
     /// Adds the run that has just ended, and lets go of those that are now too old.
     pub fn add(&mut self, run: &Arc<FinishedRun>, settings: &Session, now: Instant) -> WindowRuns {
@@ -70,12 +46,12 @@ impl Window {
         // A run belongs to the window if its middle does.
         self.runs.retain(|kept| {
             now - kept.ended + kept.run.time.duration / 2 < span
-                && are_alike(&kept.run.method, &run.method)
+                && kept.run.method.is_like(&run.method)
         });
         self.runs.push_back(KeptRun {
             run: run.clone(),
             ended: now,
-            bytes: bytes_of(run),
+            bytes: run.bytes(),
         });
         while self.runs.iter().map(|kept| kept.bytes).sum::<usize>() > MAX_BYTES {
             self.runs.pop_front();

@@ -230,7 +230,8 @@ fn logs_can_be_json() {
 fn data_flows_one_way_through_the_modules() {
     let rows = [
         "model", "syntax", "config", "decode", "host", "identity", "kernel", "events", "symbols",
-        "tasks", "unwind", "runtimes", "count", "sample", "series", "export", "agent", "cli",
+        "tasks", "unwind", "runtimes", "count", "sample", "series", "history", "export", "agent",
+        "cli",
     ];
     let root = repository("src").display().to_string();
     let uses = run(&[

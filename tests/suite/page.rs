@@ -1,94 +1,17 @@
 //! The status page, in headless Chromium.
 
-use serde_json::{Value, json};
+mod browser;
+mod exploring;
+mod staying_true;
+
+use browser::Browser;
+use serde_json::json;
 
 use crate::support::*;
 
-const BROWSER_FLAGS: [&str; 8] = [
-    "--headless",
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--window-size=1300,1500",
-];
-
-struct Browser {
-    url: String,
-    _driver: Process,
-    _profile: tempfile::TempDir,
-}
-
-impl Browser {
-    fn open(page: &str) -> Self {
-        let port = free_port();
-        let profile = folder();
-        let mut arguments = Vec::from(BROWSER_FLAGS.map(String::from));
-        arguments.push(format!("--user-data-dir={}", profile.path().display()));
-        if rustix::process::geteuid().is_root() {
-            arguments.push("--no-sandbox".into());
-        }
-        let mut browser = Self {
-            url: format!("http://127.0.0.1:{port}"),
-            _driver: Process::quiet(&["chromedriver", &format!("--port={port}")]),
-            _profile: profile,
-        };
-        Endpoint::new(browser.url.clone()).wait_for("/status");
-        let session = browser.post(
-            "session",
-            json!({"capabilities": {"alwaysMatch": {"goog:chromeOptions": {"args": arguments}}}}),
-        );
-        browser.url += &format!("/session/{}", session["sessionId"].as_str().unwrap());
-        browser.post("url", json!({"url": page}));
-        browser
-    }
-
-    fn post(&self, command: &str, body: Value) -> Value {
-        let request = ureq::post(format!("{}/{command}", self.url))
-            .config()
-            .proxy(None)
-            .http_status_as_error(false)
-            .build();
-        let mut response = request.send(body.to_string()).unwrap();
-        let answer = response.body_mut().read_to_string().unwrap();
-        let mut answer: Value = serde_json::from_str(&answer).unwrap();
-        answer["value"].take()
-    }
-
-    fn evaluate(&self, expression: &str) -> Value {
-        self.post(
-            "execute/sync",
-            json!({"script": format!("return {expression}"), "args": []}),
-        )
-    }
-
-    #[track_caller]
-    fn wait_for(&self, selector: &str, text: &str) -> String {
-        let element = format!(
-            "[...document.querySelectorAll({selector:?})].find((element) => element.textContent.includes({text:?}))"
-        );
-        eventually(&format!("{text} in {selector}"), || {
-            if self.evaluate(&format!("!!{element}")) == true {
-                Ok(())
-            } else {
-                Err(self.evaluate("document.body.innerText").to_string())
-            }
-        });
-        element
-    }
-
-    #[track_caller]
-    fn click(&self, selector: &str, text: &str) {
-        self.evaluate(&format!("{}.click()", self.wait_for(selector, text)));
-    }
-}
-
-impl Drop for Browser {
-    fn drop(&mut self) {
-        let _ = ureq::delete(&self.url).config().proxy(None).build().call();
-    }
+/// The number in a cell such as `12.5%`.
+fn percent(cell: &str) -> f64 {
+    cell.trim_matches(['<', '%']).parse().unwrap()
 }
 
 #[test]
@@ -174,4 +97,12 @@ fn the_page_serves_a_recording() {
     browser.wait_for("#histograms", "level=dram");
     browser.wait_for("#rankings", "Mean cycles");
     browser.wait_for("#function h3", "delta");
+    let levels = browser.rows("#function .levels");
+    let order = ["l1", "l2", "l3", "peer", "dram", "remote"];
+    let places = levels
+        .iter()
+        .filter_map(|row| order.iter().position(|level| *level == row[0]));
+    assert!(levels.len() > 1 && places.is_sorted(), "{levels:?}");
+    let shares = levels.iter().map(|row| percent(&row[1]));
+    assert_near("the levels' shares", shares.sum(), 100.0, 0.01);
 }

@@ -12,6 +12,7 @@ pub mod records;
 pub mod runtimes;
 pub mod servers;
 pub mod stacks;
+mod terminal;
 
 use std::fs::File;
 use std::io::Write;
@@ -24,6 +25,7 @@ pub use collector::{Collector, Reply};
 pub use metrics::{Metrics, Sample, with_every_switch};
 pub use process::{Cgroup, Process};
 pub use prometheus::Prometheus;
+pub use terminal::Terminal;
 
 /// Ends a test that lacks something, and says so. With `PMUSCOPE_NO_SKIP` set, that is a failure.
 #[macro_export]

@@ -1,14 +1,24 @@
-//! The status page: three embedded files, and the JSON that they draw. Names reach the page only as JSON strings.
+//! The page: its embedded files, and the JSON that they draw. Names reach the page only as JSON strings.
 
-mod profile;
+mod details;
+mod flames;
+mod measures;
+mod overview;
+mod stacks;
+mod status;
 
 use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::time::SystemTime;
 
 use serde::Serialize;
 
-use super::summary::{Summary, busiest};
-use crate::model::{Family, Labels, Snapshot, Source};
-pub use profile::profile;
+use super::units::unix_seconds;
+use crate::model::{Detail, FinishedRun, Labels, Profile};
+pub use flames::flames;
+pub use overview::{CgroupState, Cores, Situation, overview};
+pub use stacks::Stacks;
+pub use status::status;
 
 pub struct File {
     pub route: &'static str,
@@ -16,77 +26,101 @@ pub struct File {
     pub text: &'static str,
 }
 
+const HTML: &str = include_str!("assets/index.html");
+const STYLE: &str = include_str!("assets/page.css");
+/// Each file uses only those before it, apart from `navigate`.
+const SCRIPT: &str = concat!(
+    "\"use strict\";\n",
+    include_str!("assets/format.js"),
+    include_str!("assets/view.js"),
+    include_str!("assets/elements.js"),
+    include_str!("assets/profile.js"),
+    include_str!("assets/flames.js"),
+    include_str!("assets/functions.js"),
+    include_str!("assets/overview.js"),
+    include_str!("assets/timeline.js"),
+    include_str!("assets/measures.js"),
+    include_str!("assets/feed.js"),
+    include_str!("assets/main.js"),
+);
+
 pub const FILES: [File; 3] = [
     File {
         route: "/",
         content_type: "text/html; charset=utf-8",
-        text: include_str!("index.html"),
+        text: HTML,
     },
     File {
         route: "/page.js",
         content_type: "text/javascript; charset=utf-8",
-        text: include_str!("page.js"),
+        text: SCRIPT,
     },
     File {
         route: "/page.css",
         content_type: "text/css; charset=utf-8",
-        text: include_str!("page.css"),
+        text: STYLE,
     },
 ];
 /// The files' `Content-Security-Policy`.
 pub const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; frame-ancestors 'none'";
 
-const MAX_CGROUPS: usize = 200;
-
 type LabelMap<'a> = BTreeMap<&'a str, &'a str>;
-
-#[derive(Serialize)]
-struct Cgroup<'a> {
-    path: &'a str,
-    labels: LabelMap<'a>,
-    activity: f64,
-}
-
-#[derive(Serialize)]
-struct Status<'a> {
-    version: &'static str,
-    node: Option<&'a str>,
-    host: Option<LabelMap<'a>>,
-    sources: &'a [Source],
-    cgroups: Vec<Cgroup<'a>>,
-    /// The sessions that have a profile.
-    profiles: Vec<&'a str>,
-    summary: Summary<'a>,
-}
 
 fn label_map(labels: &Labels) -> LabelMap<'_> {
     labels.iter().collect()
 }
 
-/// The content of `/status.json`.
-pub fn status(snapshot: &Snapshot, cgroup: &str) -> impl Serialize {
-    let host_info = snapshot
-        .series()
-        .find(|(_, series)| series.family == Family::HostInfo);
-    let cgroups = busiest(snapshot)
-        .into_iter()
-        .take(MAX_CGROUPS)
-        .map(|cgroup| Cgroup {
-            path: cgroup.path,
-            labels: label_map(cgroup.labels),
-            activity: cgroup.activity,
-        });
-    Status {
-        version: env!("CARGO_PKG_VERSION"),
-        node: snapshot.labels.get("node"),
-        host: host_info.map(|(_, series)| label_map(&series.labels)),
-        sources: &snapshot.sources,
-        cgroups: cgroups.collect(),
-        profiles: snapshot
-            .profiles
-            .iter()
-            .map(|profile| &*profile.session)
-            .collect(),
-        summary: Summary::of(snapshot, cgroup),
+/// The time that an answer really describes.
+#[derive(Clone, Copy, Serialize)]
+pub struct Coverage {
+    #[serde(serialize_with = "as_unix_seconds")]
+    pub from: SystemTime,
+    #[serde(serialize_with = "as_unix_seconds")]
+    pub until: SystemTime,
+    /// How much of it was sampled.
+    pub seconds: f64,
+    pub detail: Detail,
+}
+
+fn as_unix_seconds<S: serde::Serializer>(time: &SystemTime, out: S) -> Result<S::Ok, S::Error> {
+    out.serialize_f64(unix_seconds(*time))
+}
+
+impl Coverage {
+    pub fn of_profile(profile: &Profile) -> Self {
+        Self {
+            from: profile.start,
+            until: profile.end,
+            seconds: profile.duration.as_secs_f64(),
+            detail: profile.detail,
+        }
     }
+
+    fn of_run(run: &FinishedRun) -> Self {
+        Self {
+            from: run.time.start,
+            until: run.time.end(),
+            seconds: run.time.covered().as_secs_f64(),
+            detail: run.detail,
+        }
+    }
+}
+
+/// The page as one file, with one profile in it.
+pub fn write_standalone(out: &mut impl Write, title: &str, stacks: &Stacks) -> io::Result<()> {
+    const LINKED_FILES: &str =
+        "<link rel=\"stylesheet\" href=\"page.css\">\n<script src=\"page.js\" defer></script>";
+    let nonce = format!("{:032x}", fastrand::u128(..));
+    let policy = format!(
+        "default-src 'none'; script-src 'nonce-{nonce}'; style-src 'nonce-{nonce}'; img-src data:"
+    );
+    // Without a `<`, no name can end the element.
+    let data = serde_json::to_string(&(title, stacks))?.replace('<', "\\u003c");
+    let embedded = format!(
+        "<meta http-equiv=\"Content-Security-Policy\" content=\"{policy}\">\n\
+         <style nonce=\"{nonce}\">\n{STYLE}</style>\n\
+         <script id=\"embedded\" type=\"application/json\">{data}</script>\n\
+         <script type=\"module\" nonce=\"{nonce}\">\n{SCRIPT}</script>"
+    );
+    out.write_all(HTML.replacen(LINKED_FILES, &embedded, 1).as_bytes())
 }

@@ -157,8 +157,13 @@ fn count(
     if has_latency {
         let slot = LEVEL_SLOTS * (1 + access.op as Slot) + access.level as Slot;
         let histogram = tally.histogram(owner, slot, Scale::Cycles);
-        for operation in operations {
+        for operation in operations.clone() {
             histogram.record(operation.latency, 1);
+        }
+        for operation in operations {
+            let wait = &mut tally.stacks.levels(operation.cell).0[access.level as usize];
+            wait.samples += 1;
+            wait.cycles += operation.latency;
         }
     }
 }

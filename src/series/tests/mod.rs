@@ -179,6 +179,7 @@ impl Run {
             stack: [index].into(),
             own: index,
             weights,
+            levels: None,
         });
         self.0.samples += milliseconds;
         self.growth(cgroup).during += Duration::from_millis(milliseconds);

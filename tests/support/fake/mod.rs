@@ -170,11 +170,10 @@ impl Tree {
                 files,
                 settings,
                 default_node: "fake".into(),
-                listener,
                 commands,
             };
             let stop = async { stopped.await.unwrap_or_default() };
-            agent.run(stop).await.unwrap();
+            agent.run(listener, stop).await.unwrap();
         };
         let thread = std::thread::Builder::new().name("agent".into());
         thread

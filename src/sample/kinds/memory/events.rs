@@ -261,7 +261,7 @@ fn why_none(host: &Host) -> Problem {
     let (cause, remedy) = match host.machine.chip {
         _ if host.machine.virtualized => (
             "this virtual machine has no SPE, IBS or PEBS",
-            "use a bare-metal instance; runqueue and syscall sessions work here",
+            "use a bare-metal instance",
         ),
         Chip::Arm { .. } if host.kpti() => (
             "KPTI is on, and the SPE driver does not load with it",

@@ -1,0 +1,175 @@
+//! One or more runs of a session, merged and compressed.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::coarsen::coarsen;
+use super::filter::Filter;
+use super::merge::{BoundedMerge, Merge};
+use crate::model::{
+    ClockGrowth, Detail, FinishedRun, Frame, Function, Measure, Method, RunTime, SampleOwner,
+    StackSamples, Text, Value,
+};
+
+const FASTEST_LEVEL: i32 = 1;
+/// What an interval takes beside its compressed parts: itself, its method and its allocations.
+const OVERHEAD: usize = size_of::<Interval>() + 256;
+
+#[derive(Default, Serialize, Deserialize)]
+struct Stacks {
+    owners: Vec<SampleOwner>,
+    functions: Arc<[Function]>,
+    frames: Arc<[Frame]>,
+    stacks: Vec<StackSamples>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Measures {
+    owners: Vec<SampleOwner>,
+    measures: Vec<Measure>,
+    cgroup_times: Vec<(Text, Duration)>,
+}
+
+/// It never changes, so a request reads it without asking the store.
+pub struct Interval {
+    pub method: Method,
+    pub time: RunTime,
+    pub detail: Detail,
+    pub samples: u64,
+    /// The weight of all its stacks, or without any, the sum of its histograms.
+    pub weight: f64,
+    /// The two are apart, since the page asks for the measures far more often.
+    stacks: Box<[u8]>,
+    measures: Box<[u8]>,
+}
+
+fn pack(part: &impl Serialize) -> Box<[u8]> {
+    let bytes = postcard::to_allocvec(part).expect("every list knows its length");
+    let packed = zstd::bulk::compress(&bytes, FASTEST_LEVEL).expect("the level is valid");
+    packed.into()
+}
+
+fn unpack<T: DeserializeOwned>(packed: &[u8]) -> T {
+    let bytes = zstd::decode_all(packed).expect("`pack` compressed it");
+    postcard::from_bytes(&bytes).expect("`pack` encoded it")
+}
+
+fn weight_of(run: &FinishedRun) -> f64 {
+    let Some(ranking) = run.method.rankings.first() else {
+        let values = run.measures.iter().map(|measure| &measure.value);
+        let histograms = values.filter(|value| matches!(value, Value::Histogram(_)));
+        return histograms.map(Value::sum).sum();
+    };
+    let weights = run.stacks.iter().map(|one| one.weights[ranking.column]);
+    weights.map(|weight| weight as f64).sum()
+}
+
+impl Interval {
+    fn of(run: &FinishedRun) -> Self {
+        let times = run.cgroup_times.cgroups.iter();
+        let measures = Measures {
+            owners: run.owners.clone(),
+            measures: run.measures.clone(),
+            cgroup_times: times
+                .map(|(path, growth)| (path.clone(), growth.during))
+                .collect(),
+        };
+        let stacks = Stacks {
+            owners: run.owners.clone(),
+            functions: run.functions.clone(),
+            frames: run.frames.clone(),
+            stacks: run.stacks.clone(),
+        };
+        Self {
+            method: run.method.clone(),
+            time: run.time,
+            detail: run.detail,
+            samples: run.samples,
+            weight: weight_of(run),
+            stacks: pack(&stacks),
+            measures: pack(&measures),
+        }
+    }
+
+    /// As detailed as fits in so many bytes. With nothing left to drop it may be larger.
+    pub(super) fn within(mut run: FinishedRun, max_bytes: usize) -> Self {
+        let mut interval = Self::of(&run);
+        let mut kept = run.stacks.len().max(run.measures.len());
+        while interval.bytes() > max_bytes && kept > 0 {
+            // The first round takes only addresses.
+            if run.detail == Detail::Coarse {
+                kept = (kept * max_bytes / interval.bytes()).min(kept * 3 / 4);
+            }
+            run = coarsen(run, kept);
+            kept = kept.min(run.stacks.len().max(run.measures.len()));
+            interval = Self::of(&run);
+        }
+        interval
+    }
+
+    /// This one and the next as one.
+    pub(super) fn joined(&self, next: &Self, max_bytes: usize) -> Self {
+        let mut merge = Merge::of(&self.run());
+        merge.add(&next.run());
+        Self::within(merge.finish(), max_bytes)
+    }
+
+    pub fn bytes(&self) -> usize {
+        OVERHEAD + self.stacks.len() + self.measures.len()
+    }
+
+    fn run_with(&self, stacks: Stacks, measures: Measures) -> FinishedRun {
+        let mut run = FinishedRun {
+            method: self.method.clone(),
+            time: self.time,
+            detail: self.detail,
+            samples: self.samples,
+            // Both parts have the same list.
+            owners: std::cmp::max_by_key(stacks.owners, measures.owners, Vec::len),
+            functions: stacks.functions,
+            frames: stacks.frames,
+            stacks: stacks.stacks,
+            measures: measures.measures,
+            ..FinishedRun::default()
+        };
+        for (path, during) in measures.cgroup_times {
+            let before = Duration::ZERO;
+            let growth = ClockGrowth { before, during };
+            run.cgroup_times.cgroups.insert(path, growth);
+        }
+        run
+    }
+
+    pub(super) fn run(&self) -> FinishedRun {
+        self.run_with(unpack(&self.stacks), unpack(&self.measures))
+    }
+}
+
+/// The intervals whose weights add up with the last one's. A reload may have changed the session's event.
+fn like_the_last(intervals: &[Arc<Interval>]) -> &[Arc<Interval>] {
+    let mut stretches = intervals.chunk_by(|one, next| one.method.is_like(&next.method));
+    stretches.next_back().unwrap_or_default()
+}
+
+/// The stacks that a filter lets through, as one run. `None` if there are no intervals.
+pub fn merge_stacks(intervals: &[Arc<Interval>], filter: &Filter) -> Option<FinishedRun> {
+    let mut merge = BoundedMerge::default();
+    for interval in like_the_last(intervals) {
+        let mut run = interval.run_with(unpack(&interval.stacks), Measures::default());
+        filter.narrow_run(&mut run);
+        merge.add(&run);
+    }
+    merge.finish()
+}
+
+/// The measures and the cgroups' times, as one run. `None` if there are no intervals.
+pub fn merge_measures(intervals: &[Arc<Interval>]) -> Option<FinishedRun> {
+    let mut merge = BoundedMerge::default();
+    for interval in like_the_last(intervals) {
+        merge.add(&interval.run_with(Stacks::default(), unpack(&interval.measures)));
+    }
+    merge.finish()
+}

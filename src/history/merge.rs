@@ -1,0 +1,229 @@
+//! Adds runs up, so that each distinct stack and measure is there once.
+
+use std::sync::Arc;
+
+use foldhash::fast::RandomState;
+use indexmap::{IndexMap, IndexSet};
+
+use super::coarsen::coarsen;
+use crate::model::{
+    Family, FinishedRun, Frame, FrameTable, Labels, LevelWaits, Measure, OwnerId, SampleOwner,
+    StackSamples, Thread, Value, Weights, add_weights,
+};
+
+/// What a frame takes with its key in the table, its strings and its share of a function.
+const FRAME_BYTES: usize = 448;
+/// A merge that has grown to this is made coarser.
+const MAX_BYTES: usize = 16 << 20;
+
+#[derive(PartialEq, Eq, Hash)]
+struct StackKey {
+    owner: OwnerId,
+    thread: Option<Arc<Thread>>,
+    stack: Arc<[u32]>,
+    own: u32,
+}
+
+#[derive(Default)]
+struct StackSums {
+    weights: Weights,
+    levels: Option<Arc<LevelWaits>>,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+struct MeasureKey {
+    owner: Option<OwnerId>,
+    victim: Option<OwnerId>,
+    family: Family,
+    labels: Labels,
+}
+
+/// It keeps only the frames and owners that are used, and tells no CPUs apart.
+pub struct Merge {
+    /// All but what the other fields hold.
+    whole: FinishedRun,
+    table: FrameTable,
+    owners: IndexSet<SampleOwner, RandomState>,
+    threads: IndexSet<Arc<Thread>, RandomState>,
+    stacks: IndexMap<StackKey, StackSums, RandomState>,
+    measures: IndexMap<MeasureKey, Value, RandomState>,
+    stack_bytes: usize,
+}
+
+impl Merge {
+    pub fn of(first: &FinishedRun) -> Self {
+        let mut whole = FinishedRun {
+            method: first.method.clone(),
+            ..FinishedRun::default()
+        };
+        whole.time.start = first.time.start;
+        let mut merge = Self {
+            whole,
+            table: FrameTable::default(),
+            owners: IndexSet::from_iter([SampleOwner::default()]),
+            threads: IndexSet::default(),
+            stacks: IndexMap::default(),
+            measures: IndexMap::default(),
+            stack_bytes: 0,
+        };
+        merge.add(first);
+        merge
+    }
+
+    fn owner(&mut self, run: &FinishedRun, id: OwnerId) -> OwnerId {
+        let owner = SampleOwner {
+            cgroup: run.owners[id.index()].cgroup.clone(),
+            processor: None,
+        };
+        OwnerId(self.owners.insert_full(owner).0 as u32)
+    }
+
+    fn thread(&mut self, thread: &Arc<Thread>) -> Arc<Thread> {
+        let (index, _) = self.threads.insert_full(thread.clone());
+        self.threads[index].clone()
+    }
+
+    fn add_stacks(&mut self, run: &FinishedRun) {
+        let mut renumbered = vec![None; run.frames.len()];
+        for samples in &run.stacks {
+            let mut renumber = |index: &u32| {
+                *renumbered[*index as usize].get_or_insert_with(|| {
+                    let frame = &run.frames[*index as usize];
+                    let function = run.functions[frame.function as usize].clone();
+                    let function = self.table.add_function(function);
+                    self.table.add_frame(Frame {
+                        function,
+                        ..frame.clone()
+                    })
+                })
+            };
+            let key = StackKey {
+                stack: samples.stack.iter().map(&mut renumber).collect(),
+                own: renumber(&samples.own),
+                owner: self.owner(run, samples.owner),
+                thread: samples.thread.as_ref().map(|thread| self.thread(thread)),
+            };
+            let sums = self.stacks.entry(key).or_insert_with(|| {
+                self.stack_bytes += samples.bytes();
+                StackSums::default()
+            });
+            add_weights(&mut sums.weights, &samples.weights);
+            if let Some(levels) = &samples.levels {
+                Arc::make_mut(sums.levels.get_or_insert_default()).add(levels);
+            }
+        }
+    }
+
+    fn add_measures(&mut self, run: &FinishedRun) {
+        for measure in &run.measures {
+            let key = MeasureKey {
+                owner: measure.owner.map(|id| self.owner(run, id)),
+                victim: measure.victim.map(|id| self.owner(run, id)),
+                family: measure.family,
+                labels: measure.labels.clone(),
+            };
+            self.measures
+                .entry(key)
+                .and_modify(|total| total.add(&measure.value))
+                .or_insert_with(|| measure.value.clone());
+        }
+    }
+
+    /// Adds a later run.
+    pub fn add(&mut self, run: &FinishedRun) {
+        self.add_stacks(run);
+        self.add_measures(run);
+        let whole = &mut self.whole;
+        whole.samples += run.samples;
+        whole.time.extend(&run.time);
+        whole.detail = whole.detail.max(run.detail);
+        for (path, growth) in &run.cgroup_times.cgroups {
+            if !growth.during.is_zero() {
+                let total = whole.cgroup_times.cgroups.entry(path.clone()).or_default();
+                total.during += growth.during;
+            }
+        }
+    }
+
+    fn bytes(&self) -> usize {
+        const MEASURE_BYTES: usize = 1024;
+        const THREAD_BYTES: usize = 160;
+        self.stack_bytes
+            + self.table.frame_count() * FRAME_BYTES
+            + self.threads.len() * THREAD_BYTES
+            + self.measures.len() * MEASURE_BYTES
+    }
+
+    pub fn finish(self) -> FinishedRun {
+        let mut whole = self.whole;
+        self.table.move_into(&mut whole);
+        whole.owners = self.owners.into_iter().collect();
+        whole.stacks.reserve_exact(self.stacks.len());
+        for (key, sums) in self.stacks {
+            whole.stacks.push(StackSamples {
+                owner: key.owner,
+                thread: key.thread,
+                stack: key.stack,
+                own: key.own,
+                weights: sums.weights,
+                levels: sums.levels,
+            });
+        }
+        for (key, value) in self.measures {
+            whole.measures.push(Measure {
+                owner: key.owner,
+                victim: key.victim,
+                family: key.family,
+                labels: key.labels,
+                value,
+            });
+        }
+        whole
+    }
+}
+
+/// A merge of any number of runs, which grows coarser where it would grow too large.
+pub struct BoundedMerge {
+    merge: Option<Merge>,
+    max_bytes: usize,
+}
+
+impl Default for BoundedMerge {
+    fn default() -> Self {
+        Self::within(MAX_BYTES)
+    }
+}
+
+impl BoundedMerge {
+    pub fn within(max_bytes: usize) -> Self {
+        Self {
+            merge: None,
+            max_bytes,
+        }
+    }
+
+    /// Adds a later run.
+    pub fn add(&mut self, run: &FinishedRun) {
+        let mut merge = match self.merge.take() {
+            Some(mut merge) => {
+                merge.add(run);
+                merge
+            }
+            None => Merge::of(run),
+        };
+        if merge.bytes() > self.max_bytes {
+            // The first round takes only addresses. Half of the room is freed, so that this is seldom needed.
+            let mut kept = merge.stacks.len().max(merge.measures.len());
+            while merge.bytes() > self.max_bytes / 2 && kept > 0 {
+                merge = Merge::of(&coarsen(merge.finish(), kept));
+                kept /= 2;
+            }
+        }
+        self.merge = Some(merge);
+    }
+
+    /// `None` if no run was added.
+    pub fn finish(self) -> Option<FinishedRun> {
+        self.merge.map(Merge::finish)
+    }
+}
