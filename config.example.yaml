@@ -47,6 +47,8 @@ sessions:
     kind: syscall
     syscalls: [fsync, fdatasync]
     every: 5m
+  # - {name: blocked, kind: offcpu} # on what threads wait: a lock, the disk, the network
+  # - {name: checkout, kind: function, processes: [shop], functions: ["shop::checkout*"]}
 
 # Finished runs stay in memory, for /profiles and the page. Older ones are merged into coarser ones.
 history:
@@ -73,3 +75,4 @@ limits:
   cgroups: 2048
   series: 50000
   symbol_memory: 24MiB
+  overhead: 1% # of each CPU's time, at switches and calls. Past it a source is on only in slices

@@ -13,6 +13,7 @@ pub mod host;
 pub mod identity;
 pub mod kernel;
 pub mod model;
+pub mod overhead;
 pub mod runtimes;
 pub mod sample;
 pub mod series;

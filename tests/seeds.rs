@@ -182,6 +182,11 @@ fn every_target_gets_its_seeds() {
     ]
     .iter()
     .for_each(|text| seed("event", text));
+    // A Go function with its check for room on the stack.
+    seed(
+        "probe_sites",
+        b"\x49\x3b\x66\x10\x76\x03\x55\x5d\xc3\xe8\x00\x10\x00\x00\xeb\xf0",
+    );
     seed("formula", "max(0, a - page-faults) / (b + 1e6) * -2");
     seed(
         "config",

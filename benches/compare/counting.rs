@@ -8,7 +8,7 @@ use crate::{at_most, in_turns, load, meter, populate, scrape_each, show, used, v
 const EVENTS: &str = "cpu-clock,context-switches,cpu-migrations,page-faults";
 
 fn counting(top: &Cgroup, engine: &str) -> Agent {
-    let limits = "limits: {cgroups: 20000, series: 100000}";
+    let limits = "limits: {cgroups: 20000, series: 100000, overhead: 100%}";
     Agent::start(&format!(
         "interval: 1s\n{limits}\ncgroups: {{include: '{}/*', engine: {engine}}}\ncounters: [{{name: sched, events: [{EVENTS}]}}]\nsessions: []",
         top.path

@@ -7,6 +7,7 @@ mod support;
 
 mod counting;
 mod fleet;
+mod overhead;
 mod runtimes;
 mod sampling;
 mod soak;
@@ -16,8 +17,9 @@ use std::time::Instant;
 
 use support::{Agent, Cgroup, pause};
 
-const BENCHMARKS: [(&str, fn()); 14] = [
+const BENCHMARKS: [(&str, fn()); 15] = [
     ("default", fleet::default_config),
+    ("overhead", overhead::overhead),
     ("node-exporter", counting::node_exporter),
     ("scrape", fleet::scrape),
     ("cgroups", counting::thousand_cgroups),

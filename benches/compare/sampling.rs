@@ -58,7 +58,7 @@ pub fn spe_replay() {
 /// One run, ended by a pause. Returns the agent's CPU seconds from its start, and its last series.
 pub fn one_run(session: &str, work: impl FnOnce()) -> (f64, Metrics, Agent) {
     let agent = Agent::traced(&format!(
-        "counters: []\nsessions: [{{name: one, duration: 1h, every: 1h, {session}}}]"
+        "limits: {{overhead: 100%}}\ncounters: []\nsessions: [{{name: one, duration: 1h, every: 1h, {session}}}]"
     ));
     work();
     agent.process.signal(Signal::USR1);

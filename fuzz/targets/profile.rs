@@ -8,7 +8,10 @@ use pmuscope::export::{comparison, page};
 use pmuscope::history::{Comparison, Normalization, Verdict};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let parsed = [pprof::parse(bytes), folded::parse(&String::from_utf8_lossy(bytes))];
+    let parsed = [
+        pprof::parse(bytes),
+        folded::parse(&String::from_utf8_lossy(bytes)),
+    ];
     for profile in parsed.into_iter().flatten() {
         let Ok(compared) = Comparison::new(profile.clone(), profile, Normalization::Share) else {
             continue;

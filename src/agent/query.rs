@@ -33,6 +33,7 @@ pub struct Parameters {
     pid: String,
     process: String,
     thread: String,
+    reason: String,
     by: String,
     base_cgroup: String,
     base_from: String,
@@ -133,6 +134,7 @@ impl Parameters {
             pid: number("pid", &self.pid)?,
             process: given(&self.process).map(String::from),
             thread: given(&self.thread).map(String::from),
+            reason: choice("reason", &self.reason)?,
             ..Filter::of_cgroup(cgroup)
         })
     }

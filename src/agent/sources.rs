@@ -44,6 +44,7 @@ pub struct Collectors {
 
 impl Collectors {
     pub fn start(node: Node, cgroups: Watch, config: &Config) -> io::Result<Self> {
+        node.overhead.set_budget(config.limits.overhead.0);
         node.directory.read_links(&config.kubernetes.log_links);
         Ok(Self {
             counting: CountingThread::start(node.clone(), cgroups, config.clone())?,
@@ -55,6 +56,7 @@ impl Collectors {
     /// Takes on all of a config, or with an error none of it.
     pub(super) fn apply(&mut self, config: &Config) -> io::Result<()> {
         let prepared = self.sessions.prepare(config)?;
+        self.node.overhead.set_budget(config.limits.overhead.0);
         self.sessions.commit(prepared);
         self.counting.apply(config);
         Ok(())

@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use rustix::process::{Resource, getrlimit};
 
 use super::{Failure, Outcome};
 use crate::config::{Config, Session, SessionKind, SymbolDepth};
 use crate::count::Counting;
-use crate::kernel::Node;
+use crate::kernel::{Node, wait};
 use crate::model::{Source, printable};
 use crate::runtimes;
 use crate::sample::{self, Assignment};
@@ -123,6 +124,26 @@ fn kernel_symbols(store: &ModuleStore) -> Source {
     )
 }
 
+/// They count for a moment, so that they can tell their overhead.
+fn try_groups(node: &Node, config: &Config) -> Vec<Source> {
+    const TRIAL: Duration = Duration::from_millis(300);
+    let mut counting = Counting::new(node.clone(), config);
+    let end = Instant::now() + TRIAL;
+    while config.groups().next().is_some() && Instant::now() < end {
+        let due = counting.due().map_or(end, |due| due.min(end));
+        wait(
+            counting.wakeups(),
+            due.saturating_duration_since(Instant::now()),
+        );
+        counting.reconcile();
+    }
+    counting
+        .read()
+        .into_iter()
+        .map(|report| report.source)
+        .collect()
+}
+
 impl Doctor {
     /// The config's sessions. Without a file, every other kind that needs no settings is tried too.
     fn sessions_to_try(&self, config: &Config) -> Vec<Session> {
@@ -141,14 +162,15 @@ impl Doctor {
 
     fn sources(&self, node: &Node, store: &ModuleStore, config: &Config) -> Vec<Source> {
         let mut sources = Vec::new();
-        for report in Counting::new(node.clone(), config).read() {
-            sources.push(report.source);
-        }
+        node.overhead.set_budget(config.limits.overhead.0);
+        sources.extend(try_groups(node, config));
         let shared_config = Arc::new(config.clone());
         for session in self.sessions_to_try(config) {
             if let Some(assignment) = Assignment::new(&node.host, &shared_config, &session) {
                 let mut status = Status::default();
-                status.note(&sample::try_out(node, store, &assignment));
+                let (event, overhead) = sample::try_out(node, store, &assignment);
+                status.note(&event);
+                status.overhead = overhead;
                 sources.push(status.source(session.name().into(), session.kind.word()));
             }
         }

@@ -3,8 +3,8 @@
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::Bytes;
 use super::read::section_defaults;
+use super::{Bytes, Share};
 
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -21,6 +21,9 @@ pub struct Limits {
     /// Series that each session may add in an hour by changing its top functions.
     #[serde(deserialize_with = "default_of::new_series_per_hour")]
     pub new_series_per_hour: usize,
+    /// The share of each CPU's time that all sources together may take at switches and calls. At 100% none rests.
+    #[serde(deserialize_with = "default_of::overhead")]
+    pub overhead: Share,
 }
 
 impl Default for Limits {
@@ -30,6 +33,7 @@ impl Default for Limits {
             series: 50_000,
             symbol_memory: Bytes(24 * bytesize::MIB),
             new_series_per_hour: 10_000,
+            overhead: Share(0.01),
         }
     }
 }
@@ -39,6 +43,7 @@ section_defaults!(mod default_of for Limits {
     series: usize,
     symbol_memory: Bytes,
     new_series_per_hour: usize,
+    overhead: Share,
 });
 
 impl Limits {

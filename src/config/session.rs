@@ -83,6 +83,11 @@ session_kinds! {
         stacks_by_default: true,
         ..USUAL
     },
+    Function = "function" => KindRules {
+        keys: &["functions"],
+        required: &[("functions", "the names of the functions to time")],
+        ..USUAL
+    },
     Tscpu = "tscpu" => KindRules {
         keys: &["path", "firmware"],
         required: &[("path", "the folder of its slices")],
@@ -200,6 +205,8 @@ pub struct Session {
     pub branch_filter: Option<At<OneOrMany<BranchFilter>>>,
     /// Syscall: the calls to time. The default is all.
     pub syscalls: Option<At<OneOrMany<syntax::Syscall>>>,
+    /// Function: patterns of the functions to time.
+    pub functions: Option<At<OneOrMany<NameGlob>>>,
     /// TS CPU: the folder that the profiler writes slices into.
     pub path: Option<At<PathBuf>>,
     /// TS CPU: the firmware's ELF file, for function names.
@@ -323,6 +330,7 @@ impl Session {
             given("stack_size", &self.stack_size),
             given("branch_filter", &self.branch_filter),
             given("syscalls", &self.syscalls),
+            given("functions", &self.functions),
             given("path", &self.path),
             given("firmware", &self.firmware),
             given("operations", &self.operations),
@@ -382,6 +390,17 @@ impl Session {
         {
             let reason = format!("needs 1 to {MAX_SYSCALLS} names; leave it out for all calls");
             return Err(Invalid::new("syscalls", reason).at(Some(syscalls)));
+        }
+        if let Some(functions) = &self.functions {
+            if functions.is_empty() {
+                return Err(
+                    Invalid::new("functions", "needs at least one name").at(Some(functions))
+                );
+            }
+            if self.processes.is_empty() && self.cgroups.is_none() {
+                let reason = "needs `processes` or `cgroups` too, to say whose functions they are";
+                return Err(Invalid::new("functions", reason).at(Some(functions)));
+            }
         }
         if let Some(weights) = &self.rank_by
             && weights.is_empty()

@@ -1,14 +1,16 @@
 //! A group's totals for each cgroup, and which of them are published.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::counts::{Counts, Formulas, Moment};
+use super::exact_time::{CpuTimes, ExactTime};
 use super::fit::Part;
 use crate::config::Config;
 use crate::identity::{Account, Accounts, Directory, Selection};
-use crate::model::{Block, Family, Labels, Problem, Text, Tier};
+use crate::model::{Attr, Block, Family, Flag, Labels, Problem, Text, Tier};
 
 /// The time in which a cgroup's activity fades to 1/e.
 const ACTIVITY_FADE: Duration = Duration::from_secs(60);
@@ -62,6 +64,8 @@ pub struct CgroupTotals {
     /// Cgroups that found no room in this interval.
     refused: u64,
     is_over_limit: bool,
+    selection: Option<Selection>,
+    exact_time: Option<ExactTime>,
 }
 
 impl CgroupTotals {
@@ -73,11 +77,14 @@ impl CgroupTotals {
             generation: None,
             refused: 0,
             is_over_limit: false,
+            selection: None,
+            exact_time: None,
         }
     }
 
     pub fn configure(&mut self, selection: &Selection, config: &Config) {
         self.accounts.select(selection);
+        self.selection = Some(selection.clone());
         self.accounts.linger = config.cgroups.linger.0;
         self.limit = config.limits.cgroups;
         self.generation = None;
@@ -94,18 +101,78 @@ impl CgroupTotals {
 
     /// `busy` is the time for which the cgroup ran, in nanoseconds.
     pub fn add(&mut self, path: &Text, part: &Part, values: &[f64], busy: u64, start: Moment) {
+        if let Some(account) = self.account(path) {
+            account.activity += busy as f64;
+            account.data.counts.add(part, values, start);
+        }
+    }
+
+    /// `None` if there is no room for another.
+    fn account(&mut self, path: &Text) -> Option<&mut Account<CgroupCounts>> {
         let max_accounts = self.limit.saturating_add(2 * MAX_UNPUBLISHED);
         if self.accounts.count() >= max_accounts && self.accounts.get_mut(path).is_none() {
             self.refused += 1;
-            return;
+            return None;
         }
         let account = self.accounts.entry(path);
         // It may have been made, named or selected at any time in this interval.
         if account.data.counts.is_empty() && self.generation != Some(self.directory.generation()) {
             account.data.counts.mark_gap();
         }
-        account.activity += busy as f64;
-        account.data.counts.add(part, values, start);
+        Some(account)
+    }
+
+    /// Settles the totals, and returns the CPU times that they stand at.
+    fn settle(&mut self) -> Option<CpuTimes> {
+        for counts in self.counts_mut() {
+            counts.settle();
+        }
+        Some(CpuTimes::read(&self.directory, self.selection.as_ref()?))
+    }
+
+    /// Notes that a part rests on some CPU. All that it counted before its rest must have been added.
+    pub fn note_rest(&mut self, part: &Part) {
+        let is_plain = |attr: &Attr| !attr.has(Flag::ExcludeUser) && !attr.has(Flag::ExcludeKernel);
+        let counters = part.counters.iter().filter(|_| part.cpus.is_none());
+        let clocks = counters.filter(|counter| counter.attr.is_clock() && is_plain(&counter.attr));
+        for clock in clocks {
+            if self.exact_time.is_none() {
+                self.exact_time = self.settle().map(|times| ExactTime {
+                    clocks: BTreeSet::new(),
+                    times,
+                    has_rested_in_interval: true,
+                });
+            }
+            if let Some(exact) = &mut self.exact_time {
+                exact.clocks.insert(clock.event);
+                exact.has_rested_in_interval = true;
+            }
+        }
+    }
+
+    /// Puts the kernel's CPU times in place of what the clocks were estimated at. With `is_last`, that ends.
+    pub fn correct_clocks(&mut self, interval_start: Moment, is_last: bool) {
+        let (Some(mut exact), Some(selection)) = (self.exact_time.take(), &self.selection) else {
+            return;
+        };
+        let times = CpuTimes::read(&self.directory, selection);
+        for (path, growth) in times.growth_since(&exact.times) {
+            if (!growth.is_zero() || self.accounts.get_mut(path).is_some())
+                && let Some(account) = self.account(path)
+                && account.data.visibility != Visibility::Hidden
+            {
+                for clock in &exact.clocks {
+                    let counts = &mut account.data.counts;
+                    counts.correct(*clock, growth.as_nanos() as f64, interval_start);
+                }
+            }
+        }
+        if std::mem::take(&mut exact.has_rested_in_interval) && !is_last {
+            for counts in self.counts_mut() {
+                counts.settle();
+            }
+            self.exact_time = Some(ExactTime { times, ..exact });
+        }
     }
 
     /// Notes that a cgroup is counted from now on, by events of its own.
@@ -161,6 +228,7 @@ impl CgroupTotals {
 
     /// Ends the interval. At most `limits.cgroups` are published: the busiest, and then those that linger.
     pub fn publish(&mut self, publication: &Publication) -> Published {
+        self.correct_clocks(publication.interval_start, false);
         let mut published = Published {
             blocks: Vec::new(),
             over_limit: std::mem::take(&mut self.refused),
@@ -240,7 +308,6 @@ mod tests {
     use crate::count::fit::Counter;
     use crate::events::Home;
     use crate::host::Tree;
-    use crate::model::Attr;
 
     #[test]
     fn any_number_of_cgroups_takes_bounded_totals_and_the_busiest_is_published() {

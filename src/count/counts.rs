@@ -39,6 +39,8 @@ impl Formulas {
 #[derive(Clone, Copy)]
 struct EventTotal {
     value: f64,
+    /// The value at the last [`Counts::settle`].
+    settled: f64,
     /// When the interval of its first count began.
     start: SystemTime,
     last_ran: Instant,
@@ -68,22 +70,46 @@ impl Counts {
 
     /// Adds the scaled counts of a part, which fell in the interval that began at `interval_start`.
     pub fn add(&mut self, part: &Part, values: &[f64], interval_start: Moment) {
+        let now = Instant::now();
+        for (counter, value) in part.counters.iter().zip(values) {
+            self.running_total(counter.event, interval_start, now).value += value * counter.scale;
+        }
+    }
+
+    /// The total of an event that has run until now.
+    fn running_total(
+        &mut self,
+        event: usize,
+        interval_start: Moment,
+        now: Instant,
+    ) -> &mut EventTotal {
         if self.checkpoints.is_empty() {
             self.add_checkpoint(interval_start);
         }
-        let now = Instant::now();
-        for (counter, value) in part.counters.iter().zip(values) {
-            if self.totals.len() <= counter.event {
-                self.totals.resize(counter.event + 1, None);
-            }
-            let total = self.totals[counter.event].get_or_insert(EventTotal {
-                value: 0.0,
-                start: interval_start.wall,
-                last_ran: now,
-            });
-            total.value += value * counter.scale;
-            total.last_ran = now;
+        if self.totals.len() <= event {
+            self.totals.resize(event + 1, None);
         }
+        let total = self.totals[event].get_or_insert(EventTotal {
+            value: 0.0,
+            settled: 0.0,
+            start: interval_start.wall,
+            last_ran: now,
+        });
+        total.last_ran = now;
+        total
+    }
+
+    /// Makes all that was added so far final.
+    pub fn settle(&mut self) {
+        for total in self.totals.iter_mut().flatten() {
+            total.settled = total.value;
+        }
+    }
+
+    /// Replaces what was added to an event since it was settled. None of that may have been published.
+    pub fn correct(&mut self, event: usize, growth: f64, interval_start: Moment) {
+        let total = self.running_total(event, interval_start, Instant::now());
+        total.value = total.settled + growth;
     }
 
     /// Notes that some of this interval went uncounted here, although the group's events were open. Ratios of events

@@ -15,7 +15,7 @@ use crate::config::{self, Config, Per};
 use crate::events::{Recipe, Resolver, recipe};
 use crate::identity::Selection;
 use crate::kernel::Node;
-use crate::model::{Block, Family, Labels, Problem, Report, Series, Source, Text, Tier};
+use crate::model::{Block, Family, Labels, Overhead, Problem, Report, Series, Source, Text, Tier};
 use crate::syntax::Body;
 
 /// How often to try again whether perf events follow cgroups, until they do.
@@ -294,6 +294,14 @@ impl Group {
             let labels = Labels::new(&[("group", &self.name), ("engine", engine.word())]);
             info.push(Series::gauge(Family::GroupInfo, labels, 1.0));
             details.push(format!("{} engine", engine.word()));
+        }
+        if let Some(overhead) = self
+            .meters()
+            .filter_map(Meter::overhead)
+            .reduce(Overhead::with)
+        {
+            info.extend(overhead.series(&self.name));
+            details.push(overhead.to_string());
         }
         blocks.push(Arc::new(Block::unowned(Tier::Health, info)));
         if let Some(plan) = self.plan() {

@@ -2,9 +2,10 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::fs::File;
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -13,14 +14,17 @@ use perf_event_open_sys::bindings::PERF_COUNT_SW_DUMMY;
 
 use super::cpus::OnlinePeriod;
 use super::fit::Part;
+use super::kernel_rests::CpuRests;
 use super::meter::{Context, Descriptors, EngineSettings, Meter};
 use super::perf_group::PerfGroup;
+use super::rests::{self, activity};
 use super::scaler::Scaler;
 use super::totals::{GroupTotals, Subject};
 use crate::host::{Cgroup, Tree};
 use crate::identity::Selection;
-use crate::kernel::{Node, Target};
-use crate::model::{Attr, CgroupId, CpuId, CpuTime, Map, Problem, Set};
+use crate::kernel::{Control, Node, Target, instant_at, monotonic_nanoseconds};
+use crate::model::{Attr, CgroupId, CpuId, CpuTime, Map, Overhead, Problem, Set};
+use crate::overhead::{Governor, Share, Step};
 
 /// The longest that opening may keep the thread from readings and rings.
 const MAX_OPENING_TIME: Duration = Duration::from_millis(50);
@@ -36,20 +40,37 @@ struct CpuEvents {
     scaler: Scaler,
 }
 
+type CpusRests = BTreeMap<OnlinePeriod, CpuRests>;
+
 struct CgroupEvents {
     cgroup: Arc<Cgroup>,
     cpus: BTreeMap<OnlinePeriod, CpuEvents>,
 }
 
 impl CgroupEvents {
-    fn read(&mut self, part: &Part, totals: &mut GroupTotals) {
+    /// What it counts on a resting CPU is evidence for the rests too.
+    fn read(&mut self, part: &Part, cpus: &mut CpusRests, totals: &mut GroupTotals) {
         let subject = Subject::Cgroups(std::slice::from_ref(&self.cgroup.path));
-        for events in self.cpus.values_mut() {
-            totals.add(subject, part, &mut events.scaler, &events.group.delta());
+        for (period, events) in &mut self.cpus {
+            let delta = events.group.delta();
+            totals.add(subject, part, &mut events.scaler, &delta);
+            if let Some(cpu) = cpus
+                .get_mut(period)
+                .filter(|cpu| cpu.is_resting() && delta.ran > 0)
+            {
+                cpu.rests
+                    .evidence
+                    .add_cgroup(self.cgroup.id, &activity(&delta, 0));
+            }
         }
     }
 
-    fn open_missing_cpus(&mut self, part: &Part, context: &Context) -> io::Result<()> {
+    fn open_missing_cpus(
+        &mut self,
+        part: &Part,
+        context: &Context,
+        cpus: &CpusRests,
+    ) -> io::Result<()> {
         let folder = File::open(&self.cgroup.folder)?;
         // The folder may be that of a new cgroup under the same name, which gets events of its own.
         if CgroupId(folder.metadata()?.ino()) != self.cgroup.id {
@@ -58,7 +79,10 @@ impl CgroupEvents {
         for period in context.cpus.iter() {
             if part.runs_on(period.cpu) && !self.cpus.contains_key(&period) {
                 let target = Target::Cgroup(folder.as_fd(), period.cpu);
-                let group = PerfGroup::open(&*context.node.kernel, part.attrs(), target)?;
+                let group = PerfGroup::open_disabled(&*context.node.kernel, part.attrs(), target)?;
+                if !cpus.get(&period).is_some_and(CpuRests::is_resting) {
+                    group.leader().control(Control::Enable)?;
+                }
                 let scaler = Scaler::default();
                 self.cpus.insert(period, CpuEvents { group, scaler });
             }
@@ -131,11 +155,17 @@ pub struct KernelEngine {
     chosen_under: Option<Circumstances>,
     reviewed: Instant,
     problem: Option<Problem>,
+    cpus: CpusRests,
+    governor: Governor,
+    share: Share,
 }
 
 impl KernelEngine {
-    pub fn new(part: Part, selection: Selection) -> Self {
+    pub fn new(node: &Node, part: Part, selection: Selection, cost: Duration) -> Self {
         Self {
+            cpus: BTreeMap::new(),
+            governor: rests::governor(cost),
+            share: node.overhead.join(),
             part,
             selection,
             open: Map::default(),
@@ -188,7 +218,7 @@ impl KernelEngine {
             let is_wanted = wanted_ids.contains(id);
             // The events of a removed cgroup or CPU still give their last values.
             if !is_wanted || !events.cpus.keys().all(is_current) {
-                events.read(&self.part, totals);
+                events.read(&self.part, &mut self.cpus, totals);
                 events.cpus.retain(|period, _| is_current(period));
             }
             is_wanted
@@ -224,11 +254,11 @@ impl KernelEngine {
                 cpus: BTreeMap::new(),
             }
         });
-        if let Err(error) = events.open_missing_cpus(&self.part, context)
+        if let Err(error) = events.open_missing_cpus(&self.part, context, &self.cpus)
             && cgroup.exists()
         {
             // A sum over some of the CPUs would pass for the whole.
-            events.read(&self.part, totals);
+            events.read(&self.part, &mut self.cpus, totals);
             self.open.remove(&cgroup.id);
             totals.cgroups.hide(&cgroup.path);
             totals.dropped("open_failed", 1);
@@ -236,6 +266,120 @@ impl KernelEngine {
             self.problem = Some(problem.about("cgroup events"));
         }
     }
+
+    fn follow_cpus(&mut self, context: &Context) {
+        for (period, _) in self
+            .cpus
+            .extract_if(.., |period, _| !context.cpus.is_current(*period))
+        {
+            self.governor.forget(period.cpu);
+        }
+        for period in context
+            .cpus
+            .iter()
+            .filter(|period| self.part.runs_on(period.cpu))
+        {
+            if let Entry::Vacant(entry) = self.cpus.entry(period) {
+                match CpuRests::open(context.node, period.cpu) {
+                    Ok(cpu) => _ = entry.insert(cpu),
+                    Err(error) => {
+                        self.problem = Some(
+                            self.part
+                                .explain(context.node, &error)
+                                .about("counting switches"),
+                        )
+                    }
+                }
+            }
+        }
+    }
+
+    /// Starts or stops the cgroups' events on one CPU. Each call interrupts that CPU, which is charged for it.
+    fn control_cpu(&mut self, period: OnlinePeriod, control: Control) {
+        let start = Instant::now();
+        for events in self
+            .open
+            .values()
+            .filter_map(|cgroup| cgroup.cpus.get(&period))
+        {
+            let _ = events.group.leader().control(control);
+        }
+        self.governor.note_time(period.cpu, start.elapsed());
+    }
+
+    fn take_step(
+        &mut self,
+        step: &Step,
+        period: OnlinePeriod,
+        node: &Node,
+        totals: &mut GroupTotals,
+    ) {
+        let Some(cpu) = self.cpus.get_mut(&period) else {
+            return;
+        };
+        let control = match step {
+            Step::Rest(_) => {
+                if let Err(error) = cpu.rest(node, &self.part, period.cpu) {
+                    self.problem = Some(self.part.explain(node, &error).about("resting"));
+                    return self.governor.forget(period.cpu);
+                }
+                Control::Disable
+            }
+            Step::BeginSlice { .. } => {
+                end_rest(cpu, totals);
+                Control::Enable
+            }
+            Step::EndSlice(_) => {
+                let slice = cpu.take_activity();
+                cpu.rests.evidence.whole.add(&slice);
+                Control::Disable
+            }
+            Step::Resume(_) => {
+                end_rest(cpu, totals);
+                cpu.resume();
+                Control::Enable
+            }
+        };
+        self.control_cpu(period, control);
+    }
+
+    /// Rests and resumes its CPUs, as their rates of switches call for.
+    fn govern(&mut self, node: &Node, totals: &mut GroupTotals) {
+        for (period, cpu) in &mut self.cpus {
+            let switches = cpu.drain()
+                + if self.governor.is_in_slice() {
+                    cpu.switches_in_slice()
+                } else {
+                    0
+                };
+            // With no cgroup open, a switch costs it nothing.
+            self.governor
+                .note_events(period.cpu, if self.open.is_empty() { 0 } else { switches });
+        }
+        let allowance = self.share.allowance(self.governor.demand());
+        while let Some(step) = self.governor.step(monotonic_nanoseconds(), allowance) {
+            if let Step::Rest(_) | Step::Resume(_) = step {
+                self.read(totals);
+            }
+            let periods = self
+                .cpus
+                .keys()
+                .filter(|period| step.cpus().contains(&period.cpu));
+            for period in Vec::from_iter(periods.copied()) {
+                self.take_step(&step, period, node, totals);
+            }
+        }
+        if self.governor.is_resting() {
+            totals.cgroups.note_rest(&self.part);
+        }
+    }
+}
+
+/// Notes what a CPU has done since its last slice.
+fn end_rest(cpu: &mut CpuRests, totals: &mut GroupTotals) {
+    let rest = cpu.take_activity();
+    totals.add_unowned_time(rest.time as u64);
+    cpu.rests.unshared.add(&rest);
 }
 
 impl Meter for KernelEngine {
@@ -254,7 +398,9 @@ impl Meter for KernelEngine {
         if is_review || circumstances != self.chosen_under {
             self.chosen_under = circumstances;
             self.choose_cgroups(context, is_review, totals);
+            self.follow_cpus(context);
         }
+        self.govern(context.node, totals);
         while let Some(cgroup) = self.queue.pop() {
             self.open_cgroup(cgroup, context, totals);
             if start.elapsed() > MAX_OPENING_TIME {
@@ -265,7 +411,23 @@ impl Meter for KernelEngine {
 
     fn read(&mut self, totals: &mut GroupTotals) {
         for events in self.open.values_mut() {
-            events.read(&self.part, totals);
+            events.read(&self.part, &mut self.cpus, totals);
+        }
+        // In a slice the cgroups' evidence is ahead of the CPU's.
+        if self.governor.is_in_slice() {
+            return;
+        }
+        for cpu in self.cpus.values_mut() {
+            end_rest(cpu, totals);
+            for (id, estimate) in cpu.rests.estimate() {
+                if let Some(events) = self.open.get(&id) {
+                    totals.add_estimate(
+                        std::slice::from_ref(&events.cgroup.path),
+                        &self.part,
+                        &estimate,
+                    );
+                }
+            }
         }
     }
 
@@ -282,7 +444,7 @@ impl Meter for KernelEngine {
 
     fn descriptors(&self) -> Descriptors {
         Descriptors {
-            per_cpu: 0,
+            per_cpu: 1 + self.part.counters.len(),
             per_cgroup_and_cpu: self.part.counters.len(),
         }
     }
@@ -293,6 +455,15 @@ impl Meter for KernelEngine {
     }
 
     fn due(&self) -> Option<Instant> {
-        (!self.queue.is_empty()).then(Instant::now)
+        let opening = (!self.queue.is_empty()).then(Instant::now);
+        opening.or(self.governor.due().map(instant_at))
+    }
+
+    fn wakeups(&self) -> Vec<BorrowedFd<'_>> {
+        self.cpus.values().map(CpuRests::wakeup).collect()
+    }
+
+    fn overhead(&self) -> Option<Overhead> {
+        Some(self.governor.overhead())
     }
 }

@@ -9,7 +9,7 @@ use super::cpus::Cpus;
 use super::totals::GroupTotals;
 use crate::identity::Selection;
 use crate::kernel::Node;
-use crate::model::Problem;
+use crate::model::{Overhead, Problem};
 
 /// What a meter needs to open its events.
 pub struct Context<'a> {
@@ -44,6 +44,11 @@ pub trait Meter: Send {
     fn problems(&self) -> Vec<Problem>;
 
     fn descriptors(&self) -> Descriptors;
+
+    /// `None` if it never rests.
+    fn overhead(&self) -> Option<Overhead> {
+        None
+    }
 
     /// Takes on the settings of a reload.
     fn configure_engine(&mut self, _settings: &EngineSettings) {}

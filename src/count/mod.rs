@@ -7,15 +7,18 @@ mod cgroup_totals;
 mod chosen_processes;
 mod counts;
 mod cpus;
+mod exact_time;
 mod fit;
 mod group;
 mod kernel_engine;
+mod kernel_rests;
 mod meter;
 mod per_cpu;
 mod per_process;
 mod perf_group;
 mod plan;
 mod process_coverage;
+mod rests;
 mod retry;
 mod scaler;
 mod shared_engine;
@@ -39,8 +42,8 @@ use crate::model::Report;
 
 /// Descriptors left free for HTTP, symbol files and the like: a quarter of the limit, and at most this.
 const RESERVED_DESCRIPTORS: usize = 1024;
-/// The most that a session holds on each CPU.
-const SESSION_DESCRIPTORS: usize = 4;
+/// The most that a usual session holds on each CPU.
+const SESSION_DESCRIPTORS: usize = 5;
 /// What [`Cpus`] holds on each CPU.
 const HOTPLUG_DESCRIPTORS: usize = 1;
 

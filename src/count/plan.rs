@@ -10,10 +10,10 @@ use super::meter::{EngineSettings, Meter};
 use super::per_cpu::PerCpu;
 use super::retry::Obstacle;
 use super::shared_engine::SharedEngine;
-use super::switch_sampler::{MAX_OWN_DESCRIPTORS, probe};
+use super::switch_sampler::{MAX_OWN_DESCRIPTORS, cost_trial, probe};
 use crate::config::{self, Config, Engine, Per};
 use crate::events::{Home, Recipe, Resolved, Resolver};
-use crate::kernel::{Bell, Node};
+use crate::kernel::{Bell, Node, Trial};
 use crate::model::{Attr, CpuId, Flag, Problem, State};
 use crate::syntax::{CpuList, EventSpec};
 
@@ -294,7 +294,8 @@ impl Plan {
             self.engines.push(engine);
         }
         if engine == Some(Engine::Shared) {
-            let meter = SharedEngine::new(node, part, settings.clone(), request.per_cpu);
+            let cost = node.event_cost(&cost_trial(&part), part.home.cpus(), &mut self.problems);
+            let meter = SharedEngine::new(node, part, settings.clone(), request.per_cpu, cost);
             self.meters.push(Box::new(meter));
             return;
         }
@@ -302,7 +303,9 @@ impl Plan {
             self.meters.push(Box::new(PerCpu::new(part.clone())));
         }
         if engine == Some(Engine::Kernel) {
-            let meter = KernelEngine::new(part, settings.selection.clone());
+            let trial = Trial::Switch(part.attrs().collect());
+            let cost = node.event_cost(&trial, part.home.cpus(), &mut self.problems);
+            let meter = KernelEngine::new(node, part, settings.selection.clone(), cost);
             self.meters.push(Box::new(meter));
         }
     }

@@ -8,16 +8,16 @@ use std::time::{Duration, Instant};
 use super::cpus::OnlinePeriod;
 use super::fit::Part;
 use super::meter::{Context, Descriptors, EngineSettings, Meter};
+use super::rests;
 use super::scaler::Scaler;
-use super::switch_sampler::{MAX_OWN_DESCRIPTORS, RATE_WINDOW, SwitchSampler};
+use super::switch_sampler::{Drained, MAX_OWN_DESCRIPTORS, SwitchSampler};
 use super::switches::{Attribution, OWN_EVENTS};
 use super::totals::{GroupTotals, Subject};
 use crate::identity::Directory;
-use crate::kernel::Node;
-use crate::model::{CgroupId, Map, Problem, Text};
+use crate::kernel::{Node, instant_at, monotonic_nanoseconds};
+use crate::model::{CgroupId, CpuId, Map, Overhead, Problem, Text};
+use crate::overhead::{Governor, Share, Step};
 
-/// How long after its last suspension the engine still reports a duty cycle.
-const DUTY_CYCLE_NOTICE: Duration = Duration::from_secs(10);
 /// The rings of one part share this much, within the bounds for each.
 const RING_MEMORY: usize = 4 << 20;
 const MIN_RING_SIZE: usize = 32 << 10;
@@ -64,13 +64,29 @@ pub struct SharedEngine {
     leaf_bytes: usize,
     /// The directory's generation that the leaves' owners were looked up in.
     generation: Option<u64>,
-    /// When the latest suspension of the duty cycle ends or ended.
-    suspended_until: Option<Instant>,
+    governor: Governor,
+    share: Share,
+    /// `max_switch_rate` is a lower bound than its share of the budget.
+    is_bound_by_rate: bool,
     problem: Option<Problem>,
 }
 
+fn note_drained(drained: &Drained, cpu: CpuId, governor: &mut Governor, totals: &mut GroupTotals) {
+    governor.note_events(cpu, drained.samples + drained.lost_records);
+    totals.dropped("lost_records", drained.lost_records);
+    if drained.has_gap {
+        totals.cgroups.mark_gap();
+    }
+}
+
 impl SharedEngine {
-    pub fn new(node: &Node, part: Part, settings: EngineSettings, per_cpu: bool) -> Self {
+    pub fn new(
+        node: &Node,
+        part: Part,
+        settings: EngineSettings,
+        per_cpu: bool,
+        cost: Duration,
+    ) -> Self {
         Self {
             part,
             settings,
@@ -81,28 +97,61 @@ impl SharedEngine {
             leaves: Map::default(),
             leaf_bytes: 0,
             generation: None,
-            suspended_until: None,
+            governor: rests::governor(cost),
+            share: node.overhead.join(),
+            is_bound_by_rate: false,
             problem: None,
         }
     }
 
     fn drain(&mut self, totals: &mut GroupTotals) {
-        let mut has_gap = false;
-        for CpuEvents { sampler, .. } in self.cpus.values_mut() {
+        for (period, CpuEvents { sampler, .. }) in &mut self.cpus {
             let drained = sampler.drain(&self.directory.tree, &mut self.pending);
-            totals.dropped("lost_records", drained.lost_records);
-            has_gap |= drained.has_gap;
+            note_drained(&drained, period.cpu, &mut self.governor, totals);
             sampler.adjust_timer();
-            if let Some(until) = sampler.limit_rate(self.settings.max_switch_rate) {
-                self.suspended_until = self.suspended_until.max(Some(until));
-                totals.dropped("duty_cycle", 1);
-            }
-        }
-        if has_gap {
-            totals.cgroups.mark_gap();
         }
         if self.pending.by_cgroup.len() > MAX_PENDING_CGROUPS {
             self.add_pending(totals);
+        }
+    }
+
+    /// The load that it may put on each CPU.
+    fn allowance(&mut self) -> f64 {
+        let records_a_switch = if self.part.is_hardware() { 2.0 } else { 1.0 };
+        let switch_cost = records_a_switch * self.governor.cost().as_secs_f64();
+        let at_max_rate = self.settings.max_switch_rate as f64 * switch_cost;
+        let share = self
+            .share
+            .allowance(self.governor.demand().min(at_max_rate));
+        self.is_bound_by_rate = at_max_rate < share;
+        share.min(at_max_rate)
+    }
+
+    /// Rests and resumes its CPUs, as their rates of switches call for.
+    fn govern(&mut self, totals: &mut GroupTotals) {
+        let allowance = self.allowance();
+        while let Some(step) = self.governor.step(monotonic_nanoseconds(), allowance) {
+            let samplers = self
+                .cpus
+                .iter_mut()
+                .filter(|(period, _)| step.cpus().contains(&period.cpu));
+            for (period, CpuEvents { sampler, .. }) in samplers {
+                match step {
+                    Step::Rest(_) | Step::EndSlice(_) => {
+                        let drained = sampler.rest(&self.directory.tree, &mut self.pending);
+                        note_drained(&drained, period.cpu, &mut self.governor, totals);
+                        totals.dropped("duty_cycle", self.is_bound_by_rate.into());
+                    }
+                    Step::BeginSlice { .. } => sampler.begin_slice(),
+                    Step::Resume(_) => sampler.resume(),
+                }
+            }
+            if let Step::Rest(_) = step {
+                self.add_pending(totals);
+            }
+        }
+        if self.governor.is_resting() {
+            totals.cgroups.note_rest(&self.part);
         }
     }
 
@@ -124,29 +173,47 @@ impl SharedEngine {
         });
     }
 
+    /// Looks up a leaf's owners, unless they are known.
+    fn find_owners(&mut self, id: CgroupId) {
+        if self.leaf_bytes > MAX_LEAF_BYTES {
+            self.leaves.clear();
+            self.leaf_bytes = 0;
+        }
+        let leaf = self.leaves.entry(id).or_default();
+        if leaf.owners.is_none() {
+            let path = self.directory.tree.path(id);
+            let selection = &self.settings.selection;
+            leaf.owners = path.map(|path| selection.owners(&self.directory, &path));
+            self.leaf_bytes += leaf.bytes(&self.part);
+        }
+    }
+
     fn add_pending(&mut self, totals: &mut GroupTotals) {
         self.refresh_leaves();
-        totals.add_unowned_time(std::mem::take(&mut self.pending.unowned));
-        let unsampled = std::mem::take(&mut self.pending.unsampled);
-        totals.dropped("unsampled_switches", unsampled);
-        for (id, delta) in self.pending.by_cgroup.drain() {
-            if self.leaf_bytes > MAX_LEAF_BYTES {
-                self.leaves.clear();
-                self.leaf_bytes = 0;
-            }
-            let leaf = self.leaves.entry(id).or_default();
-            if leaf.owners.is_none() {
-                let path = self.directory.tree.path(id);
-                let selection = &self.settings.selection;
-                leaf.owners = path.map(|path| selection.owners(&self.directory, &path));
-                self.leaf_bytes += leaf.bytes(&self.part);
-            }
-            match &leaf.owners {
-                Some(owners) => {
-                    let subject = Subject::Cgroups(owners);
-                    totals.add(subject, &self.part, &mut leaf.scaler, &delta);
+        let pending = std::mem::take(&mut self.pending);
+        totals.add_unowned_time(pending.unowned);
+        totals.dropped("unsampled_switches", pending.unsampled);
+        for (id, delta) in pending.by_cgroup {
+            self.find_owners(id);
+            match self.leaves.get_mut(&id) {
+                Some(Leaf {
+                    scaler,
+                    owners: Some(owners),
+                }) => {
+                    totals.add(Subject::Cgroups(owners), &self.part, scaler, &delta);
                 }
-                None => totals.add_unowned_time(delta.ran + delta.missed),
+                _ => totals.add_unowned_time(delta.ran + delta.missed),
+            }
+        }
+    }
+
+    fn add_estimates(&mut self, totals: &mut GroupTotals) {
+        let cpus = self.cpus.values_mut();
+        let estimates = Vec::from_iter(cpus.flat_map(|events| events.sampler.rests.estimate()));
+        for (id, estimate) in estimates {
+            self.find_owners(id);
+            if let Some(owners) = &self.leaves[&id].owners {
+                totals.add_estimate(owners, &self.part, &estimate);
             }
         }
     }
@@ -170,11 +237,6 @@ impl SharedEngine {
             }
         }
     }
-
-    fn is_on_duty_cycle(&self) -> bool {
-        self.suspended_until
-            .is_some_and(|until| until.elapsed() < DUTY_CYCLE_NOTICE)
-    }
 }
 
 impl Meter for SharedEngine {
@@ -183,8 +245,11 @@ impl Meter for SharedEngine {
         let is_current = |period: &OnlinePeriod| context.cpus.is_current(*period);
         if !self.cpus.keys().all(is_current) {
             self.read(totals);
-            self.cpus.retain(|period, _| is_current(period));
+            for (period, _) in self.cpus.extract_if(.., |period, _| !is_current(period)) {
+                self.governor.forget(period.cpu);
+            }
         }
+        self.govern(totals);
         self.open_missing_cpus(context);
     }
 
@@ -198,14 +263,15 @@ impl Meter for SharedEngine {
             }
         }
         self.add_pending(totals);
+        self.add_estimates(totals);
     }
 
     fn problems(&self) -> Vec<Problem> {
         let mut problems = Vec::from_iter(self.problem.clone());
-        if self.is_on_duty_cycle() {
+        if self.is_bound_by_rate && self.governor.is_resting() {
             problems.push(Problem::degraded(
-                "cgroups switch faster than cgroups.max_switch_rate, so the engine is on a duty cycle and counts a part of the time",
-                "divide by pmuscope_coverage_ratio, or raise the rate",
+                "cgroups switch faster than cgroups.max_switch_rate, so the engine is on a duty cycle and estimates the rest",
+                "raise the rate",
             ));
         }
         problems
@@ -229,8 +295,11 @@ impl Meter for SharedEngine {
     }
 
     fn due(&self) -> Option<Instant> {
-        self.is_on_duty_cycle()
-            .then(|| Instant::now() + RATE_WINDOW)
+        self.governor.due().map(instant_at)
+    }
+
+    fn overhead(&self) -> Option<Overhead> {
+        Some(self.governor.overhead())
     }
 
     fn wakeups(&self) -> Vec<BorrowedFd<'_>> {

@@ -6,27 +6,24 @@
 
 use std::io;
 use std::os::fd::BorrowedFd;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use perf_event_open_sys::bindings::*;
 
 use super::fit::{Part, starved, within_trial};
 use super::perf_group::{PerfGroup, READ_FORMAT};
+use super::rests::{Rests, activity};
 use super::scaler::Delta;
-use super::switches::{Attribution, FLUSH, OWN_EVENTS, Progress, Switches, Trigger};
+use super::switches::{Attribution, FLUSH, OWN_EVENTS, Switches, Trigger};
 use crate::decode::record::{self, Record};
 use crate::host::{Chip, Tree};
-use crate::kernel::{Control, Event, Node, Ring, Target};
+use crate::kernel::{Control, Event, NEVER, Node, Ring, Target, Trial};
 use crate::model::{Attr, CpuId, Flag, Problem};
 
 /// The most that a sampler holds besides the counted events: a leader and a timer, for the group and for the tracker.
 pub const MAX_OWN_DESCRIPTORS: usize = 2 * OWN_EVENTS;
-/// The shortest time over which the switch rate is judged.
-pub const RATE_WINDOW: Duration = Duration::from_millis(50);
-/// The longest that the duty cycle stops sampling for.
-const MAX_SUSPENSION: Duration = Duration::from_secs(5);
-/// A period that switches never reach: the leader then counts without sampling.
-const NEVER: u64 = 1 << 62;
+/// The timer's period in a slice.
+const SLICE_TICK: Duration = Duration::from_micros(500);
 /// The size of a tracker's sample: a header, an id, a time and a cgroup.
 const TRACKER_SAMPLE_SIZE: usize = 32;
 /// The timer's place in its perf group.
@@ -35,13 +32,24 @@ const TIMER: usize = 1;
 const INTEL_SLOTS: u64 = 0x400;
 /// The timer's period in a probe.
 const PROBE_FLUSH: Duration = Duration::from_millis(1);
-const NANOSECONDS_A_SECOND: u64 = 1_000_000_000;
 
 /// What one drain of the ring found, apart from counts.
 pub struct Drained {
+    pub samples: u64,
     pub lost_records: u64,
-    /// Whether counts went to no cgroup, because the ring was full or sampling was suspended.
+    /// Whether counts went to no cgroup, because the ring was full.
     pub has_gap: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Mode {
+    Exact,
+    /// The leaders count switches without sampling them.
+    Resting,
+    /// Only what lies between two of the timer's samples is evidence. The first and the last switch of a slice would
+    /// favour the cgroups that switch most.
+    SliceBeforeTick,
+    SliceAfterTick,
 }
 
 pub struct SwitchSampler {
@@ -54,10 +62,10 @@ pub struct SwitchSampler {
     timer_id: u64,
     timer_period: Duration,
     switches: Switches,
-    /// The progress when the switch rate was last judged.
-    judged: Progress,
-    /// While this is set, the duty cycle has stopped the sampling of switches.
-    suspended_until: Option<Instant>,
+    mode: Mode,
+    /// What a resting CPU has counted since the timer's last sample.
+    since_tick: Attribution,
+    pub rests: Rests,
 }
 
 /// A leader that samples each cgroup switch, and a timer.
@@ -74,6 +82,50 @@ fn leader_and_timer(fields: u32, timer_period: Duration) -> Vec<Attr> {
     vec![leader.sampling(fields), timer.sampling(fields)]
 }
 
+/// Passes on what a resting CPU has counted: what has an owner to the totals, and the rest to be shared out.
+fn hand_over(
+    counted: &mut Attribution,
+    is_evidence: bool,
+    rests: &mut Rests,
+    totals: &mut Attribution,
+) {
+    let switches_in_rests = std::mem::take(&mut counted.switches_in_rests);
+    let switches = std::mem::take(&mut counted.switches);
+    let in_rests = std::mem::take(&mut counted.in_rests);
+    rests.unshared.add(&activity(&in_rests, switches_in_rests));
+    if is_evidence {
+        rests.evidence.whole.switches += switches.saturating_sub(switches_in_rests) as f64;
+        for (cgroup, delta) in counted.by_cgroup.iter().filter(|(_, delta)| delta.ran > 0) {
+            let seen = activity(delta, 0);
+            rests.evidence.whole.add(&seen);
+            rests.evidence.add_cgroup(*cgroup, &seen);
+        }
+    }
+    totals.take_from(counted);
+}
+
+/// The attrs of the group, and of the tracker.
+fn attrs_of(part: &Part, timer_period: Duration) -> (Vec<Attr>, Vec<Attr>) {
+    let mut fields = PERF_SAMPLE_IDENTIFIER | PERF_SAMPLE_CGROUP;
+    if part.is_hardware() {
+        fields |= PERF_SAMPLE_TIME;
+    }
+    let mut group = leader_and_timer(fields | PERF_SAMPLE_READ, timer_period);
+    group.extend(part.attrs());
+    (group, leader_and_timer(fields, timer_period))
+}
+
+/// The same events at every context switch, since the agent has only one cgroup to switch in.
+pub fn cost_trial(part: &Part) -> Trial {
+    let (group, tracker) = attrs_of(part, FLUSH);
+    let mut groups = vec![group];
+    groups.extend(part.is_hardware().then_some(tracker));
+    for group in &mut groups {
+        group[0].config[0] = PERF_COUNT_SW_CONTEXT_SWITCHES.into();
+    }
+    Trial::Record(groups)
+}
+
 impl SwitchSampler {
     pub fn open(node: &Node, part: &Part, cpu: CpuId, ring_size: usize) -> Result<Self, Problem> {
         Self::open_with_timer(node, part, cpu, ring_size, FLUSH)
@@ -87,13 +139,7 @@ impl SwitchSampler {
         timer_period: Duration,
     ) -> Result<Self, Problem> {
         let needs_tracker = part.is_hardware();
-        let mut fields = PERF_SAMPLE_IDENTIFIER | PERF_SAMPLE_CGROUP;
-        if needs_tracker {
-            fields |= PERF_SAMPLE_TIME;
-        }
-        let mut group_attrs = leader_and_timer(fields | PERF_SAMPLE_READ, timer_period);
-        group_attrs.extend(part.attrs());
-        let mut tracker_attrs = leader_and_timer(fields, timer_period);
+        let (mut group_attrs, mut tracker_attrs) = attrs_of(part, timer_period);
         // CGROUP records name the cgroups that live too briefly to be listed. Only a running event writes them,
         // and only if it asks for another kind of record too: that of kernel symbols is the rarest.
         let always_running = if needs_tracker {
@@ -131,8 +177,9 @@ impl SwitchSampler {
             tracker_layout: tracker_attrs[0],
             timer_period,
             switches: Switches::default(),
-            judged: Progress::default(),
-            suspended_until: None,
+            mode: Mode::Exact,
+            since_tick: Attribution::default(),
+            rests: Rests::default(),
         };
         sampler.control_leaders(Control::Enable).map_err(explain)?;
         Ok(sampler)
@@ -162,7 +209,7 @@ impl SwitchSampler {
 
     pub fn drain(&mut self, tree: &Tree, attribution: &mut Attribution) -> Drained {
         let has_tracker = self.tracker.is_some();
-        let is_suspended = self.suspended_until.is_some();
+        let mut samples = 0;
         let mut lost_records = 0;
         let was_full = self.ring.drain(|bytes| {
             // Linux 6.12, among others, gives all samples of one software event the id of whoever sampled it first.
@@ -181,6 +228,7 @@ impl SwitchSampler {
                     read,
                     ..
                 })) => {
+                    samples += 1;
                     if is_from_group {
                         let trigger = if id == self.timer_id {
                             Trigger::Timer
@@ -188,8 +236,36 @@ impl SwitchSampler {
                             Trigger::Switch
                         };
                         let time = has_tracker.then_some(time);
-                        self.switches
-                            .group_sample(cgroup, time, read, trigger, attribution);
+                        if self.mode == Mode::Exact && !self.switches.has_rested {
+                            return self.switches.group_sample(
+                                cgroup,
+                                time,
+                                read,
+                                trigger,
+                                attribution,
+                            );
+                        }
+                        self.switches.group_sample(
+                            cgroup,
+                            time,
+                            read,
+                            trigger,
+                            &mut self.since_tick,
+                        );
+                        let is_in_slice =
+                            matches!(self.mode, Mode::SliceBeforeTick | Mode::SliceAfterTick);
+                        if trigger == Trigger::Timer || !is_in_slice {
+                            let is_evidence = self.mode == Mode::SliceAfterTick;
+                            hand_over(
+                                &mut self.since_tick,
+                                is_evidence,
+                                &mut self.rests,
+                                attribution,
+                            );
+                        }
+                        if trigger == Trigger::Timer && is_in_slice {
+                            self.mode = Mode::SliceAfterTick;
+                        }
                     } else {
                         self.switches.tracker_sample(cgroup, time);
                     }
@@ -201,52 +277,53 @@ impl SwitchSampler {
                 }
                 _ => {}
             }
-            if is_suspended {
+            if self.mode == Mode::Resting {
                 self.switches.lose_track();
+                self.switches.has_rested = true;
             }
         });
         Drained {
+            samples,
             lost_records,
-            has_gap: was_full || lost_records > 0 || is_suspended,
+            has_gap: was_full || lost_records > 0,
         }
     }
 
-    pub fn adjust_timer(&mut self) {
-        let period = self.switches.next_timer_period(self.timer_period);
+    fn set_timer(&mut self, period: Duration) {
         let control = Control::Period(period.as_nanos() as u64);
         if period != self.timer_period && self.timer().control(control).is_ok() {
             self.timer_period = period;
         }
     }
 
-    /// The duty cycle: suspends the sampling of switches for long enough to bring their mean rate down to `max_rate`,
-    /// and then resumes it. If this call suspends it, the result says until when.
-    pub fn limit_rate(&mut self, max_rate: u64) -> Option<Instant> {
-        let now = Instant::now();
-        let progress = self.switches.progress();
-        if let Some(until) = self.suspended_until {
-            if now >= until {
-                self.suspended_until = None;
-                // This fails only if the CPU has gone, and then the sampler is about to be closed.
-                let _ = self.control_leaders(Control::Period(1));
-                self.switches.lose_track();
-                self.judged = progress;
-            }
-            return None;
+    pub fn adjust_timer(&mut self) {
+        let period = self.switches.next_timer_period(self.timer_period);
+        if self.mode == Mode::Exact {
+            self.set_timer(period);
         }
-        let window = Duration::from_nanos(progress.ran.saturating_sub(self.judged.ran));
-        if window < RATE_WINDOW {
-            return None;
-        }
-        let switches = progress.switches.saturating_sub(self.judged.switches);
-        self.judged = progress;
-        let time_at_max_rate =
-            Duration::from_nanos(switches.saturating_mul(NANOSECONDS_A_SECOND) / max_rate);
-        let suspension = time_at_max_rate.saturating_sub(window).min(MAX_SUSPENSION);
-        if !suspension.is_zero() && self.control_leaders(Control::Period(NEVER)).is_ok() {
-            self.suspended_until = Some(now + suspension);
-        }
-        self.suspended_until
+    }
+
+    /// This and the next two fail only if the CPU has gone, and then the sampler is about to be closed.
+    pub fn rest(&mut self, tree: &Tree, attribution: &mut Attribution) -> Drained {
+        let _ = self.control_leaders(Control::Period(NEVER));
+        self.set_timer(FLUSH);
+        let drained = self.drain(tree, attribution);
+        hand_over(&mut self.since_tick, false, &mut self.rests, attribution);
+        self.mode = Mode::Resting;
+        self.switches.lose_track();
+        self.switches.has_rested = true;
+        drained
+    }
+
+    pub fn begin_slice(&mut self) {
+        self.mode = Mode::SliceBeforeTick;
+        let _ = self.control_leaders(Control::Period(1));
+        self.set_timer(SLICE_TICK);
+    }
+
+    pub fn resume(&mut self) {
+        self.mode = Mode::Exact;
+        let _ = self.control_leaders(Control::Period(1));
     }
 }
 

@@ -31,6 +31,23 @@ pub struct Attribution {
     pub unowned: u64,
     /// Switches that the kernel counted and wrote no sample for, though the ring had room.
     pub unsampled: u64,
+    /// All switches that the group counted.
+    pub switches: u64,
+    /// The counts of the unowned time, on a CPU that rests.
+    pub in_rests: Delta,
+    pub switches_in_rests: u64,
+}
+
+impl Attribution {
+    /// Takes over all that another holds.
+    pub fn take_from(&mut self, other: &mut Self) {
+        for (cgroup, delta) in other.by_cgroup.drain() {
+            let total = self.by_cgroup.entry(cgroup).or_default();
+            total.add(delta.counts.into_iter(), delta.ran, delta.missed);
+        }
+        self.unowned += std::mem::take(&mut other.unowned);
+        self.unsampled += std::mem::take(&mut other.unsampled);
+    }
 }
 
 /// Which of the group's events wrote a sample.
@@ -38,13 +55,6 @@ pub struct Attribution {
 pub enum Trigger {
     Switch,
     Timer,
-}
-
-/// The switches so far, and the nanoseconds in which they were counted.
-#[derive(Clone, Copy, Default)]
-pub struct Progress {
-    pub switches: u64,
-    pub ran: u64,
 }
 
 /// The time for which one cgroup held the CPU.
@@ -77,6 +87,8 @@ pub struct Switches {
     time: Option<u64>,
     /// The switch that the group has just reported. The tracker reports it too, just before or just after.
     duplicate: Option<CgroupId>,
+    /// Switches may have gone unsampled on purpose since the last sample.
+    pub has_rested: bool,
     /// Nanoseconds on the PMU since the timer's period was last chosen.
     ran: u64,
     /// Those of them whose counts had several owners.
@@ -84,16 +96,6 @@ pub struct Switches {
 }
 
 impl Switches {
-    pub fn progress(&self) -> Progress {
-        if self.last.is_empty() {
-            return Progress::default();
-        }
-        Progress {
-            switches: self.last[SWITCHES_WORD],
-            ran: self.last[RUNNING_WORD],
-        }
-    }
-
     /// The timer's period from now on. Cgroups that switch in step with the PMU's rotation may never do so in view of
     /// this group, and then only the timer gives counts with one owner.
     pub fn next_timer_period(&mut self, period: Duration) -> Duration {
@@ -161,7 +163,7 @@ impl Switches {
         let missed = enabled.saturating_sub(ran);
         let switches = growth(SWITCHES_WORD);
         let sampled_switches = u64::from(is_switch);
-        if self.tracking != Tracking::Lost {
+        if self.tracking != Tracking::Lost && !self.has_rested {
             attribution.unsampled += switches.saturating_sub(sampled_switches);
         }
         let saw_every_switch = switches == sampled_switches;
@@ -179,7 +181,14 @@ impl Switches {
             }
         } else {
             attribution.unowned += enabled;
+            if self.has_rested {
+                let counts = (FIRST_COUNT_WORD..words.len()).map(growth);
+                attribution.in_rests.add(counts, ran, missed);
+                attribution.switches_in_rests += switches;
+            }
         }
+        attribution.switches += switches;
+        self.has_rested = false;
         self.ran += ran;
         for (last, word) in self.last.iter_mut().zip(reading.iter()) {
             *last = word;

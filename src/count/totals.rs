@@ -12,6 +12,7 @@ use super::scaler::{Delta, Scaler};
 use crate::config::Engine;
 use crate::identity::Directory;
 use crate::model::{Block, CpuId, Family, Labels, Problem, Series, Text, Tier, Totals};
+use crate::overhead::Activity;
 use crate::syntax::{EventSpec, Formula};
 
 /// Whose counts they are.
@@ -222,6 +223,7 @@ impl GroupTotals {
         if let Some(since) = self.stopwatch.running_since.take() {
             self.stopwatch.earlier += since.elapsed();
         }
+        self.cgroups.correct_clocks(self.interval_start, true);
     }
 
     /// Scales what a part counted, and adds it to the subject's totals.
@@ -257,7 +259,16 @@ impl GroupTotals {
         }
     }
 
-    /// Lowers the cgroups' coverage by time whose cgroup is unknown.
+    /// Adds what some cgroups are estimated to have done while a part rested.
+    pub fn add_estimate(&mut self, paths: &[Text], part: &Part, estimate: &Activity) {
+        for path in paths {
+            let busy = estimate.time as u64;
+            self.cgroups
+                .add(path, part, &estimate.counts, busy, self.interval_start);
+        }
+    }
+
+    /// Lowers the cgroups' coverage by time whose cgroup was not seen.
     pub fn add_unowned_time(&mut self, nanoseconds: u64) {
         self.coverage.entry(Scope::Cgroup).or_default().missed += nanoseconds;
     }

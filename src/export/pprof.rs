@@ -152,9 +152,13 @@ impl<'a> Builder<'a> {
     fn labels(&mut self, row: &'a Row) -> Vec<wire::Label> {
         let thread = row.thread.as_deref();
         let names = [
-            ("cgroup", row.cgroup.as_ref()),
-            ("process", thread.and_then(|one| one.process_name.as_ref())),
-            ("thread", thread.and_then(|one| one.name.as_ref())),
+            ("cgroup", row.cgroup.as_deref()),
+            ("reason", row.reason.map(Into::into)),
+            (
+                "process",
+                thread.and_then(|one| one.process_name.as_deref()),
+            ),
+            ("thread", thread.and_then(|one| one.name.as_deref())),
         ];
         let ids = [
             ("pid", thread.map_or(0, |one| one.pid)),

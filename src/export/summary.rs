@@ -113,7 +113,10 @@ impl<'a> Distribution<'a> {
         Self {
             session: "",
             name: name_in_words(family),
-            labels: other_labels(labels),
+            labels: match labels.get("function") {
+                Some(function) => format!("function={function}"),
+                None => other_labels(labels),
+            },
             seconds: family.kind() == Kind::Histogram(Scale::Nanoseconds),
             count: histogram.count(),
             sum: histogram.sum(),

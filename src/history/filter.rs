@@ -1,7 +1,8 @@
-//! Narrows a profile to a cgroup, a process or a thread, and splits it by them.
+//! Narrows a profile to a cgroup, a process, a thread or a reason for blocking, and splits it by them.
 
 use crate::model::{
-    FinishedRun, Frame, Function, Map, OwnerId, Pid, Profile, Text, Thread, is_within,
+    BlockReason, FinishedRun, Frame, Function, Map, OwnerId, Pid, Profile, Row, Text, Thread,
+    is_within,
 };
 
 /// The kernel cuts the names of processes and threads to this many bytes.
@@ -15,6 +16,7 @@ pub struct Filter {
     pub process: Option<String>,
     /// A name or an id.
     pub thread: Option<String>,
+    pub reason: Option<BlockReason>,
 }
 
 fn has_name(known: Option<&Text>, wanted: &str) -> bool {
@@ -32,11 +34,16 @@ impl Filter {
             pid: None,
             process: None,
             thread: None,
+            reason: None,
         }
     }
 
     pub fn names_tasks(&self) -> bool {
         self.pid.is_some() || self.process.is_some() || self.thread.is_some()
+    }
+
+    fn allows(&self, reason: Option<BlockReason>) -> bool {
+        self.reason.is_none() || self.reason == reason
     }
 
     fn matches(&self, cgroup: Option<&str>, thread: Option<&Thread>) -> bool {
@@ -56,15 +63,18 @@ impl Filter {
 
     pub fn narrow_run(&self, run: &mut FinishedRun) {
         let cgroup_of = |owner: OwnerId| run.owners[owner.index()].cgroup.as_deref();
-        run.stacks
-            .retain(|one| self.matches(cgroup_of(one.owner), one.thread.as_deref()));
+        run.stacks.retain(|one| {
+            self.allows(one.reason) && self.matches(cgroup_of(one.owner), one.thread.as_deref())
+        });
         run.measures
             .retain(|one| self.matches(one.owner.and_then(cgroup_of), None));
     }
 
     pub fn narrow(&self, profile: &mut Profile) {
         let rows = &mut profile.rows;
-        rows.retain(|row| self.matches(row.cgroup.as_deref(), row.thread.as_deref()));
+        rows.retain(|row| {
+            self.allows(row.reason) && self.matches(row.cgroup.as_deref(), row.thread.as_deref())
+        });
     }
 }
 
@@ -73,13 +83,20 @@ impl Filter {
 pub enum Split {
     Process,
     Thread,
+    /// What a blocked thread waits for
+    Reason,
 }
 
 impl Split {
-    fn root(self, thread: Option<&Thread>) -> Function {
+    fn root(self, row: &Row) -> Function {
+        let thread = row.thread.as_deref();
         let (name, module) = match self {
             Self::Process => (thread.and_then(|one| one.process_name.clone()), "[process]"),
             Self::Thread => (thread.and_then(|one| one.name.clone()), "[thread]"),
+            Self::Reason => (
+                row.reason.map(|reason| <&str>::from(reason).into()),
+                "[reason]",
+            ),
         };
         Function {
             name: name.unwrap_or_else(|| Function::UNKNOWN.into()),
@@ -92,7 +109,7 @@ impl Split {
         let mut frames = profile.frames.to_vec();
         let mut roots = Map::<Function, u32>::default();
         for row in &mut profile.rows {
-            let entry = roots.entry(self.root(row.thread.as_deref()));
+            let entry = roots.entry(self.root(row));
             let root = *entry.or_insert_with_key(|root| {
                 frames.push(Frame {
                     function: functions.len() as u32,

@@ -7,8 +7,8 @@ use indexmap::{IndexMap, IndexSet};
 
 use super::coarsen::coarsen;
 use crate::model::{
-    Family, FinishedRun, Frame, FrameTable, Labels, LevelWaits, Measure, OwnerId, SampleOwner,
-    StackSamples, Thread, Value, Weights, add_weights,
+    BlockReason, Family, FinishedRun, Frame, FrameTable, Labels, LevelWaits, Measure, OwnerId,
+    SampleOwner, StackSamples, Thread, Value, Weights, add_weights,
 };
 
 /// What a frame takes with its key in the table, its strings and its share of a function.
@@ -22,6 +22,7 @@ struct StackKey {
     thread: Option<Arc<Thread>>,
     stack: Arc<[u32]>,
     own: u32,
+    reason: Option<BlockReason>,
 }
 
 #[derive(Default)]
@@ -100,6 +101,7 @@ impl Merge {
             let key = StackKey {
                 stack: samples.stack.iter().map(&mut renumber).collect(),
                 own: renumber(&samples.own),
+                reason: samples.reason,
                 owner: self.owner(run, samples.owner),
                 thread: samples.thread.as_ref().map(|thread| self.thread(thread)),
             };
@@ -165,6 +167,7 @@ impl Merge {
                 thread: key.thread,
                 stack: key.stack,
                 own: key.own,
+                reason: key.reason,
                 weights: sums.weights,
                 levels: sums.levels,
             });

@@ -73,6 +73,7 @@ fn run(number: u64, cgroups: &[&str], stacks: usize) -> FinishedRun {
                 stack,
                 weights: [samples, 0, 0, 0, 0, 0],
                 levels: None,
+                reason: None,
             });
         }
     }

@@ -17,6 +17,8 @@ pub struct ProcessInfo {
     /// In ticks since boot. With the pid, it names one process for good.
     pub started: u64,
     pub zombie: bool,
+    /// The thread of this id has a CPU, or waits for one.
+    pub is_running: bool,
     /// Its last thread will run none of its own code again.
     pub is_exiting: bool,
     /// The thread of this id will run none of its own code again, whatever the others do.
@@ -84,6 +86,7 @@ impl Host {
             started: fields.get(stat::START_TIME)?.parse().ok()?,
             // A first thread that has exited is a zombie while the others still run.
             zombie: fields[stat::STATE] == "Z" && fields[stat::THREADS] == "1",
+            is_running: fields[stat::STATE] == "R",
             is_exiting: flags & stat::IS_EXITING != 0 && fields[stat::THREADS] == "1",
             has_left: flags & stat::IS_EXITING != 0,
             has_execed: flags & stat::HAS_NOT_EXECED == 0,

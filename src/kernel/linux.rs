@@ -2,13 +2,20 @@
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use perf_event_open_sys::{bindings, ioctls, perf_event_open};
 
-use super::{Control, Event, Kernel, Target};
+use super::{Control, Event, Kernel, Target, Trial, cost};
 use crate::model::Attr;
+use crate::syntax::CpuList;
 
-pub struct Linux;
+#[derive(Default)]
+pub struct Linux {
+    /// Each is measured once, and one at a time, so that none disturbs another.
+    costs: Mutex<Vec<(Trial, Duration)>>,
+}
 
 /// What `perf_event_open` takes for any process, any CPU, or no leader.
 const UNSPECIFIED: i32 = -1;
@@ -71,6 +78,16 @@ impl Kernel for Linux {
         // SAFETY: the descriptor is new, and nothing else owns it.
         Ok(Box::new(Descriptor(unsafe { OwnedFd::from_raw_fd(fd) })))
     }
+
+    fn event_cost(&self, trial: &Trial, cpus: Option<&CpuList>) -> io::Result<Duration> {
+        let mut costs = self.costs.lock();
+        if let Some((_, cost)) = costs.iter().find(|(known, _)| known == trial) {
+            return Ok(*cost);
+        }
+        let cost = cost::measure(self, trial, cpus)?;
+        costs.push((trial.clone(), cost));
+        Ok(cost)
+    }
 }
 
 impl Event for Descriptor {
@@ -114,9 +131,12 @@ impl Event for Descriptor {
 /// The time by the clock that stamps most records.
 pub fn monotonic_nanoseconds() -> u64 {
     let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
-    std::time::Duration::try_from(now)
-        .unwrap_or_default()
-        .as_nanos() as u64
+    Duration::try_from(now).unwrap_or_default().as_nanos() as u64
+}
+
+/// The instant at which that clock has a time.
+pub fn instant_at(nanoseconds: u64) -> Instant {
+    Instant::now() + Duration::from_nanos(nanoseconds.saturating_sub(monotonic_nanoseconds()))
 }
 
 /// Hands freed heap pages back, which glibc otherwise keeps after a large symbol table is dropped.

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 mod bell;
+mod cost;
 mod inode;
 mod linux;
 mod process_memory;
@@ -11,16 +12,25 @@ mod ring;
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 pub use bell::{Bell, wait};
+pub use cost::{Trial, open_probe};
 pub use inode::inode_generation;
-pub use linux::{Linux, keep_heap_small, monotonic_nanoseconds, release_freed_memory};
+pub use linux::{Linux, instant_at, keep_heap_small, monotonic_nanoseconds, release_freed_memory};
 pub use process_memory::{PAGE, Page, ProcessMemory, ProcfsMemory};
 pub use ring::{AuxBuffer, Ring};
 
 use crate::host::{Hierarchy, Host, Tree, Watch};
 use crate::identity::Directory;
 use crate::model::{Attr, CpuId, Pid, Problem};
+use crate::overhead::Board;
+use crate::syntax::CpuList;
+
+/// A period that no event reaches. One that has it counts without sampling.
+pub const NEVER: u64 = 1 << 62;
+/// It stands in for a cost that cannot be measured, and is higher than most.
+const ASSUMED_COST: Duration = Duration::from_micros(5);
 
 /// The machine that groups and sessions run on: real, or made up by a test.
 #[derive(Clone)]
@@ -28,6 +38,7 @@ pub struct Node {
     pub host: Arc<Host>,
     pub kernel: Arc<dyn Kernel>,
     pub directory: Arc<Directory>,
+    pub overhead: Board,
 }
 
 impl Node {
@@ -39,12 +50,29 @@ impl Node {
             host: Arc::new(host),
             kernel,
             directory: Arc::new(Directory::new(tree)),
+            overhead: Board::default(),
         };
         (node, watch)
     }
 
     pub fn real() -> (Self, Watch) {
-        Self::new(Host::under("/".as_ref()), Arc::new(Linux))
+        Self::new(Host::under("/".as_ref()), Arc::new(Linux::default()))
+    }
+
+    /// If it cannot be measured, that is added to the problems.
+    pub fn event_cost(
+        &self,
+        trial: &Trial,
+        cpus: Option<&CpuList>,
+        problems: &mut Vec<Problem>,
+    ) -> Duration {
+        self.kernel.event_cost(trial, cpus).unwrap_or_else(|error| {
+            problems.push(Problem::degraded(
+                format!("the cost of its events cannot be measured ({error}), so {ASSUMED_COST:?} is assumed"),
+                "allow the agent threads, descriptors and sched_setaffinity",
+            ));
+            ASSUMED_COST
+        })
     }
 
     /// Explains an error of opening an event with this attr.
@@ -82,6 +110,9 @@ pub trait Kernel: Send + Sync {
         target: Target,
         leader: Option<&dyn Event>,
     ) -> io::Result<Box<dyn Event>>;
+
+    /// The time that one event takes from its CPU. `cpus` are those that have the events, if only some do.
+    fn event_cost(&self, trial: &Trial, cpus: Option<&CpuList>) -> io::Result<Duration>;
 }
 
 /// An open event. Dropping it closes it.

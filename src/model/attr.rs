@@ -109,6 +109,12 @@ impl Attr {
         self
     }
 
+    /// `cpu-clock` or `task-clock`.
+    pub fn is_clock(&self) -> bool {
+        self.pmu == sys::PERF_TYPE_SOFTWARE
+            && self.config[0] <= sys::PERF_COUNT_SW_TASK_CLOCK.into()
+    }
+
     /// Whether the event needs a hardware counter, and so may be multiplexed.
     pub fn is_hardware(&self) -> bool {
         !matches!(

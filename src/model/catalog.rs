@@ -67,9 +67,15 @@ catalog! {
     RunqueueCaused: Counter, "pmuscope_runqueue_caused_seconds", "s", "Time that tasks of other cgroups waited for a CPU that this one held.";
     RunqueueThrottled: Counter, "pmuscope_runqueue_throttled_seconds", "s", "Time that a cgroup's own quota held it back while the session ran.";
     SyscallLatency: Histogram(Scale::Nanoseconds), "pmuscope_syscall_latency_seconds", "s", "Duration of system calls.";
+    SyscallUnfinished: Counter, "pmuscope_syscall_unfinished_seconds", "s", "Time seen in system calls whose end was not seen.";
+    OffcpuSeconds: Counter, "pmuscope_offcpu_seconds", "s", "Time for which threads were seen blocked, by what they waited for.";
+    FunctionLatency: Histogram(Scale::Nanoseconds), "pmuscope_function_latency_seconds", "s", "Duration of calls of chosen functions.";
     TscpuEvents: Counter, "pmuscope_tscpu_events", "{event}", "Events counted by the task-scheduler CPU of an Ascend NPU.";
     SessionSamples: Counter, "pmuscope_session_samples", "{sample}", "Samples taken by a session.";
     SessionActiveSeconds: Counter, "pmuscope_session_active_seconds", "s", "Time that a session's samples cover.";
+    SessionCoverage: Gauge, "pmuscope_session_coverage_ratio", "1", "Share of the time in which a session was on, on the CPU where it rests most.";
+    Overhead: Gauge, "pmuscope_overhead_ratio", "1", "Estimated share of the worst CPU's time that a source takes at switches and calls.";
+    RestingCpus: Gauge, "pmuscope_resting_cpus", "{cpu}", "CPUs on which a source is on only in slices, to stay within the overhead budget.";
     SessionPeriod: Gauge, "pmuscope_session_period", "{event}", "Events or operations that one sample stands for.";
     SessionNamed: Gauge, "pmuscope_session_named_ratio", "1", "Share of the samples of the last run, or the window, that got a function name.";
     SessionCompleteStacks: Gauge, "pmuscope_session_complete_stack_ratio", "1", "Share of the user stacks of the last run, or the window, that reach their root.";

@@ -25,6 +25,7 @@ impl FinishedRun {
                 own: frames[samples.own as usize],
                 weights: samples.weights,
                 levels: samples.levels.clone(),
+                reason: samples.reason,
             });
         }
         for mut measure in run.measures.iter().cloned() {

@@ -7,6 +7,7 @@ mod frames;
 mod histogram;
 mod mapping;
 mod merge;
+mod overhead;
 mod profile;
 mod run;
 mod runtime;
@@ -24,6 +25,7 @@ pub use catalog::{Family, Kind};
 pub use frames::FrameTable;
 pub use histogram::{Histogram, NATIVE_SCALE, Scale};
 pub use mapping::{Device, FileId, Inode, Mapping};
+pub use overhead::Overhead;
 pub use profile::{
     ContendedLine, FoldedValue, Frame, FrameKind, Function, FunctionWeight, Line, LineUse, Profile,
     Row, SampleType, Thread, is_within,
@@ -34,7 +36,7 @@ pub use run::{
     SessionEvent, Shortfall, StackSamples, TopLabel, Weights, add_weights,
 };
 pub use runtime::{Language, RuntimeFunction, RuntimeProcess};
-pub use sample::{Access, Level, LevelWait, LevelWaits, Op};
+pub use sample::{Access, BlockReason, Level, LevelWait, LevelWaits, Op};
 pub use series::{Block, CgroupKind, Labels, Owner, Series, Tier, Totals, Value};
 pub use snapshot::{Report, Snapshot};
 pub use source::{Problem, Source, State};

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Detail, FrameTable, LevelWaits, Pid, Text};
+use super::{BlockReason, Detail, FrameTable, LevelWaits, Pid, Text};
 
 /// A function as its labels name it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -117,6 +117,7 @@ pub struct Row {
     pub samples: u64,
     pub weight: u64,
     pub levels: Option<Arc<LevelWaits>>,
+    pub reason: Option<BlockReason>,
 }
 
 impl Row {
@@ -130,6 +131,7 @@ impl Row {
             samples,
             weight,
             levels: None,
+            reason: None,
         })
     }
 }

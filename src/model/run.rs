@@ -7,8 +7,8 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    ContendedLine, Family, Frame, Function, Labels, LevelWaits, Problem, RuntimeProcess,
-    SampleType, Text, Thread, Value,
+    BlockReason, ContendedLine, Family, Frame, Function, Labels, LevelWaits, Overhead, Problem,
+    RuntimeProcess, SampleType, Text, Thread, Value,
 };
 
 /// What a shared allocation takes beside its content.
@@ -161,6 +161,8 @@ pub struct StackSamples {
     pub weights: Weights,
     /// `None` unless they are of memory operations.
     pub levels: Option<Arc<LevelWaits>>,
+    /// `None` unless they are of blocked threads.
+    pub reason: Option<BlockReason>,
 }
 
 impl StackSamples {
@@ -327,6 +329,8 @@ pub struct FinishedRun {
     pub contended_lines: Vec<ContendedLine>,
     /// The living processes that the session knows to have a language runtime.
     pub runtimes: Vec<RuntimeProcess>,
+    /// `None` unless its events come at switches or calls.
+    pub overhead: Option<Overhead>,
     pub dropped: Drops,
     pub problems: Vec<Problem>,
 }

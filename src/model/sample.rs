@@ -70,3 +70,27 @@ pub struct Access {
     pub address: Option<u64>,
     pub physical: Option<u64>,
 }
+
+/// What a blocked thread waits for.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Hash,
+    Serialize,
+    Deserialize,
+    strum::IntoStaticStr,
+    clap::ValueEnum,
+)]
+#[strum(serialize_all = "lowercase")]
+pub enum BlockReason {
+    Lock,
+    Disk,
+    Network,
+    Poll,
+    Sleep,
+    Memory,
+    Other,
+}

@@ -9,15 +9,15 @@ use rustix::io::Errno;
 use super::aux_stream::AuxSetup;
 use super::buffer_sizes::BufferSizes;
 use super::kinds::Kind;
-use super::pipeline::{KnownEvent, Pipeline, Reader};
+use super::pipeline::{KnownEvent, MIGRATION, Pipeline, Reader};
 use super::plan::{Output, PlannedEvent};
 use super::source::Refusal;
 use super::stack_copies::{CopyGovernor, CopySize, SHORT_COPY};
-use crate::kernel::{AuxBuffer, Control, Event, Node, Ring, Target};
+use crate::kernel::{AuxBuffer, Control, Event, NEVER, Node, Ring, Target};
 use crate::model::{Attr, CpuId, Flag, Pid, Problem, State};
 
 /// The fields that every sample needs.
-const COMMON_FIELDS: u32 =
+pub const COMMON_FIELDS: u32 =
     PERF_SAMPLE_IDENTIFIER | PERF_SAMPLE_TID | PERF_SAMPLE_TIME | PERF_SAMPLE_CPU;
 
 /// The clock that stamps a session's records.
@@ -44,6 +44,7 @@ pub struct Aux {
 }
 
 pub struct CpuEvents {
+    pub cpu: CpuId,
     /// The planned events, each followed by its leader if it has one. The first owns the buffers.
     pub sampling: Vec<Box<dyn Event>>,
     /// It writes the records of mappings and tasks.
@@ -57,6 +58,8 @@ pub struct CpuEvents {
     pub copies: Option<StackCopies>,
     /// The time of its last record.
     pub last_record: u64,
+    /// Its sampling events are on only in slices.
+    pub is_resting: bool,
 }
 
 impl CpuEvents {
@@ -76,6 +79,51 @@ impl CpuEvents {
                 let _ = event.control(control);
             }
         }
+    }
+
+    pub fn stop_sampling(&self) {
+        let short = self.copies.iter().flat_map(|copies| &copies.short);
+        for event in self.sampling.iter().rev().chain(short) {
+            let _ = event.control(Control::Disable);
+        }
+    }
+
+    /// A CPU that is busy enough to rest has short copies in its slices.
+    pub fn rest(&mut self) {
+        self.stop_sampling();
+        self.is_resting = true;
+        if let Some(copies) = &mut self.copies {
+            copies.governor.note(0, true, Instant::now());
+        }
+    }
+
+    /// Starts the events of a CPU that has rested.
+    pub fn trace(&self) {
+        let short = self.copies.as_ref().map(|copies| &copies.short);
+        for event in short.unwrap_or(&self.sampling).iter().rev() {
+            let _ = event.control(Control::Enable);
+        }
+    }
+
+    fn control_first(&self, controls: [Control; 2]) {
+        for control in controls {
+            let _ = self.ring_owner().control(control);
+        }
+    }
+
+    /// Has the first event of a resting CPU count without sampling.
+    pub fn count_only(&self) {
+        self.control_first([Control::Period(NEVER), Control::Enable]);
+    }
+
+    pub fn stop_counting(&self) {
+        self.control_first([Control::Disable, Control::Period(1)]);
+    }
+
+    /// The first event's count.
+    pub fn hits(&self) -> u64 {
+        let mut words = [0; 2];
+        self.ring_owner().read(&mut words).map_or(0, |_| words[0])
     }
 
     /// The events of a CPU that went offline stay dead after it is back, and their time stands still.
@@ -257,6 +305,17 @@ impl Opener<'_> {
         redirected.map_err(|error| self.refusal(&dummy_event(), &error))
     }
 
+    /// Opens the event that reports migrations. It is not yet enabled.
+    pub fn open_migrations(
+        &mut self,
+        planned: &PlannedEvent,
+        events: &CpuEvents,
+    ) -> Result<Box<dyn Event>, Refusal> {
+        let event = self.open_event(planned.attr, Some(MIGRATION), events.cpu, None)?;
+        self.redirect(&*event, events.ring_owner())?;
+        Ok(event)
+    }
+
     /// Opens the same events on another thread. They write to the CPU's rings.
     fn add_thread(
         &mut self,
@@ -335,6 +394,8 @@ impl Opener<'_> {
             });
         }
         Ok(CpuEvents {
+            cpu,
+            is_resting: false,
             copies,
             sampling,
             side_band,

@@ -3,10 +3,11 @@
 use super::aux_stream::{AuxSetup, AuxStream};
 use super::kinds::Kind;
 use super::naming::StackResolver;
+use super::pairs::{End, Start, TracedCpus};
 use super::stack_counts::Sampled;
 use super::tally::{Slot, Tally};
 use crate::decode::record::{Sample, Task};
-use crate::model::{CgroupId, CpuId, Family, Labels, Method};
+use crate::model::{CgroupId, CpuId, Family, Labels, Method, Pid};
 use crate::tasks::{Origin, Tasks};
 use crate::unwind::UnwindReport;
 
@@ -30,6 +31,20 @@ pub trait Decoder {
     fn forget_open_pairs(&mut self) -> usize {
         0
     }
+
+    /// The threads whose starts wait for their ends.
+    fn open_pairs(&mut self) -> Vec<(Pid, &mut Start)> {
+        Vec::new()
+    }
+
+    fn open_pair(&mut self, _tid: Pid) -> Option<&mut Start> {
+        None
+    }
+
+    fn end_pair(&mut self, _tid: Pid, _end: End, _sink: &mut Sink) {}
+
+    /// A CPU's next record does not follow on from its last.
+    fn note_untraced(&mut self, _cpu: CpuId, _sink: &mut Sink) {}
 
     /// Accounts for what is still open when a run ends at this time.
     fn end_run(&mut self, _time: u64, _sink: &mut Sink) {}
@@ -77,6 +92,7 @@ pub struct Sink<'a> {
     pub tasks: &'a mut Tasks,
     pub tally: &'a mut Tally,
     pub task_zero: TaskZero,
+    pub cpus: &'a TracedCpus,
     /// Whether the sample is young enough to be [`Postponed`].
     pub may_postpone: bool,
 }

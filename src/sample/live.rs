@@ -5,25 +5,28 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use perf_event_open_sys::bindings::{
-    PERF_AUX_FLAG_PARTIAL, PERF_AUX_FLAG_TRUNCATED, PERF_RECORD_AUX, PERF_RECORD_SAMPLE,
+    PERF_AUX_FLAG_PARTIAL, PERF_AUX_FLAG_TRUNCATED, PERF_RECORD_AUX, PERF_RECORD_LOST,
+    PERF_RECORD_SAMPLE, PERF_SAMPLE_CGROUP,
 };
 
 use super::aux_stream::{Chunk, Untimed};
 use super::buffer_sizes::BufferSizes;
-use super::cpu_events::{CpuEvents, Opener, RecordClock};
+use super::cpu_events::{COMMON_FIELDS, CpuEvents, Opener, RecordClock};
 use super::decoder::TaskZero;
 use super::kinds::Needs;
 use super::naming::UnnamedRun;
-use super::pipeline::{Dispatcher, EventTable, Pipeline};
-use super::plan::{EventPlan, Output, PlannedEvent, Setup};
+use super::pipeline::{Dispatcher, EventTable, MigrationFields, Pipeline};
+use super::plan::{EventPlan, Output, PlannedEvent, Setup, required_field};
+use super::resting::Resting;
 use super::session::Reach;
 use super::source::{Refusal, SampleSource};
 use super::stack_copies::CopySize;
 use super::wakeups::SampleWakeups;
 use crate::decode::record::{self, Record};
 use crate::host::Host;
-use crate::kernel::{Control, monotonic_nanoseconds};
-use crate::model::{Attr, CpuId, Flag, Method, Problem, State};
+use crate::kernel::{Control, Event, Trial, monotonic_nanoseconds};
+use crate::model::{Attr, CpuId, Flag, Method, Overhead, Problem, State};
+use crate::overhead::Step;
 use crate::syntax::CpuList;
 use crate::tasks::Tasks;
 
@@ -101,6 +104,33 @@ pub struct LiveEvents {
     lost: Duration,
     /// When the events were disabled, by the monotonic clock.
     stopped: Option<u64>,
+    /// `None` unless its events come at every switch or call.
+    resting: Option<Resting>,
+}
+
+/// Its events as each CPU has them.
+fn cost_trial(events: &[PlannedEvent]) -> Trial {
+    let as_opened =
+        |event: &PlannedEvent| vec![event.attr.sampling(COMMON_FIELDS | PERF_SAMPLE_CGROUP)];
+    Trial::Record(events.iter().map(as_opened).collect())
+}
+
+/// Opens `sched_migrate_task` on each CPU. A kernel for one CPU lacks it.
+fn open_migrations(
+    setup: &Setup,
+    opener: &mut Opener,
+    cpus: &[CpuEvents],
+) -> Result<Vec<Box<dyn Event>>, Refusal> {
+    let Ok((planned, format)) = setup.tracepoint("sched", "sched_migrate_task") else {
+        return Ok(Vec::new());
+    };
+    opener.pipeline.dispatcher.migration_fields = Some(MigrationFields {
+        thread: required_field(&format, "pid")?,
+        destination: required_field(&format, "dest_cpu")?,
+    });
+    cpus.iter()
+        .map(|cpu| opener.open_migrations(&planned, cpu))
+        .collect()
 }
 
 impl LiveEvents {
@@ -145,6 +175,7 @@ impl LiveEvents {
             sample_wakeups,
             lost: Duration::ZERO,
             stopped: None,
+            resting: None,
         };
         if host.privilege().pid_namespace {
             live.problems.push(Problem::degraded(
@@ -189,7 +220,17 @@ impl LiveEvents {
                 Err(busy @ Refusal::Busy(_)) => return Err(busy),
             }
         }
+        let pairs = plan.pairs.filter(|_| setup.reach == Reach::Node);
+        let migrations = match pairs {
+            Some(_) => open_migrations(setup, &mut opener, &live.cpus)?,
+            None => Vec::new(),
+        };
         live.check_opened(first_failure)?;
+        if let Some(pairs) = pairs {
+            let trial = cost_trial(pairs.stand_ins.as_ref().unwrap_or(&plan.events));
+            let cost = setup.node.event_cost(&trial, None, &mut live.problems);
+            live.resting = Some(Resting::new(setup.node, pairs, cost, migrations));
+        }
         if plan.events.len() == 1 {
             let table = &mut live.pipeline.events;
             table.sole_sampling_event = table.first_sampling_event();
@@ -240,11 +281,17 @@ impl LiveEvents {
             });
         }
         let mut samples = 0;
+        let mut lost = 0;
         let was_full = cpu.ring.drain(|bytes| {
-            samples += u64::from(matches!(
-                record::header(bytes),
-                Some((PERF_RECORD_SAMPLE, _))
-            ));
+            match record::header(bytes) {
+                Some((PERF_RECORD_SAMPLE, _)) => samples += 1,
+                Some((PERF_RECORD_LOST, _)) => {
+                    if let Some(Record::Lost(count)) = record::parse(&Attr::default(), bytes) {
+                        lost += count;
+                    }
+                }
+                _ => {}
+            }
             if let Some(time) = self.pipeline.push(bytes, tasks) {
                 cpu.last_record = time;
             }
@@ -268,6 +315,9 @@ impl LiveEvents {
         if was_full {
             note_earliest(&mut overflow.ring, cpu.last_record);
         }
+        if let Some(resting) = &mut self.resting {
+            resting.governor.note_events(cpu.cpu, samples + lost);
+        }
         let Some(copies) = &mut cpu.copies else {
             return;
         };
@@ -276,7 +326,8 @@ impl LiveEvents {
                 .dispatcher
                 .count_drop(&[], "short_stack_copies", samples);
         }
-        let change = copies.governor.note(samples, was_full, Instant::now());
+        let is_busy = was_full || cpu.is_resting;
+        let change = copies.governor.note(samples, is_busy, Instant::now());
         if let Some(size) = change.filter(|_| self.stopped.is_none()) {
             cpu.copy_stacks(size);
         }
@@ -299,6 +350,20 @@ impl LiveEvents {
         stream.backlog().push(position, Chunk::Bytes(bytes));
         if stream.names_threads() {
             cpu.switches = None;
+        }
+    }
+
+    /// Rests and resumes CPUs, as the budget calls for. All records up to `drained` are in the pipeline.
+    fn govern(&mut self, drained: u64, tasks: &mut Tasks) {
+        let Some(resting) = &mut self.resting else {
+            return;
+        };
+        while let Some(step) = resting.next_step(&self.cpus, &mut self.pipeline.dispatcher) {
+            if let Step::Rest(_) | Step::EndSlice(_) = step {
+                self.pipeline.release(drained, Untimed::Count, tasks);
+                self.released = self.released.max(drained);
+            }
+            resting.take_step(&step, &mut self.cpus, &mut self.pipeline.dispatcher);
         }
     }
 
@@ -332,6 +397,10 @@ impl SampleSource for LiveEvents {
         self.problems.clone()
     }
 
+    fn overhead(&self) -> Option<Overhead> {
+        Some(self.resting.as_ref()?.governor.overhead())
+    }
+
     fn wakeups(&self) -> Vec<BorrowedFd<'_>> {
         let mut wakeups = Vec::new();
         let is_listening = self
@@ -346,6 +415,11 @@ impl SampleSource for LiveEvents {
                 wakeups.push(cpu.side_band.wakeup());
             }
         }
+        wakeups.extend(
+            self.resting
+                .iter()
+                .flat_map(|resting| resting.followers.wakeups()),
+        );
         wakeups
     }
 
@@ -357,8 +431,15 @@ impl SampleSource for LiveEvents {
         } else {
             POLL_INTERVAL
         };
-        let wakeups = self.sample_wakeups.as_ref();
-        wakeups.map_or(interval, |wakeups| interval.min(wakeups.poll_interval()))
+        let for_samples = self
+            .sample_wakeups
+            .as_ref()
+            .map(SampleWakeups::poll_interval);
+        let for_rests = self.resting.as_ref().and_then(Resting::time_to_wait);
+        for_samples
+            .into_iter()
+            .chain(for_rests)
+            .fold(interval, Duration::min)
     }
 
     fn poll(&mut self, tasks: &mut Tasks) {
@@ -375,6 +456,9 @@ impl SampleSource for LiveEvents {
         for index in 0..self.cpus.len() {
             self.drain_ring_and_aux(index, tasks, &mut overflow);
         }
+        if let Some(resting) = &mut self.resting {
+            resting.followers.drain(&mut self.pipeline.dispatcher);
+        }
         self.note_overflow(&overflow);
         self.released = between_rounds.saturating_sub(LATENESS).max(latest_before);
         // A record that is still unwritten is of a mapping whose call has not returned, and so that no sample is in.
@@ -388,6 +472,7 @@ impl SampleSource for LiveEvents {
         if self.stopped.is_some() {
             return self.pipeline.release(u64::MAX, Untimed::Count, tasks);
         }
+        self.govern(between_rounds, tasks);
         let impatient_until = self.released.saturating_sub(PATIENCE);
         let waiting =
             self.pipeline
@@ -404,10 +489,8 @@ impl SampleSource for LiveEvents {
 
     fn stop(&mut self) {
         self.control(Control::Disable);
-        for copies in self.cpus.iter().filter_map(|cpu| cpu.copies.as_ref()) {
-            for event in &copies.short {
-                let _ = event.control(Control::Disable);
-            }
+        for cpu in self.cpus.iter().filter(|cpu| cpu.copies.is_some()) {
+            cpu.stop_sampling();
         }
         self.stopped = Some(monotonic_nanoseconds());
     }
@@ -419,7 +502,8 @@ impl SampleSource for LiveEvents {
             RecordClock::Perf => None,
         };
         let dispatcher = &mut self.pipeline.dispatcher;
-        if self.stopped.is_some() {
+        if let Some(stopped) = self.stopped {
+            dispatcher.abandon_pairs(stopped, tasks);
             dispatcher.end_streams();
         }
         // The pipeline was made with one sampler.

@@ -9,8 +9,8 @@ use super::stack_counts::StackCounts;
 use super::tally::Tally;
 use crate::config::SymbolDepth;
 use crate::model::{
-    ContendedLine, FinishedRun, Frame, FrameKind, FrameTable, Function, Line, LineUse, Map, Method,
-    SAMPLES, Set, StackSamples, Text, Thread,
+    BlockReason, ContendedLine, FinishedRun, Frame, FrameKind, FrameTable, Function, Line, LineUse,
+    Map, Measure, Method, SAMPLES, Set, StackSamples, Text, Thread, Weights,
 };
 use crate::symbols::{
     FileKey, Module, ModuleKey, ModuleNames, ModuleRequest, ModuleStore, NameRequest,
@@ -21,14 +21,20 @@ use crate::tasks::{Certainty, Location, ModuleId, ModuleUse, RuntimeFrame, Table
 /// How many of a run's hottest addresses are disassembled.
 const DISASSEMBLED: usize = 256;
 
-/// Rewrites a sampled stack once its locations have names.
-pub type StackResolver = fn(&[Location], &NamedLocations) -> ResolvedStack;
+/// What a kind does with its stacks once their locations have names.
+#[derive(Clone, Copy)]
+pub struct StackResolver {
+    pub rewrite: fn(&[Location], &Weights, &NamedLocations) -> ResolvedStack,
+    /// The measures that follow from the rewritten stacks.
+    pub measure: fn(&[StackSamples]) -> Vec<Measure>,
+}
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct ResolvedStack {
     pub locations: Vec<Location>,
     /// The location whose function the samples count for.
     pub own: Location,
+    pub reason: Option<BlockReason>,
 }
 
 /// A run that has ended, and whose stacks are still addresses.
@@ -37,6 +43,8 @@ pub struct UnnamedRun {
     pub finished: FinishedRun,
     pub cachelines: Option<CacheLines>,
     pub stack_resolver: Option<StackResolver>,
+    /// The time in which it had no events, and so lost nothing either.
+    pub time_off: Duration,
     /// Kernel code came or went.
     pub kernel_changed: bool,
     /// `None` for this kernel's own samples.
@@ -230,6 +238,7 @@ impl UnnamedRun {
             finished,
             cachelines: tally.cachelines,
             stack_resolver: None,
+            time_off: Duration::ZERO,
             kernel_changed: false,
             recorded_kernel: None,
             opened: Map::default(),
@@ -344,8 +353,13 @@ impl UnnamedRun {
                 locations.push(Location::GAP);
             }
             let mut own = cell.location;
-            if let Some(resolve) = self.stack_resolver {
-                ResolvedStack { locations, own } = resolve(&locations, &named);
+            let mut reason = None;
+            if let Some(resolver) = self.stack_resolver {
+                ResolvedStack {
+                    locations,
+                    own,
+                    reason,
+                } = (resolver.rewrite)(&locations, &cell.weights, &named);
             }
             run.stacks.push(StackSamples {
                 owner: cell.sampled.owner,
@@ -357,9 +371,13 @@ impl UnnamedRun {
                 own: named.frame(own),
                 weights: cell.weights,
                 levels: cell.levels.copied().map(Arc::new),
+                reason,
             });
         }
         drop(self.stacks);
+        if let Some(resolver) = self.stack_resolver {
+            run.measures.extend((resolver.measure)(&run.stacks));
+        }
         if let Some(cachelines) = &self.cachelines {
             run.contended_lines = named.contended_lines(cachelines);
         }

@@ -5,6 +5,7 @@ use std::ffi::CString;
 use perf_event_open_sys::bindings::PERF_SAMPLE_RAW;
 
 use super::decoder::Sampler;
+use super::pairs::PairPlan;
 use super::session::Reach;
 use super::source::SampleSource;
 use crate::config::{Session, SymbolDepth};
@@ -44,6 +45,8 @@ pub struct EventPlan {
     pub bytes_per_second: u64,
     /// What works less well than the config asks.
     pub problems: Vec<Problem>,
+    /// Set if its events come at every switch or call. It then rests to stay within the overhead budget.
+    pub pairs: Option<PairPlan>,
 }
 
 pub enum Plan {

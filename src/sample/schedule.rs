@@ -224,12 +224,15 @@ impl Schedule {
         let end = self.now(work, &method);
         let mut run = source.end_run(&mut work.tasks, work.assignment.run_memory);
         run.opened = opened;
+        run.finished.overhead = source.overhead();
         describe_times(
             &mut run.finished,
             work.last_reading.as_deref(),
             &start,
             &end,
         );
+        let time = &mut run.finished.time;
+        time.lost = time.duration.min(time.lost + run.time_off);
         if ending == Ending::OverBudget {
             run.finished.dropped.add("cpu_budget", 1);
             run.finished.problems.push(Problem::degraded(

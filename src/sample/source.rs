@@ -1,7 +1,7 @@
 //! An open source of samples: a session's perf events, or whatever its kind reads instead.
 
 use std::os::fd::BorrowedFd;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::kinds;
 use super::live::LiveEvents;
@@ -9,8 +9,8 @@ use super::naming::UnnamedRun;
 use super::plan::{Plan, Setup};
 use super::session::Assignment;
 use crate::events::Resolver;
-use crate::kernel::Node;
-use crate::model::{Method, Problem, SessionEvent};
+use crate::kernel::{Node, wait};
+use crate::model::{Method, Overhead, Problem, SessionEvent};
 use crate::symbols::ModuleStore;
 use crate::tasks::Tasks;
 
@@ -20,6 +20,16 @@ pub trait SampleSource {
 
     /// What works less well than the config asks.
     fn problems(&self) -> Vec<Problem>;
+
+    /// `None` unless its events come at switches or calls.
+    fn overhead(&self) -> Option<Overhead> {
+        None
+    }
+
+    /// Whether it is still finding out what to sample, so that its problems are not yet known.
+    fn is_starting(&self) -> bool {
+        false
+    }
 
     /// Descriptors that turn readable when [`Self::poll`] is wanted early.
     fn wakeups(&self) -> Vec<BorrowedFd<'_>> {
@@ -83,16 +93,32 @@ pub fn open(
     }
 }
 
-/// Opens a session's source and closes it again.
-pub fn try_out(node: &Node, store: &ModuleStore, assignment: &Assignment) -> SessionEvent {
-    match open(node, store, assignment) {
-        Ok(mut source) => {
-            source.poll(&mut assignment.new_tasks(node));
-            SessionEvent::Opened {
-                method: source.method(),
-                problems: source.problems(),
-            }
+/// Opens a session's source and closes it again. One that may rest is first tried for a moment, for its overhead.
+pub fn try_out(
+    node: &Node,
+    store: &ModuleStore,
+    assignment: &Assignment,
+) -> (SessionEvent, Option<Overhead>) {
+    const TRIAL: Duration = Duration::from_millis(300);
+    let mut source = match open(node, store, assignment) {
+        Ok(source) => source,
+        Err(Refusal::Busy(problem) | Refusal::Failed(problem)) => {
+            return (SessionEvent::Failed(problem), None);
         }
-        Err(Refusal::Busy(problem) | Refusal::Failed(problem)) => SessionEvent::Failed(problem),
+    };
+    let mut tasks = assignment.new_tasks(node);
+    let start = Instant::now();
+    source.poll(&mut tasks);
+    while source.overhead().is_some() && (start.elapsed() < TRIAL || source.is_starting()) {
+        wait(
+            source.wakeups().into_iter(),
+            source.poll_interval().min(TRIAL),
+        );
+        source.poll(&mut tasks);
     }
+    let opened = SessionEvent::Opened {
+        method: source.method(),
+        problems: source.problems(),
+    };
+    (opened, source.overhead())
 }

@@ -17,6 +17,7 @@ pub fn of_run(session: &Text, run: &FinishedRun) -> Option<Profile> {
             samples: samples.weights[SAMPLES],
             weight: samples.weights[ranking.column],
             levels: samples.levels.clone(),
+            reason: samples.reason,
         });
     }
     Some(Profile {

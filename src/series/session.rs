@@ -20,7 +20,7 @@ use crate::model::{
 /// The gauges and the profile of a run go when this many periods have passed without another.
 const FRESH_PERIODS: u32 = 3;
 /// The lines that are kept free for the session's own series, which grow in number with the reasons for drops.
-const OWN_LINES: usize = 16;
+const OWN_LINES: usize = 20;
 
 /// Where a session's runs come from.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -291,6 +291,14 @@ impl SessionSeries {
         if let Some(ratio) = self.last_run.as_ref().and_then(|run| run.complete_ratio) {
             gauge(Family::SessionCompleteStacks, self.labels.clone(), ratio);
         }
+        let overhead = self.status.overhead.filter(|_| self.last_run.is_some());
+        if let Some(overhead) = overhead {
+            gauge(
+                Family::SessionCoverage,
+                self.labels.clone(),
+                overhead.coverage,
+            );
+        }
         if let Some(method) = &self.status.method {
             let labels = self.labels.and(&[
                 ("kind", method.kind),
@@ -302,6 +310,11 @@ impl SessionSeries {
                 gauge(Family::SessionPeriod, self.labels.clone(), period as f64);
             }
         }
+        series.extend(
+            overhead
+                .iter()
+                .flat_map(|overhead| overhead.series(&self.name)),
+        );
         series
     }
 

@@ -1,6 +1,6 @@
 //! The state of a session, from what it has reported.
 
-use crate::model::{Method, Problem, SessionEvent, Source, State, Text};
+use crate::model::{Method, Overhead, Problem, SessionEvent, Source, State, Text};
 
 #[derive(Clone, Debug, Default)]
 enum Phase {
@@ -19,6 +19,8 @@ pub struct Status {
     /// How it last sampled.
     pub method: Option<Method>,
     last_run_problems: Vec<Problem>,
+    /// Of its last run.
+    pub overhead: Option<Overhead>,
 }
 
 impl Status {
@@ -31,6 +33,7 @@ impl Status {
             SessionEvent::Finished(run) => {
                 self.method.get_or_insert_with(|| run.method.clone());
                 self.last_run_problems = run.problems.clone();
+                self.overhead = run.overhead;
                 // The run has the problems of its opening too. A later pause or failure stands.
                 if matches!(self.phase, Phase::Untried | Phase::Sampling(_)) {
                     self.phase = Phase::Sampling(Vec::new());
@@ -68,10 +71,16 @@ impl Status {
             Phase::Sampling(_) => problems.iter().all(|one| one.state != State::Failed),
             Phase::Untried | Phase::Skipped(_) | Phase::Paused => true,
         };
-        let detail = match &self.method {
+        let mut detail = match &self.method {
             Some(method) => format!("{kind}: {} by {}", method.event, method.mechanism),
             None => kind.to_owned(),
         };
+        if let Some(overhead) = self
+            .overhead
+            .filter(|_| matches!(self.phase, Phase::Sampling(_)))
+        {
+            detail += &format!("; {overhead}");
+        }
         Source::new("session", name, is_working, detail, problems)
     }
 }

@@ -20,6 +20,8 @@ mod module;
 mod open;
 mod perf_map;
 mod plt;
+mod probe_file;
+mod probe_sites;
 mod read;
 mod request;
 mod root;
@@ -38,6 +40,8 @@ pub use image::FileKey;
 pub use label::label;
 pub use locate::vdso_build_id;
 pub use module::{Module, ModuleKey, VDSO};
+pub use probe_file::{MAX_PROBED_FUNCTIONS, ProbeAnswer, ProbeFile};
+pub use probe_sites::find_sites;
 pub use request::{
     Inspection, ModuleNames, ModuleRequest, NameRequest, Names, RecordedKernel, Symbol,
 };

@@ -12,7 +12,7 @@ pub use event::{Body, EventSpec, Modifiers, Term};
 pub use formula::Formula;
 pub use generic::GenericEvent;
 pub use glob::{NameGlob, PathGlob};
-pub use syscall::{Syscall, syscall_name};
+pub use syscall::{Syscall, syscall_name, syscall_name_for_32_bits};
 
 /// A decimal or `0x` hexadecimal number.
 pub fn number(text: &str) -> Option<u64> {

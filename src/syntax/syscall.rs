@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use syscalls::{aarch64, x86_64};
+use syscalls::{aarch64, arm, x86, x86_64};
 
 use super::nearest;
 
@@ -21,6 +21,15 @@ pub fn syscall_name(arch: &str, number: u32) -> Option<&'static str> {
             "fstatat" => Some("newfstatat"),
             name => Some(name),
         },
+        _ => None,
+    }
+}
+
+/// The same for a 32-bit program on that architecture.
+pub fn syscall_name_for_32_bits(arch: &str, number: u32) -> Option<&'static str> {
+    match arch {
+        "x86_64" => x86::Sysno::new(number as usize).map(|call| call.name()),
+        "aarch64" | "arm64" => arm::Sysno::new(number as usize).map(|call| call.name()),
         _ => None,
     }
 }

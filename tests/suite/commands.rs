@@ -229,9 +229,9 @@ fn logs_can_be_json() {
 #[test]
 fn data_flows_one_way_through_the_modules() {
     let rows = [
-        "model", "syntax", "config", "decode", "host", "identity", "kernel", "events", "symbols",
-        "tasks", "unwind", "runtimes", "count", "sample", "series", "history", "export", "agent",
-        "cli",
+        "model", "syntax", "config", "decode", "host", "identity", "overhead", "kernel", "events",
+        "symbols", "tasks", "unwind", "runtimes", "count", "sample", "series", "history", "export",
+        "agent", "cli",
     ];
     let root = repository("src").display().to_string();
     let uses = run(&[

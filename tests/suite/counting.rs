@@ -162,26 +162,12 @@ fn a_cgroup_that_never_switches_is_credited_while_it_runs() {
 #[test]
 fn past_the_switch_rate_the_engine_goes_to_a_duty_cycle_and_says_so() {
     need!("root", "taskset");
-    let (top, folder) = (Cgroup::new(), folder());
-    let (ping, pong, pipes) = (
-        top.child("ping"),
-        top.child("pong"),
-        folder.path().display().to_string(),
-    );
+    let top = Cgroup::new();
     let agent = Agent::start(
         &config(&top, &group("shared"), "").replace("]}\nc", "], max_switch_rate: 2000}\nc"),
     );
-    shell(&format!("mkfifo {pipes}/a {pipes}/b"));
-    let relay = |mode, from, to| {
-        format!(
-            "exec taskset -c 0 {} {mode} 1e9 0<>{pipes}/{from} 1<>{pipes}/{to}",
-            work()
-        )
-    };
-    let _relays = [
-        ping.start(&["sh", "-c", &relay("ping", "a", "b")]),
-        pong.start(&["sh", "-c", &relay("pong", "b", "a")]),
-    ];
+    let ping_pong = ping_pong::PingPong::start(&top, 0);
+    let ping = &ping_pong.cgroups[0];
     let partial = |metrics: &Metrics| {
         metrics
             .all("coverage_ratio", &[("scope", "cgroup")])
@@ -192,7 +178,7 @@ fn past_the_switch_rate_the_engine_goes_to_a_duty_cycle_and_says_so() {
         metrics.dropped("duty_cycle") > 0.0 && partial(metrics)
     });
     assert!(metrics.state("shared") == "degraded" && agent.problems().contains("max_switch_rate"));
-    assert!(count(&metrics, "shared", "cpu-clock", &ping) / 1e9 < 1.5 * ping.most_clock_seconds());
+    assert!(count(&metrics, "shared", "cpu-clock", ping) / 1e9 < 1.5 * ping.most_clock_seconds());
 }
 
 #[test]

@@ -10,10 +10,12 @@ mod counting_fake;
 mod deploy;
 mod diff;
 mod faults;
+mod function;
 mod history;
 mod identity;
 mod memory_fake;
 mod memory_replay;
+mod overhead;
 mod page;
 mod presets;
 mod profile;
@@ -31,10 +33,11 @@ mod waits;
 
 use support::Cgroup;
 
-/// A config that selects a cgroup's children, and has only these groups and sessions.
+/// A config that selects a cgroup's children, and has only these groups and sessions. Unless `limits` are added to it,
+/// none rests, so that their figures are exact whatever other tests run.
 fn config(top: &Cgroup, counters: &str, sessions: &str) -> String {
     format!(
-        "cgroups: {{include: ['{}/*']}}\ncounters: [{counters}]\nsessions: [{sessions}]\n",
+        "<<: {{limits: {{overhead: 100%}}}}\ncgroups: {{include: ['{}/*']}}\ncounters: [{counters}]\nsessions: [{sessions}]\n",
         top.path
     )
 }

@@ -76,7 +76,7 @@ fn a_3_ms_sleep_is_3_ms_of_its_call_and_off_cpu_time_in_its_caller() {
         .lines()
         .filter(|line| line.contains("main;napper;") && line.contains("do_nanosleep "))
         .map(|line| figure(line.rsplit(' ').next().unwrap(), ""));
-    assert_near("the time off the CPU", naps.sum::<f64>() / 1e9, slept, 0.05);
+    assert_near(&folded, naps.sum::<f64>() / 1e9, slept, 0.05);
 }
 
 #[test]
@@ -326,5 +326,81 @@ fn two_children_of_one_cgroup_that_share_a_cpu_cause_no_wait_of_others() {
     assert!(
         caused < for_each_other / 2.0 + 2.0 * for_others.max(0.0),
         "{caused} s caused, {waited} s waited"
+    );
+}
+
+#[test]
+fn blocked_time_is_split_by_reason_and_profiles_carry_it() {
+    need!("root", "unshare");
+    let (_alone, top) = (alone(), Cgroup::new());
+    let disk = tempfile::NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let modes = ["lock", "network", "poll", "disk"];
+    let cgroups = modes.map(|mode| top.child(mode));
+    let agent = Agent::traced(&config(&top, "", &session("offcpu", "")));
+    let start = |(mode, cgroup): (&&str, &Cgroup)| {
+        cgroup.start(&[&blocked(), mode, disk.path().to_str().unwrap()])
+    };
+    let _processes = Vec::from_iter(modes.iter().zip(&cgroups).map(start));
+    agent.after_run("offcpu");
+    let before = agent.after_run("offcpu");
+    pause(4000);
+    let after = agent.after_run("offcpu");
+    let growth = |family: &str, labels: &[(&str, &str)]| {
+        after.sum(family, labels) - before.sum(family, labels)
+    };
+    let threads = |cgroup: &Cgroup, reason: &str| {
+        growth(
+            "offcpu_seconds_total",
+            &[cgroup.label(), ("reason", reason)],
+        ) / growth("session_active_seconds_total", &[])
+    };
+    let [lock, network, poll, disk] = &cgroups;
+    for (cgroup, reason, expected) in [
+        (lock, "lock", 1.0),
+        (lock, "sleep", 3.0),
+        (network, "network", 1.0),
+        (poll, "poll", 1.0),
+    ] {
+        assert_near(reason, threads(cgroup, reason), expected, 0.1);
+    }
+    let blocked_on_disk = growth("offcpu_seconds_total", &[disk.label(), ("reason", "disk")]);
+    assert!(blocked_on_disk > 0.9 * growth("offcpu_seconds_total", &[disk.label()]));
+
+    let profile = |query: &str| {
+        let route = format!(
+            "/profiles/offcpu?format=folded&from=now-3s&cgroup={}&{query}",
+            lock.path
+        );
+        stacks::Stacks::parse(&agent.text(&route))
+    };
+    assert!(profile("reason=lock").share(|stack| stack.has("take_turns")) > 0.99);
+    assert_eq!(
+        profile("by=reason")
+            .with("only_sleep")
+            .share(|stack| stack.frames[0] == "sleep"),
+        1.0
+    );
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn a_32_bit_programs_calls_have_their_own_names() {
+    need!("root", "unshare");
+    let (_alone, top) = (alone(), Cgroup::new());
+    let job = top.child("job");
+    let program = build(
+        "i386",
+        "i386.c",
+        r#"cc -m32 -O1 -static -nostdlib -fno-pie -o "$out" "$in""#,
+    );
+    let agent = Agent::traced(&config(&top, "", &session("syscall", "top: 100")));
+    job.run(&[&program]);
+    let calls =
+        agent
+            .after_run("syscall")
+            .by("syscall", "syscall_latency_seconds_count", &[job.label()]);
+    assert!(
+        calls["nanosleep"] == 100.0 && !calls.contains_key("sync"),
+        "{calls:?}"
     );
 }

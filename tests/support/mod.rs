@@ -6,6 +6,7 @@ pub mod capture;
 mod collector;
 pub mod fake;
 mod metrics;
+pub mod ping_pong;
 mod process;
 mod prometheus;
 pub mod records;
@@ -167,6 +168,11 @@ pub fn work() -> String {
             r#"cc -O1 -g -fno-omit-frame-pointer -pthread -o "$out" "$in""#,
         )
     })
+}
+
+/// The program of `fixtures/blocked.c`.
+pub fn blocked() -> String {
+    build("blocked", "blocked.c", r#"cc -O1 -pthread -o "$out" "$in""#)
 }
 
 /// The program of `fixtures/changes.c`.

@@ -21,7 +21,7 @@ use target::Target;
 use super::output::Output;
 use super::run::{forbid_core_dumps, raise_limits, stop_signal};
 use super::{Failure, Outcome, client};
-use crate::config::{Config, Session, SessionKind, Span, SymbolDepth};
+use crate::config::{Config, Session, SessionKind, Share, Span, SymbolDepth};
 use crate::export::page::{self, Stacks};
 use crate::export::{folded, functions, pprof, table};
 use crate::history::Split;
@@ -64,6 +64,9 @@ pub struct Profile {
     /// Samples a second on each CPU [default: 499, or 99 with more than 16 CPUs]
     #[arg(long, short = 'F', value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     frequency: Option<u64>,
+    /// The share of each CPU's time that tracing switches or calls may take. Past it, busy CPUs are traced in slices
+    #[arg(long, default_value = "10%", value_name = "SHARE")]
+    overhead: Share,
     /// Make this name the root frame of each stack
     #[arg(long, ignore_case = true)]
     by: Option<Split>,
@@ -134,11 +137,17 @@ impl Profile {
     }
 
     fn write_profile(&self, mut profile: model::Profile, title: &str) -> Outcome {
-        if let Some(split) = self.by {
+        // Idle workers would bury every other wait.
+        let has_reasons = profile.rows.iter().any(|row| row.reason.is_some());
+        let is_for_people = matches!(self.format, Format::Table | Format::Html);
+        let by = self
+            .by
+            .or((has_reasons && is_for_people).then_some(Split::Reason));
+        if let Some(split) = by {
             split.apply(&mut profile);
         }
         self.output.write(|out| match self.format {
-            Format::Table if self.by.is_some() => functions::write_by_root(out, &profile, self.top),
+            Format::Table if by.is_some() => functions::write_by_root(out, &profile, self.top),
             Format::Table => functions::write(out, &profile, self.top),
             Format::Folded => folded::write(out, &[Arc::new(profile)], "/"),
             Format::Pprof => pprof::write(out, &[Arc::new(profile)], "/"),
@@ -201,6 +210,7 @@ impl Profile {
     pub fn run(self) -> Outcome {
         self.check()?;
         let (node, cgroups) = Node::real();
+        node.overhead.set_budget(self.overhead.0);
         let mut target = self.target(&node)?;
         // After the launch, so that the command has the limits that it would have had.
         raise_limits();

@@ -66,6 +66,11 @@ impl Reports {
                 target.filter().narrow_run(&mut run);
                 self.merge.add(&run);
                 self.dropped.merge(&run.dropped);
+                if run.overhead.is_some_and(|overhead| overhead.coverage < 1.0) {
+                    let cause =
+                        "busy CPUs were traced only in slices, so their figures are estimates";
+                    self.add_problem(Problem::degraded(cause, "raise --overhead"));
+                }
                 for problem in run.problems {
                     self.add_problem(problem);
                 }

@@ -2,6 +2,7 @@
 
 pub mod wire;
 
+use std::collections::hash_map::Entry;
 use std::time::{Duration, SystemTime};
 
 use prost::Message;
@@ -42,7 +43,7 @@ fn add_frames(
     for location in &message.location {
         let function_id = location.line.last().map_or(0, |line| line.function_id);
         let key = (function_id, location.mapping_id);
-        if !known.contains_key(&key) {
+        if let Entry::Vacant(entry) = known.entry(key) {
             let mapping = mappings.get(&location.mapping_id);
             let path = strings.get(mapping.map_or(0, |mapping| mapping.filename))?;
             let build_id = strings.get(mapping.map_or(0, |mapping| mapping.build_id))?;
@@ -57,7 +58,7 @@ fn add_frames(
                 build_id: Some(build_id.clone()).filter(|id| !id.is_empty()),
                 ..Frame::default()
             });
-            known.insert(key, frame);
+            entry.insert(frame);
         }
         frames.insert(location.id, known[&key]);
     }

@@ -110,3 +110,22 @@ pub fn distributions(run: &FinishedRun, cgroup: &str) -> Vec<Distribution<'stati
     distributions.truncate(MAX_DISTRIBUTIONS);
     distributions
 }
+
+/// The time for which a cgroup's threads were blocked, by reason, the longest first.
+pub fn blocked_time(run: &FinishedRun, cgroup: &str) -> Vec<(String, f64)> {
+    let mut totals = BTreeMap::<String, f64>::new();
+    for measure in run
+        .measures
+        .iter()
+        .filter(|one| one.family == Family::OffcpuSeconds)
+    {
+        if let (Some(owner), Some(reason)) = (measure.owner, measure.labels.get("reason"))
+            && is_within(path_of(run, owner), cgroup)
+        {
+            *totals.entry(reason.into()).or_default() += measure.value.sum();
+        }
+    }
+    let mut totals = Vec::from_iter(totals);
+    totals.sort_by(|(_, a), (_, b)| b.total_cmp(a));
+    totals
+}

@@ -70,6 +70,7 @@ struct SessionView<'a> {
     timeline: Vec<[f64; 3]>,
     /// `None` if it has no run in the span.
     span: Option<Coverage>,
+    blocked: Vec<(String, f64)>,
     waits: Vec<Wait<'a>>,
     distributions: Vec<Distribution<'a>>,
 }
@@ -187,6 +188,7 @@ impl<'a> SessionView<'a> {
             unit: ranking.map(|ranking| ranking.sample_type.unit),
             timeline,
             span: None,
+            blocked: Vec::new(),
             waits: Vec::new(),
             distributions: Vec::new(),
         }
@@ -214,6 +216,7 @@ pub fn overview(out: &mut impl std::io::Write, situation: &Situation) -> serde_j
             add_run(&mut cgroups, run, &waits);
             view.span = Some(Coverage::of_run(run));
             view.waits = measures::longest_waits(waits, situation.cgroup);
+            view.blocked = measures::blocked_time(run, situation.cgroup);
             view.distributions = measures::distributions(run, situation.cgroup);
         }
         views.push(view);

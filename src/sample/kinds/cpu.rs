@@ -91,10 +91,6 @@ impl Decoder for CpuDecoder {
     }
 }
 
-fn is_clock(attr: &Attr) -> bool {
-    attr.pmu == PERF_TYPE_SOFTWARE && attr.config[0] <= PERF_COUNT_SW_TASK_CLOCK.into()
-}
-
 /// The upper half of `config` may name a core type's PMU.
 fn is_cycles(attr: &Attr) -> bool {
     attr.pmu == PERF_TYPE_HARDWARE && attr.config[0] as u32 == PERF_COUNT_HW_CPU_CYCLES
@@ -104,7 +100,8 @@ fn is_cycles(attr: &Attr) -> bool {
 fn described_time(attr: &Attr, settings: &Session) -> Option<CpuTime> {
     let scope = settings.scope();
     // Samples of some processes or CPUs say nothing of a cgroup's whole time.
-    if !(is_clock(attr) || is_cycles(attr)) || scope.cpus.is_some() || !scope.processes.is_empty() {
+    if !(attr.is_clock() || is_cycles(attr)) || scope.cpus.is_some() || !scope.processes.is_empty()
+    {
         return None;
     }
     match (attr.has(Flag::ExcludeUser), attr.has(Flag::ExcludeKernel)) {
@@ -116,7 +113,7 @@ fn described_time(attr: &Attr, settings: &Session) -> Option<CpuTime> {
 }
 
 fn time_per_sample(attr: &Attr) -> Option<Duration> {
-    match (is_clock(attr), attr.has(Flag::Freq)) {
+    match (attr.is_clock(), attr.has(Flag::Freq)) {
         (false, _) => None,
         (true, false) => Some(Duration::from_nanos(attr.period)),
         (true, true) => Duration::from_secs(1).checked_div(attr.period.try_into().ok()?),
@@ -124,7 +121,7 @@ fn time_per_sample(attr: &Attr) -> Option<Duration> {
 }
 
 fn sampler(attr: &Attr, event: &str, settings: &Session, callers: Callers) -> Sampler {
-    let (name, unit) = if is_clock(attr) {
+    let (name, unit) = if attr.is_clock() {
         ("cpu", "nanoseconds")
     } else if is_cycles(attr) {
         ("cycles", "count")
@@ -196,7 +193,7 @@ fn sampling_attr(mut attr: Attr, settings: &Session, frequency: u64) -> Attr {
     if settings.stacks() {
         attr = attr.sampling(PERF_SAMPLE_CALLCHAIN);
     }
-    if is_clock(&attr) {
+    if attr.is_clock() {
         attr = attr.with(&[Flag::ExcludeIdle]);
     }
     attr.sampling(PERF_SAMPLE_IP)
@@ -227,6 +224,7 @@ pub fn plan_event(setup: &Setup, event: &EventSpec) -> Result<EventPlan, Problem
         events,
         bytes_per_second: samples_per_second.saturating_mul(stacks::sample_bytes(&attr)),
         problems,
+        pairs: None,
     })
 }
 

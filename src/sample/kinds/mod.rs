@@ -2,6 +2,7 @@
 
 mod branch;
 mod cpu;
+mod function;
 mod memory;
 mod offcpu;
 mod runqueue;
@@ -27,6 +28,7 @@ pub const KINDS: &[&dyn Kind] = &[
     &syscall::Syscall,
     &memory::Memory,
     &branch::Branch,
+    &function::Function,
     &tscpu::TsCpu,
     &cpu::Cpu,
 ];

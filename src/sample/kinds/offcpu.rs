@@ -1,6 +1,7 @@
 //! `offcpu`: where threads block, weighted by the time until they run again.
 
 mod blocked;
+mod reasons;
 
 use perf_event_open_sys::bindings::*;
 
@@ -10,15 +11,17 @@ use crate::config::SessionKind;
 use crate::decode::record::Sample;
 use crate::decode::tracepoint::Format;
 use crate::model::{
-    FairBudget, FoldedValue, Map, Method, Pid, Priority, Problem, Ranking, SampleType,
+    FairBudget, FoldedValue, Map, Method, Pid, Priority, Problem, Ranking, SAMPLES, SampleType,
+    Weights,
 };
 use crate::sample::decoder::{Decoder, Postponed, Sampler, Sink};
 use crate::sample::naming::StackResolver;
+use crate::sample::pairs::{End, FollowedBy, PairPlan, Start, round_at_random};
 use crate::sample::plan::{EventPlan, Plan, Setup};
 use crate::sample::recording::{Recorded, RecordedSampler};
 use crate::sample::stack_counts::Sampled;
 use crate::sample::stacks::{self, Callers};
-use crate::sample::tally::{Tally, WEIGHT, one_sample};
+use crate::sample::tally::{Tally, WEIGHT};
 use crate::tasks::{Location, Tasks};
 use crate::unwind::UnwindReport;
 
@@ -27,6 +30,8 @@ const COPIES_PER_SECOND: u64 = 1000;
 /// What a sleep takes beside its stack, in a hash table that is half full.
 const SLEEP_BYTES: usize = 2 * size_of::<(Pid, Sleep)>();
 const MAX_SPARE_STACKS: usize = 256;
+/// The column of the weights for the time in which a signal would not have woken the thread.
+const UNINTERRUPTIBLE: usize = 2;
 
 pub struct OffCpu;
 
@@ -53,6 +58,11 @@ impl Kind for OffCpu {
             events: vec![switch],
             bytes_per_second: with_copies.max(2 * BYTES_PER_SECOND),
             problems: Vec::new(),
+            pairs: Some(PairPlan {
+                followed_by: FollowedBy::SwitchIn,
+                are_counted: false,
+                stand_ins: None,
+            }),
         };
         Ok(plan.into())
     }
@@ -104,20 +114,25 @@ fn sampler(format: &Format, callers: Callers, run_memory: usize) -> Result<Sampl
 }
 
 struct Sleep {
-    /// The time up to which it has been credited.
-    since: u64,
+    /// Its time moves on as it is credited.
+    start: Start,
+    is_uninterruptible: bool,
     sampled: Sampled,
     stack: Vec<Location>,
 }
 
 impl Sleep {
     fn credit(&mut self, until: u64, tally: &mut Tally) {
-        let length = until.saturating_sub(self.since);
-        self.since = until;
+        let length = until.saturating_sub(self.start.time) as f64;
+        self.start.time = until;
+        let mut weights = Weights::default();
+        weights[SAMPLES] = round_at_random(self.start.weight);
+        weights[WEIGHT] = (length * f64::from(self.start.weight)) as u64;
+        if self.is_uninterruptible {
+            weights[UNINTERRUPTIBLE] = weights[WEIGHT];
+        }
         tally.samples += 1;
-        tally
-            .stacks
-            .add(self.sampled, &self.stack, &one_sample(length));
+        tally.stacks.add(self.sampled, &self.stack, &weights);
     }
 
     fn bytes(&self) -> usize {
@@ -137,14 +152,23 @@ struct OffCpuDecoder {
 
 impl OffCpuDecoder {
     /// The sleep that a thread begins by blocking. `None` if the session leaves the thread out.
-    fn read_sleep(&mut self, sample: &Sample, sink: &mut Sink) -> Result<Option<Sleep>, Postponed> {
+    fn read_sleep(
+        &mut self,
+        leaving: Leaving,
+        sample: &Sample,
+        sink: &mut Sink,
+    ) -> Result<Option<Sleep>, Postponed> {
+        let Some(start) = sink.cpus.start(sample.time, sample.cpu) else {
+            return Ok(None);
+        };
         let Some(origin) = sink.origin(sample) else {
             return Ok(None);
         };
         let mut stack = self.spare_stacks.pop().unwrap_or_default();
         self.callers.read(origin, sample, sink, &mut stack)?;
         Ok(Some(Sleep {
-            since: sample.time,
+            start,
+            is_uninterruptible: leaving == Leaving::Uninterruptible,
             sampled: sink.sampled(origin),
             stack,
         }))
@@ -176,13 +200,12 @@ impl Decoder for OffCpuDecoder {
             return Ok(());
         };
         let new_sleep = match switch.leaving {
-            Leaving::Blocked => self.read_sleep(sample, sink)?,
+            Leaving::Blocked | Leaving::Uninterruptible => {
+                self.read_sleep(switch.leaving, sample, sink)?
+            }
             _ => None,
         };
-        if let Some(mut sleep) = self.sleeps.remove(&switch.next) {
-            sleep.credit(sample.time, sink.tally);
-            self.release(sleep);
-        }
+        self.end_pair(switch.next, End::At(sample.time), sink);
         // A thread that leaves while thought asleep has woken unseen, at an unknown time.
         if let Some(sleep) = self.sleeps.remove(&switch.previous) {
             sink.tally.dropped.add("open_pairs", 1);
@@ -203,6 +226,31 @@ impl Decoder for OffCpuDecoder {
         count
     }
 
+    fn open_pairs(&mut self) -> Vec<(Pid, &mut Start)> {
+        let sleeps = self.sleeps.iter_mut();
+        sleeps
+            .map(|(tid, sleep)| (*tid, &mut sleep.start))
+            .collect()
+    }
+
+    fn open_pair(&mut self, tid: Pid) -> Option<&mut Start> {
+        Some(&mut self.sleeps.get_mut(&tid)?.start)
+    }
+
+    /// The time that was seen counts, whether or not the end was.
+    fn end_pair(&mut self, tid: Pid, end: End, sink: &mut Sink) {
+        let Some(mut sleep) = self.sleeps.remove(&tid) else {
+            return;
+        };
+        if let End::At(time) | End::Unseen(time) = end {
+            sleep.credit(time, sink.tally);
+        }
+        if let End::Unseen(_) = end {
+            sink.tally.dropped.add("unfinished_pairs", 1);
+        }
+        self.release(sleep);
+    }
+
     fn end_run(&mut self, time: u64, sink: &mut Sink) {
         for sleep in self.sleeps.values_mut() {
             sleep.credit(time, sink.tally);
@@ -214,10 +262,12 @@ impl Decoder for OffCpuDecoder {
     }
 
     fn stack_resolver(&self) -> Option<StackResolver> {
-        if self.callers.are_unwound() {
-            Some(blocked::for_library_caller)
-        } else {
-            Some(blocked::for_kernel_entry)
-        }
+        Some(StackResolver {
+            rewrite: match self.callers.are_unwound() {
+                true => blocked::for_library_caller,
+                false => blocked::for_kernel_entry,
+            },
+            measure: blocked::time_by_reason,
+        })
     }
 }

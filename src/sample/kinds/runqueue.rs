@@ -11,6 +11,7 @@ use crate::decode::record::Sample;
 use crate::decode::tracepoint::{Field, Format};
 use crate::model::{CgroupClock, CpuId, Family, Labels, Map, Method, OwnerId, Pid, Problem, Scale};
 use crate::sample::decoder::{Decoder, MAX_OPEN_PAIRS, Postponed, Sampler, Sink};
+use crate::sample::pairs::{End, FollowedBy, PairPlan, Start};
 use crate::sample::plan::{EventPlan, Plan, Setup, required_field};
 use crate::sample::recording::{Recorded, RecordedSampler};
 use crate::sample::tally::{Slot, Tally};
@@ -44,6 +45,11 @@ impl Kind for Runqueue {
             events: vec![switch, wakeup, wakeup_new],
             bytes_per_second: BYTES_PER_SECOND,
             problems: Vec::new(),
+            pairs: Some(PairPlan {
+                followed_by: FollowedBy::SwitchIn,
+                are_counted: true,
+                stand_ins: None,
+            }),
         };
         Ok(plan.into())
     }
@@ -67,10 +73,18 @@ impl Kind for Runqueue {
 }
 
 fn sampler(switch: &Format, wakeups: &[&Format]) -> Result<Sampler, Problem> {
-    let woken = wakeups.iter().map(|format| required_field(format, "pid"));
+    let fields_of = |format: &&Format| {
+        Ok(WakeupFields {
+            thread: required_field(format, "pid")?,
+            target_cpu: format.field("target_cpu"),
+        })
+    };
     let decoder = RunqueueDecoder {
         switch: SwitchFields::new(switch)?,
-        woken: woken.collect::<Result<_, _>>()?,
+        wakeups: wakeups
+            .iter()
+            .map(fields_of)
+            .collect::<Result<_, Problem>>()?,
         waiting_since: Map::default(),
         cpus: Map::default(),
     };
@@ -102,7 +116,7 @@ struct Running {
     tid: Pid,
     since: u64,
     /// When it began to wait for this turn, until that wait is credited.
-    waited_since: Option<u64>,
+    waited_since: Option<Start>,
 }
 
 #[derive(Default)]
@@ -112,20 +126,48 @@ struct CpuHistory {
     running: Option<Running>,
 }
 
+/// Returns how many waits it counts as.
+fn record_wait(waiter: Option<OwnerId>, start: Start, end: u64, tally: &mut Tally) -> u64 {
+    let length = end.saturating_sub(start.time);
+    let times = start.times(length);
+    if let Some(owner) = waiter {
+        tally.samples += 1;
+        tally
+            .histogram(owner, LATENCY, Scale::Nanoseconds)
+            .record(length, times);
+    }
+    times
+}
+
+/// The owner of a thread of which there is no sample.
+fn look_up_owner(tid: Pid, cpu: Option<CpuId>, sink: &mut Sink) -> Option<OwnerId> {
+    let task = sink.tasks.task(tid);
+    Some(sink.tasks.origin(Some(task), None, cpu)?.owner)
+}
+
 impl CpuHistory {
+    /// For when the running task's next switch will not be seen.
+    fn credit_running_task(&mut self, cpu: Option<CpuId>, sink: &mut Sink) {
+        if let Some(running) = self
+            .running
+            .as_ref()
+            .filter(|running| running.waited_since.is_some())
+        {
+            let owner = look_up_owner(running.tid, cpu, sink);
+            self.credit_wait(owner, sink.tally);
+        }
+    }
+
     /// Credits the running task's wait to it, and blames each other owner for the part that it held the CPU.
     fn credit_wait(&mut self, waiter: Option<OwnerId>, tally: &mut Tally) {
         let Some(running) = &mut self.running else {
             return;
         };
-        let Some(since) = running.waited_since.take() else {
+        let Some(start) = running.waited_since.take() else {
             return;
         };
-        if let Some(owner) = waiter {
-            tally.samples += 1;
-            let histogram = tally.histogram(owner, LATENCY, Scale::Nanoseconds);
-            histogram.record(running.since.saturating_sub(since), 1);
-        }
+        let times = record_wait(waiter, start, running.since, tally);
+        let since = start.time;
         for turn in self.turns.iter().rev().take_while(|turn| turn.end > since) {
             if let Some(holder) = turn.owner
                 && turn.owner != waiter
@@ -134,7 +176,9 @@ impl CpuHistory {
                     holder,
                     waiter,
                     CAUSED,
-                    turn.end.saturating_sub(turn.start.max(since)),
+                    turn.end
+                        .saturating_sub(turn.start.max(since))
+                        .saturating_mul(times),
                 );
             }
         }
@@ -163,18 +207,26 @@ impl CpuHistory {
     }
 }
 
+struct WakeupFields {
+    thread: Field,
+    target_cpu: Option<Field>,
+}
+
 struct RunqueueDecoder {
     switch: SwitchFields,
-    /// The woken task's field, for each role after the switch.
-    woken: Vec<Field>,
-    waiting_since: Map<Pid, u64>,
+    /// For each role after the switch.
+    wakeups: Vec<WakeupFields>,
+    waiting_since: Map<Pid, Start>,
     cpus: Map<Option<CpuId>, CpuHistory>,
 }
 
 impl RunqueueDecoder {
-    fn start_wait(&mut self, tid: Pid, time: u64, tally: &mut Tally) {
+    fn start_wait(&mut self, tid: Pid, start: Option<Start>, tally: &mut Tally) {
+        let Some(start) = start else {
+            return;
+        };
         if self.waiting_since.len() < MAX_OPEN_PAIRS {
-            self.waiting_since.entry(tid).or_insert(time);
+            self.waiting_since.entry(tid).or_insert(start);
         } else {
             tally.dropped.add("open_pairs", 1);
         }
@@ -184,7 +236,11 @@ impl RunqueueDecoder {
         // A task can be woken while it still runs, which starts no wait.
         self.waiting_since.remove(&switch.previous);
         if switch.leaving == Leaving::Preempted && switch.previous != IDLE_TASK {
-            self.start_wait(switch.previous, sample.time, sink.tally);
+            self.start_wait(
+                switch.previous,
+                sink.cpus.start(sample.time, sample.cpu),
+                sink.tally,
+            );
         }
         let cpu = self.cpus.entry(sample.cpu).or_default();
         cpu.end_turn(switch.previous, sample, sink);
@@ -202,8 +258,14 @@ impl Decoder for RunqueueDecoder {
             if let Some(switch) = self.switch.read(sample.raw) {
                 self.switch(&switch, sample, sink);
             }
-        } else if let Some(tid) = self.woken[role - 1].read(sample.raw) {
-            self.start_wait(tid as Pid, sample.time, sink.tally);
+        } else if let Some(tid) = self.wakeups[role - 1].thread.read(sample.raw) {
+            let target = self.wakeups[role - 1]
+                .target_cpu
+                .and_then(|field| field.read(sample.raw));
+            let target = target.map(|cpu| CpuId(cpu as u32)).or(sample.cpu);
+            let start = sink.cpus.start(sample.time, sample.cpu);
+            let start = start.and_then(|start| sink.cpus.moved(start, target));
+            self.start_wait(tid as Pid, start, sink.tally);
         }
         Ok(())
     }
@@ -222,14 +284,37 @@ impl Decoder for RunqueueDecoder {
         uncredited.count() + self.waiting_since.drain().count()
     }
 
+    fn open_pairs(&mut self) -> Vec<(Pid, &mut Start)> {
+        self.waiting_since
+            .iter_mut()
+            .map(|(tid, start)| (*tid, start))
+            .collect()
+    }
+
+    fn open_pair(&mut self, tid: Pid) -> Option<&mut Start> {
+        self.waiting_since.get_mut(&tid)
+    }
+
+    /// Who held the CPU during a rest is not known, so no one is blamed for a wait that ends in one.
+    fn end_pair(&mut self, tid: Pid, end: End, sink: &mut Sink) {
+        match (self.waiting_since.remove(&tid), end) {
+            (Some(start), End::At(time)) => {
+                record_wait(look_up_owner(tid, start.cpu, sink), start, time, sink.tally);
+            }
+            (Some(_), End::Unseen(_)) => sink.tally.dropped.add("unfinished_pairs", 1),
+            _ => {}
+        }
+    }
+
+    fn note_untraced(&mut self, cpu: CpuId, sink: &mut Sink) {
+        if let Some(mut history) = self.cpus.remove(&Some(cpu)) {
+            history.credit_running_task(Some(cpu), sink);
+        }
+    }
+
     fn end_run(&mut self, _time: u64, sink: &mut Sink) {
         for (id, cpu) in &mut self.cpus {
-            let task = cpu
-                .running
-                .as_ref()
-                .map(|running| sink.tasks.task(running.tid));
-            let origin = sink.tasks.origin(task, None, *id);
-            cpu.credit_wait(origin.map(|origin| origin.owner), sink.tally);
+            cpu.credit_running_task(*id, sink);
         }
     }
 }

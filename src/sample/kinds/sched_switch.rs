@@ -13,6 +13,8 @@ pub enum Leaving {
     /// It could go on running.
     Preempted,
     Blocked,
+    /// It is blocked, and a signal would not wake it.
+    Uninterruptible,
     /// It has exited, is parked, or is a kernel thread with no work.
     Done,
 }
@@ -44,6 +46,7 @@ impl SwitchFields {
         // The bit that marks a preemption has moved between kernels, but always lies above the states.
         let leaving = match self.previous_state.read(raw)? & 0xFF {
             0 => Leaving::Preempted,
+            2 => Leaving::Uninterruptible,
             1..0x10 => Leaving::Blocked,
             _ => Leaving::Done,
         };

@@ -7,13 +7,14 @@ use perf_event_open_sys::bindings::{
     PERF_AUX_FLAG_COLLISION, PERF_AUX_FLAG_PARTIAL, PERF_AUX_FLAG_TRUNCATED, PERF_SAMPLE_STACK_USER,
 };
 
-use super::{KnownEvent, Reader};
+use super::{Change, KnownEvent, MIGRATION, MigrationFields, Reader};
 use crate::decode::record::{self, CpuMode, Record, Sample};
 use crate::model::{CpuId, FileId, Map, Mapping, Pid};
 use crate::sample::aux_stream::{AuxSetup, AuxStream, Untimed};
 use crate::sample::cachelines::CacheLines;
-use crate::sample::decoder::{Postponed, Sampler, Sink, TaskZero};
+use crate::sample::decoder::{Decoder, Postponed, Sampler, Sink, TaskZero};
 use crate::sample::naming::UnnamedRun;
+use crate::sample::pairs::TracedCpus;
 use crate::sample::tally::Tally;
 use crate::symbols::RecordedKernel;
 use crate::tasks::Tasks;
@@ -46,6 +47,10 @@ pub struct Dispatcher {
     pub task_zero: TaskZero,
     /// `None` for live records.
     pub recording: Option<RecordingFacts>,
+    pub traced_cpus: TracedCpus,
+    pub migration_fields: Option<MigrationFields>,
+    /// The last to come is the first.
+    pub(super) changes: Vec<(u64, Change)>,
     samplers: Vec<Counting>,
     streams: Vec<Stream>,
     /// Spans of time in which some CPU lost records. The last to start is the first.
@@ -66,6 +71,9 @@ impl Dispatcher {
         Self {
             task_zero: TaskZero::default(),
             recording: None,
+            traced_cpus: TracedCpus::default(),
+            migration_fields: None,
+            changes: Vec::new(),
             samplers: samplers.into_iter().map(counting).collect(),
             streams: Vec::new(),
             coming_gaps: Vec::new(),
@@ -73,6 +81,29 @@ impl Dispatcher {
             kernel_changed: false,
             now: 0,
         }
+    }
+
+    /// A sampler's decoder, and where it puts what it finds.
+    #[inline]
+    pub(super) fn decoder<'a>(
+        &'a mut self,
+        sampler: usize,
+        tasks: &'a mut Tasks,
+    ) -> (&'a mut dyn Decoder, Sink<'a>) {
+        let Counting { sampler, tally } = &mut self.samplers[sampler];
+        let sink = Sink {
+            tasks,
+            tally,
+            task_zero: self.task_zero,
+            cpus: &self.traced_cpus,
+            may_postpone: false,
+        };
+        (&mut *sampler.decoder, sink)
+    }
+
+    /// A live session has only one.
+    pub(super) fn first_decoder(&mut self) -> &mut dyn Decoder {
+        &mut *self.samplers[0].sampler.decoder
     }
 
     pub fn wants_samples_at_once(&self) -> bool {
@@ -128,6 +159,7 @@ impl Dispatcher {
                     tasks,
                     tally,
                     task_zero: self.task_zero,
+                    cpus: &self.traced_cpus,
                     may_postpone: false,
                 };
                 stream.reader.advance(until, untimed, &mut sink);
@@ -180,6 +212,7 @@ impl Dispatcher {
         tasks: &mut Tasks,
     ) -> Result<(), Postponed> {
         self.now = self.now.max(time);
+        self.apply_changes(time, tasks);
         while let Some(gap) = self.coming_gaps.pop_if(|gap| gap.start < time) {
             self.gap_end = self.gap_end.max(gap.end);
             self.forget_open_pairs();
@@ -212,14 +245,12 @@ impl Dispatcher {
             let Counting { sampler, tally } = &mut self.samplers[reader.sampler];
             if time < self.gap_end && sampler.kind.needs().every_record {
                 tally.dropped.add("open_pairs", 1);
+            } else if reader.role == MIGRATION {
+                self.apply_migration(sample, tasks);
             } else {
-                let mut sink = Sink {
-                    tasks,
-                    tally,
-                    task_zero: self.task_zero,
-                    may_postpone,
-                };
-                sampler.decoder.sample(reader.role, sample, &mut sink)?;
+                let (decoder, mut sink) = self.decoder(reader.sampler, tasks);
+                sink.may_postpone = may_postpone;
+                decoder.sample(reader.role, sample, &mut sink)?;
             }
         }
         Ok(())
@@ -320,15 +351,13 @@ impl Dispatcher {
             let dropped = &mut self.samplers[stream.sampler].tally.dropped;
             dropped.add("damaged_records", stream.reader.take_damaged());
         }
+        let end = end.unwrap_or(self.now);
+        for sampler in 0..self.samplers.len() {
+            let (decoder, mut sink) = self.decoder(sampler, tasks);
+            decoder.end_run(end, &mut sink);
+        }
         let mut runs = Vec::new();
         for Counting { sampler, tally } in &mut self.samplers {
-            let mut sink = Sink {
-                tasks,
-                tally,
-                task_zero: self.task_zero,
-                may_postpone: false,
-            };
-            sampler.decoder.end_run(end.unwrap_or(self.now), &mut sink);
             let mut tally = std::mem::replace(tally, Tally::new(run_memory));
             let measures = tally.take_measures(|slot| sampler.decoder.describe(slot));
             let mut run = UnnamedRun::new(sampler.method.clone(), tally, &mut tasks.tables);

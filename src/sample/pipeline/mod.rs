@@ -1,5 +1,6 @@
 //! The one path of live and recorded records: into time order, through the tasks, to the decoders.
 
+mod changes;
 mod dispatch;
 mod event_table;
 mod order;
@@ -8,6 +9,7 @@ use std::ops::Range;
 
 use perf_event_open_sys::bindings::PERF_RECORD_COMM;
 
+pub use changes::{Change, MIGRATION, MigrationFields};
 pub use dispatch::{Dispatcher, RecordingFacts};
 pub use event_table::{EventTable, KnownEvent, Reader};
 use order::Order;
@@ -102,6 +104,7 @@ impl Pipeline {
                 .apply(time, event, bytes, time > impatient_until, tasks)
         });
         let until = postponed.unwrap_or(until);
+        self.dispatcher.apply_changes(until, tasks);
         self.dispatcher.advance_streams(None, until, untimed, tasks);
         postponed
     }

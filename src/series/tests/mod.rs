@@ -180,6 +180,7 @@ impl Run {
             own: index,
             weights,
             levels: None,
+            reason: None,
         });
         self.0.samples += milliseconds;
         self.growth(cgroup).during += Duration::from_millis(milliseconds);

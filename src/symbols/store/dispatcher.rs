@@ -19,6 +19,7 @@ use crate::model::Map;
 use crate::symbols::lookup::{Detail, Loss};
 use crate::symbols::module::{Source, WeakModule};
 use crate::symbols::open::{OpenFile, Opening};
+use crate::symbols::probe_file::ProbeRequest;
 use crate::symbols::read::ReadResult;
 use crate::symbols::settings::Context;
 use crate::symbols::{NameRequest, Settings, UnwindTable};
@@ -44,6 +45,7 @@ pub enum Message {
     Configure(Box<Settings>),
     Open(WeakModule),
     Unwind(Box<UnwindRequest>),
+    Probe(Box<ProbeRequest>),
     Name {
         request: Arc<NameRequest>,
         detail: Detail,
@@ -67,6 +69,7 @@ enum Task {
     Preload(Source, OpenFile),
     Close(OpenFile),
     Unwind(UnwindRequest),
+    Probe(ProbeRequest),
 }
 
 pub enum Outcome {
@@ -83,6 +86,8 @@ pub enum Outcome {
         result: Box<ReadResult>,
     },
     Closed,
+    /// The job has sent its answer itself.
+    Answered,
     Unwind {
         request: UnwindRequest,
         loaded: Result<Option<UnwindTable>, Loss>,
@@ -141,6 +146,7 @@ impl Dispatcher {
                 Ok(Message::Configure(settings)) => self.configure(*settings),
                 Ok(Message::Open(module)) => self.queue_open(module),
                 Ok(Message::Unwind(request)) => self.queue_unwind(*request),
+                Ok(Message::Probe(request)) => self.queue_probe(*request),
                 Ok(Message::Name {
                     request,
                     detail,
@@ -193,6 +199,12 @@ impl Dispatcher {
     fn queue_unwind(&mut self, request: UnwindRequest) {
         let claim = Claim::to_find(Stage::Unwind, request.account, &request.key);
         self.queue_if_room(claim, Task::Unwind(request));
+    }
+
+    /// It takes its turn with the jobs for lines, which are as slow and as little in a hurry.
+    fn queue_probe(&mut self, request: ProbeRequest) {
+        let claim = Claim::to_find(Stage::Lines, request.account, &request.key);
+        self.queue_if_room(claim, Task::Probe(request));
     }
 
     fn queue_if_room(&mut self, claim: Claim, task: Task) {
@@ -248,7 +260,7 @@ impl Dispatcher {
                 self.requests.contains_key(&part.request)
             }
             Task::Open(module, None) => module.upgrade().is_some(),
-            Task::Preload(..) | Task::Close(_) | Task::Unwind(_) => true,
+            Task::Preload(..) | Task::Close(_) | Task::Unwind(_) | Task::Probe(_) => true,
         });
     }
 
@@ -339,6 +351,7 @@ impl Dispatcher {
                 }
             }
             Outcome::Closed => self.closing -= 1,
+            Outcome::Answered => {}
             Outcome::Unwind { request, loaded } => {
                 self.unwind_tables
                     .finish(&request, loaded, &mut self.cache, &self.context);

@@ -24,12 +24,14 @@ pub use self::unwind_tables::UnwindAnswer;
 use self::unwind_tables::{MappedName, Published, UnwindRequest, UnwindTables};
 use super::budget::Account;
 use super::lookup::{Detail, Findings};
+use super::probe_file::{ProbeAnswer, ProbeRequest};
 use super::{
     Inspection, Module, ModuleKey, ModuleRequest, NameRequest, Names, Settings, UnwindTable,
 };
 use crate::config::SymbolDepth;
 use crate::host::Host;
 use crate::model::{CgroupId, Mapping};
+use crate::syntax::NameGlob;
 
 const INBOX_LENGTH: usize = 4096;
 
@@ -106,6 +108,23 @@ impl ModuleStore {
             reply,
         };
         let _ = self.0.inbox.try_send(Message::Unwind(Box::new(request)));
+        answer
+    }
+
+    /// Has a file searched for functions to probe. This never blocks, and the channel closes if no answer will come.
+    pub fn find_functions(
+        &self,
+        key: ModuleKey,
+        patterns: Arc<[NameGlob]>,
+    ) -> mpsc::Receiver<ProbeAnswer> {
+        let (reply, answer) = mpsc::sync_channel(1);
+        let request = ProbeRequest {
+            key,
+            account: Account::Cgroup(None),
+            patterns,
+            reply,
+        };
+        let _ = self.0.inbox.try_send(Message::Probe(Box::new(request)));
         answer
     }
 

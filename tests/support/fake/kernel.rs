@@ -10,8 +10,9 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
 use perf_event_open_sys::bindings::{perf_event_mmap_page as Page, *};
-use pmuscope::kernel::{Control, Event, Kernel, Target};
+use pmuscope::kernel::{Control, Event, Kernel, Target, Trial};
 use pmuscope::model::{Attr, Flag};
+use pmuscope::syntax::CpuList;
 
 use crate::support::records::{Fields, bytes, pair};
 
@@ -455,5 +456,9 @@ impl Kernel for FakeKernel {
         });
         self.0.open.lock().push(Arc::downgrade(&event));
         Ok(Box::new(Descriptor(event)))
+    }
+
+    fn event_cost(&self, _: &Trial, _: Option<&CpuList>) -> io::Result<std::time::Duration> {
+        Ok(std::time::Duration::from_nanos(500))
     }
 }

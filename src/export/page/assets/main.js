@@ -1,7 +1,7 @@
 // Draws the whole page from the view and the answers, whenever either changes.
 
 const PROFILE_PARTS = ["flame", "function", "rankings"];
-const MEASURE_PARTS = ["waits", "histograms", "published", "numbers"];
+const MEASURE_PARTS = ["blocked", "waits", "histograms", "published", "numbers"];
 
 // A page that was written as one file has its profile in it, and no agent.
 const embedded = byId("embedded") && JSON.parse(byId("embedded").textContent);
@@ -57,7 +57,7 @@ function noProfileReason({ status, overview, session, profile, noProfile }, view
   if (profile) {
     const span = `in this span (${formatSpan(profile.shown.span)})`;
     if (TASK_KEYS.some((key) => view[key])) {
-      return `No such process or thread was sampled ${span}.`;
+      return `Nothing that it is narrowed to was sampled ${span}.`;
     }
     return `It has no samples ${span}${overview.cgroup_state === "live" ? ": it was idle, or ran too briefly" : ""}.`;
   }
@@ -92,6 +92,7 @@ function drawAnswers(answers, view) {
     fill("profile", exists && element("div", { className: "banner" }, noProfileReason(answers, view)));
     clear(PROFILE_PARTS);
   }
+  drawBlockedTime(overview);
   drawWaits(overview, names, view);
   drawDistributions(overview, view);
   drawPublishedRankings(status.summary.rankings, session, view);

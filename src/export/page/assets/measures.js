@@ -25,6 +25,18 @@ function drawWaits(overview, names, view) {
   fill("waits", sessions.map((session) => waitsTable(session, names, view)));
 }
 
+function blockedTable(session) {
+  const rows = session.blocked.map(([reason, seconds]) => {
+    const link = viewLink(reason, { ...without(FUNCTION_KEYS), session: session.name, reason });
+    return [figure(formatSeconds(seconds)), figure(formatNumber(seconds / session.span.seconds)), link];
+  });
+  return [heading("Blocked", `${session.name}, ${formatSpan(session.span)}`), table(["Time", "Threads", "On"], rows)];
+}
+
+function drawBlockedTime(overview) {
+  fill("blocked", overview.sessions.filter((session) => session.blocked.length > 0).map(blockedTable));
+}
+
 function formatMeasure(distribution, value, rounding = NEAREST) {
   return distribution.seconds ? formatSeconds(value, rounding) : `${formatNumber(value, rounding)} cycles`;
 }

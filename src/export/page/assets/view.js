@@ -1,7 +1,7 @@
 // What the reader has chosen. It is all in the address, after the "#", so a link reopens any view.
 
 const SPAN_KEYS = ["from", "until"];
-const TASK_KEYS = ["process", "pid", "thread"];
+const TASK_KEYS = ["process", "pid", "thread", "reason"];
 const BASE_KEYS = ["base_cgroup", "base_from", "base_until", "normalize"];
 // These are sent with a request for a profile. The page applies the others by itself.
 const PROFILE_KEYS = ["cgroup", "by", ...SPAN_KEYS, ...TASK_KEYS, ...BASE_KEYS];

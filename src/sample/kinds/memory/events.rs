@@ -135,6 +135,7 @@ fn plan_spe(setup: &Setup, pmus: &[&Pmu]) -> Result<EventPlan, Problem> {
         events,
         bytes_per_second: OPERATIONS_PER_SECOND / period * SPE_RECORD_BYTES,
         problems,
+        pairs: None,
     })
 }
 
@@ -182,6 +183,7 @@ impl X86Sampling {
                 settings,
             ),
             events: self.events,
+            pairs: None,
             bytes_per_second: self.candidates_per_second / self.period * sample_bytes,
             problems,
         }

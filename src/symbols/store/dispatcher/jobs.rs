@@ -6,6 +6,7 @@ use super::{Dispatcher, Outcome, Part, Task};
 use crate::symbols::lookup::{Findings, Loss};
 use crate::symbols::module::{Source, WeakModule};
 use crate::symbols::open::{self, OpenFile, Opening};
+use crate::symbols::probe_file::ProbeRequest;
 use crate::symbols::read::{ReadJob, ReadResult};
 use crate::symbols::store::open_files::OpenFiles;
 use crate::symbols::store::queue::{Claim, Stage};
@@ -31,6 +32,7 @@ impl Dispatcher {
             Task::Open(module, part) => self.open_job(module, part),
             Task::Read(part) => self.lookup_job(claim, part),
             Task::Unwind(request) => self.unwind_job(request),
+            Task::Probe(request) => Some(self.probe_job(request)),
             Task::Preload(source, file) => {
                 let job = self.read_job(source, claim, Some(file));
                 Some(Box::new(move || Outcome::Read {
@@ -80,6 +82,17 @@ impl Dispatcher {
             let loaded = catch_unwind(load).unwrap_or(Err(Loss::Panic));
             Outcome::Unwind { request, loaded }
         }))
+    }
+
+    fn probe_job(&mut self, request: ProbeRequest) -> Job {
+        let context = self.context.clone();
+        let candidates = self.files.candidates(&request.key);
+        Box::new(move || {
+            let found = catch_unwind(AssertUnwindSafe(|| request.find(&context, &candidates)));
+            let failed = |_| Err(Loss::Panic.problem(&request.key.description()));
+            let _ = request.reply.try_send(found.unwrap_or_else(failed));
+            Outcome::Answered
+        })
     }
 
     fn read_job(&mut self, source: Source, claim: Claim, file: Option<OpenFile>) -> ReadJob {

@@ -1,0 +1,107 @@
+//! How much slower workloads run beside the agent, by their own throughput.
+
+use std::time::Instant;
+
+use rustix::process::Signal;
+
+use crate::support::ping_pong::{PingPong, writes};
+use crate::support::*;
+use crate::{at_most, show};
+
+const ROUNDS: usize = 15;
+/// For the agent to open or close its events, and to begin resting.
+const SETTLING_MILLISECONDS: u64 = 300;
+const ROUND_MILLISECONDS: u64 = 700;
+const DEFAULT_CPU: &str =
+    "{kind: cpu, frequency: 19, duration: 10s, every: 10s, window: 1m, stacks: true}";
+/// The default config's `runqueue` session is on for this share of the time.
+const RUNQUEUE_SHARE: f64 = 5.0 / 60.0;
+
+fn throughput(done: &dyn Fn() -> f64) -> f64 {
+    pause(SETTLING_MILLISECONDS);
+    let (before, start) = (done(), Instant::now());
+    pause(ROUND_MILLISECONDS);
+    (done() - before) / start.elapsed().as_secs_f64()
+}
+
+/// Pauses and resumes the agent in turns. Each round with it is compared with the two around it.
+fn slowdown(what: &str, top: &Cgroup, session: &str, done: &dyn Fn() -> f64) -> f64 {
+    let agent = Agent::traced(&format!(
+        "cgroups: {{include: '{}/*'}}\nsessions: [{DEFAULT_CPU}, {session}]",
+        top.path
+    ));
+    let measure = |signal| {
+        agent.process.signal(signal);
+        throughput(done)
+    };
+    pause(1000);
+    let mut before = measure(Signal::USR1);
+    let mut ratios = Vec::new();
+    for _ in 0..ROUNDS {
+        let (with, after) = (measure(Signal::USR2), measure(Signal::USR1));
+        ratios.push((before + after) / 2.0 / with);
+        before = after;
+    }
+    ratios.sort_by(f64::total_cmp);
+    let [low, median, high] = [1, 2, 3].map(|quarter| ratios[quarter * ROUNDS / 4]);
+    show(
+        what,
+        median,
+        &format!("times slower; quartiles {low:.3} and {high:.3}"),
+    );
+    median
+}
+
+fn beside(name: &str, top: &Cgroup, default_target: f64, more: &[&str], done: &dyn Fn() -> f64) {
+    let between_runs = slowdown(
+        &format!("{name}: the default config, between runqueue runs"),
+        top,
+        "",
+        done,
+    );
+    let mut worst: f64 = 0.0;
+    for kind in ["runqueue", "syscall", "offcpu"].iter().chain(more) {
+        let session = format!("{{duration: 10s, every: 10s, kind: {kind}}}");
+        let slowdown = slowdown(&format!("with {kind} left on"), top, &session, done);
+        worst = worst.max(slowdown);
+        if *kind == "runqueue" {
+            let mean = between_runs + RUNQUEUE_SHARE * (slowdown - between_runs);
+            at_most(
+                "the default config, over its whole minute",
+                mean,
+                "times",
+                default_target,
+            );
+        }
+    }
+    at_most("the worst kind", worst, "times", 1.10);
+}
+
+pub fn overhead() {
+    assert!(have("redis-benchmark"), "this needs redis");
+    let top = Cgroup::new();
+    let ping_pong = PingPong::start(&top, 1);
+    beside("ping-pong", &top, 1.05, &[], &|| ping_pong.trips());
+    drop(ping_pong);
+
+    let port = free_port().to_string();
+    let (server_cgroup, client_cgroup) = (top.child("server"), top.child("client"));
+    let server = server_cgroup.start(&[
+        "redis-server",
+        "--bind",
+        "127.0.0.1",
+        "--port",
+        &port,
+        "--save",
+        "",
+        "--logfile",
+        "/dev/null",
+    ]);
+    until("redis", || {
+        std::net::TcpStream::connect(format!("127.0.0.1:{port}")).is_ok()
+    });
+    let client = format!("exec redis-benchmark -p {port} -t get -c 4 -n 2000000000 -q >/dev/null");
+    let _client = client_cgroup.start(&["sh", "-c", &client]);
+    let function = "function, processes: redis-server, functions: zmalloc";
+    beside("redis", &top, 1.02, &[function], &|| writes(&server));
+}

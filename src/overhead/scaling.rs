@@ -1,0 +1,116 @@
+//! Scales what was seen in one CPU's slices up to its rests.
+//!
+//! A workload runs slower in a slice than in a rest, so scaling by time alone would count too little.
+
+/// An event's estimate is at most this many times what its rate in the slices explains.
+const LARGEST_SURPRISE: f64 = 2.0;
+/// The time in which counts that no slice has explained fade to 1/e.
+const CARRY_FADE: f64 = 30e9;
+const LARGEST_SLOWDOWN: f64 = 8.0;
+/// A measured cost is taken to be at least this part of the true one.
+const LEAST_MEASURED_PART: f64 = 1.0 / 3.0;
+
+/// What a whole CPU did in some time.
+#[derive(Clone, Debug, Default)]
+pub struct Activity {
+    pub counts: Vec<f64>,
+    pub time: f64,
+    pub switches: f64,
+}
+
+impl Activity {
+    pub fn add(&mut self, more: &Self) {
+        self.counts
+            .resize(self.counts.len().max(more.counts.len()), 0.0);
+        for (total, count) in self.counts.iter_mut().zip(&more.counts) {
+            *total += count;
+        }
+        self.time += more.time;
+        self.switches += more.switches;
+    }
+}
+
+/// Shares out a rest's exact counts as the slices' counts were shared.
+#[derive(Default)]
+pub struct RestScaler {
+    /// For each event, what earlier rests had and no slice has explained. It waits for a slice that does.
+    carried: Vec<f64>,
+}
+
+impl RestScaler {
+    /// For each event, what one count in the slices stands for in the rests.
+    pub fn factors(&mut self, rests: &Activity, slices: &Activity) -> Vec<f64> {
+        let by_time = rests.time / slices.time.max(1.0);
+        let by_switches = rests.switches / slices.switches.max(1.0);
+        let largest = LARGEST_SURPRISE * by_switches.clamp(by_time, by_time * LARGEST_SLOWDOWN);
+        let kept = (-rests.time / CARRY_FADE).exp();
+        self.carried.resize(slices.counts.len(), 0.0);
+        let mut factors = Vec::new();
+        for (event, (seen, carried)) in slices.counts.iter().zip(&mut self.carried).enumerate() {
+            let owed = *carried * kept + rests.counts.get(event).unwrap_or(&0.0);
+            let factor = if *seen > 0.0 {
+                (owed / seen).min(largest)
+            } else {
+                0.0
+            };
+            *carried = (owed - factor * seen).max(0.0);
+            factors.push(factor);
+        }
+        factors
+    }
+}
+
+/// How many times as often an event comes when it is only counted as when it is traced.
+#[derive(Default)]
+pub struct Slowdown {
+    counted: f64,
+    traced: f64,
+}
+
+impl Slowdown {
+    /// Takes in the two rates of one cycle. `load` is what tracing took of the slice, which bounds what it can explain.
+    pub fn update(&mut self, counted_rate: f64, traced_rate: f64, load: f64) -> f64 {
+        self.counted = self.counted / 2.0 + counted_rate;
+        self.traced = self.traced / 2.0 + traced_rate;
+        let left = (1.0 - load / LEAST_MEASURED_PART).max(1.0 / LARGEST_SLOWDOWN);
+        (self.counted / self.traced).max(1.0).min(1.0 / left)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn activity(milliseconds: f64, switches: f64, faults: f64) -> Activity {
+        Activity {
+            counts: vec![switches, faults],
+            time: milliseconds * 1e6,
+            switches,
+        }
+    }
+
+    #[test]
+    fn a_rests_counts_are_shared_out_whole_though_the_slices_ran_at_half_speed() {
+        let (rests, slices) = (
+            activity(1000.0, 600_000.0, 0.0),
+            activity(10.0, 3000.0, 0.0),
+        );
+        assert_eq!(RestScaler::default().factors(&rests, &slices), [200.0, 0.0]);
+    }
+
+    #[test]
+    fn a_burst_that_no_slice_saw_waits_for_one_and_does_not_go_to_a_bystander() {
+        let scaler = &mut RestScaler::default();
+        let burst = activity(1000.0, 0.0, 50_000.0);
+        assert_eq!(scaler.factors(&burst, &activity(10.0, 0.0, 1.0))[1], 200.0);
+        let both = 5000.0 * scaler.factors(&burst, &activity(10.0, 0.0, 5000.0))[1];
+        assert!((95_000.0..100_000.0).contains(&both), "{both}");
+    }
+
+    #[test]
+    fn only_a_slice_that_cost_much_can_have_slowed_its_workload() {
+        assert_eq!(Slowdown::default().update(2000.0, 1000.0, 0.4), 2.0);
+        assert!(Slowdown::default().update(2000.0, 10.0, 0.004) < 1.02);
+        assert_eq!(Slowdown::default().update(0.0, 0.0, 0.0), 1.0);
+    }
+}

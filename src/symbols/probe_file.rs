@@ -1,0 +1,123 @@
+//! The job that finds a file's functions by name, with the places to probe them. It runs on a worker.
+
+use std::fs::File;
+use std::sync::Arc;
+use std::sync::mpsc::SyncSender;
+
+use super::budget::Account;
+use super::demangle::demangle;
+use super::elf::{Elf, offset_of};
+use super::image::Image;
+use super::lookup::Loss;
+use super::open::{self, OpenFile, Opening};
+use super::probe_sites::{Sites, find_sites};
+use super::settings::Context;
+use super::symtab::Functions;
+use super::table::Entry;
+use super::{ModuleKey, label};
+use crate::model::{Problem, Text};
+use crate::syntax::NameGlob;
+
+/// A session times at most so many functions.
+pub const MAX_PROBED_FUNCTIONS: usize = 32;
+
+pub struct FoundFunction {
+    pub name: Text,
+    pub is_go: bool,
+    /// As file offsets, or why it cannot be timed.
+    pub sites: Result<Sites, &'static str>,
+}
+
+/// A file with some matching functions.
+pub struct ProbeFile {
+    pub file: File,
+    /// The search ends with the first one past the limit.
+    pub functions: Vec<FoundFunction>,
+}
+
+pub type ProbeAnswer = Result<Option<ProbeFile>, Problem>;
+
+pub struct ProbeRequest {
+    pub key: ModuleKey,
+    pub account: Account,
+    pub patterns: Arc<[NameGlob]>,
+    pub reply: SyncSender<ProbeAnswer>,
+}
+
+fn sites_in_file(
+    image: &Image,
+    functions: &Functions,
+    entry: &Entry,
+    is_go: bool,
+) -> Result<Sites, &'static str> {
+    let start = offset_of(&functions.segments, entry.start);
+    let code = start.and_then(|start| image.read(start, entry.size.into()));
+    let (start, code) = start
+        .zip(code)
+        .ok_or("its code is too large, or cannot be read")?;
+    let sites = find_sites(functions.arch, &code, is_go)?;
+    Ok(Sites {
+        entry: start + sites.entry,
+        returns: sites.returns.iter().map(|site| start + site).collect(),
+    })
+}
+
+impl ProbeRequest {
+    /// A pattern need not spell out a C++ function's parameters. Stubs and the cold parts of functions never match.
+    fn matches(&self, symbol: &str, name: &str) -> bool {
+        let spellings = [
+            name,
+            name.split_once('(').map_or(name, |(bare, _)| bare),
+            symbol,
+        ];
+        let matches_any =
+            |pattern: &NameGlob| spellings.iter().any(|spelling| pattern.matches(spelling));
+        !symbol.ends_with("@plt")
+            && !symbol.contains(".cold")
+            && self.patterns.iter().any(matches_any)
+    }
+
+    /// `candidates` are open files, one of which may be the one.
+    pub fn find(&self, context: &Context, candidates: &[OpenFile]) -> ProbeAnswer {
+        let image = match open::open(context, &self.key, self.account, candidates) {
+            Opening::Found {
+                file: Some(OpenFile::Elf(image)),
+                ..
+            } => image,
+            Opening::Failed(problem) => return Err(problem),
+            _ => return Ok(None),
+        };
+        let memory = context.working_memory.reservation(self.account);
+        let Some((table, elf)) =
+            Functions::load(&image, context, &memory).zip(Elf::parse(&image, &memory))
+        else {
+            return Ok(None);
+        };
+        if memory.shortage().is_some() {
+            return Err(Loss::LargeTable.problem(&self.key.description()));
+        }
+        let has_go = elf.section(".go.buildinfo").is_some();
+        let mut functions = Vec::new();
+        for entry in table.table.entries.iter().filter(|entry| entry.has_name()) {
+            let Some(symbol) = table.table.name(entry, Some(&image)) else {
+                continue;
+            };
+            let name = demangle(&symbol);
+            if self.matches(&symbol, &name) {
+                let is_go = has_go && name.contains('.');
+                let sites = sites_in_file(&image, &table, entry, is_go);
+                functions.push(FoundFunction {
+                    name: label(&name),
+                    is_go,
+                    sites,
+                });
+            }
+            if functions.len() > MAX_PROBED_FUNCTIONS {
+                break;
+            }
+        }
+        let is_wanted = !functions.is_empty() && image.verify().is_some();
+        let file = image.duplicate_file().filter(|_| is_wanted);
+        Ok(file.map(|file| ProbeFile { file, functions }))
+    }
+}
