@@ -67,9 +67,15 @@ history:
 #   endpoint: http://127.0.0.1:4318
 #   protocol: http/protobuf # or grpc
 #   interval: 15s
+#   profiles: true # the stacks of each run too
 #   max_request_size: 1MB # a larger push is split
 #   headers:
 #     authorization: Bearer ${OTLP_TOKEN}
+
+# The stacks of each run, with a service_name for each workload.
+# pyroscope:
+#   endpoint: http://127.0.0.1:4040
+#   tenant: platform
 
 limits:
   cgroups: 2048

@@ -1,10 +1,34 @@
 groups:
   - name: pmuscope.records
     rules:
+      # Of two sessions, each cgroup's figures come from the one that saw most.
+      - record: cgroup_session:pmuscope_sampled_cpu_seconds:best_rate15m
+        expr: |
+          topk by (node, cgroup) (1, sum by (node, cgroup, session) (
+            rate(pmuscope_function_cpu_seconds_total{cgroup!="/", cpu="", function!="[unsampled]"}[15m])
+          ))
+      # A cgroup is left out if it lies in another of the same workload or unit, whose figures include it.
+      - record: cgroup:pmuscope_nested_in_own_service:info
+        expr: |
+          group by (node, cgroup) (
+            (pmuscope_cgroup_nesting_info * on (node, cgroup) group_left (workload, pod, unit, container)
+              topk by (node, cgroup) (1, group by (node, cgroup, workload, pod, unit, container) (pmuscope_function_cpu_seconds_total))
+            ) and on (node, parent, workload, pod, unit)
+            label_replace(group by (node, cgroup, workload, pod, unit) (pmuscope_function_cpu_seconds_total), "parent", "$1", "cgroup", "(.*)")
+          )
+      # What has neither a workload nor a unit goes by its pod, else its container, else its cgroup.
       - record: workload_function:pmuscope_function_cpu_seconds:rate15m
         expr: |
           sum by (namespace, workload, unit, function, module) (
-            rate(pmuscope_function_cpu_seconds_total{workload!=""}[15m]) or rate(pmuscope_function_cpu_seconds_total{unit!=""}[15m])
+            label_replace(
+              label_join(
+                rate(pmuscope_function_cpu_seconds_total{cgroup!="/", cpu=""}[15m])
+                  and on (node, cgroup, session) cgroup_session:pmuscope_sampled_cpu_seconds:best_rate15m
+                  unless on (node, cgroup) cgroup:pmuscope_nested_in_own_service:info,
+                "names", ";", "workload", "unit", "pod", "container", "cgroup"
+              ),
+              "workload", "$1", "names", ";;+([^;]+).*"
+            )
           )
       - record: workload:pmuscope_instructions_per_cycle:rate5m
         expr: |
@@ -28,7 +52,7 @@ groups:
     rules:
       - alert: PmuscopeHotFunction
         expr: |
-          workload_function:pmuscope_function_cpu_seconds:rate15m{function!~"\\[other\\]|\\[unknown\\]"}
+          workload_function:pmuscope_function_cpu_seconds:rate15m{function!~"\\[(other|unknown|unsampled)\\]"}
           / on (namespace, workload, unit) group_left ()
           (sum by (namespace, workload, unit) (workload_function:pmuscope_function_cpu_seconds:rate15m) > 0.1)
           > 0.2
@@ -67,3 +91,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "the agent at {{ $labels.instance }} does not answer"
+      # An agent that only pushes has no `up`. This also fires for an hour after such a node is taken away.
+      - alert: PmuscopeSilent
+        expr: |
+          group by (node) (last_over_time(pmuscope_build_info[1h]) unless on (job, instance) last_over_time(up[1h]))
+          unless on (node) pmuscope_build_info
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "the agent on {{ $labels.node }} has stopped pushing"

@@ -3,108 +3,69 @@
 
 import json
 import sys
-from dataclasses import dataclass, field
 from pathlib import Path
 
-Json = dict[str, object]
+from grafana import Panel, choice_variable, dashboard, label_variables, to_dashboard, to_status_page
+from promql import (
+    ANY_CGROUP,
+    CHOOSERS,
+    CHOSEN,
+    COUNTS,
+    NODE,
+    RUNS,
+    WHOLE,
+    cores,
+    events,
+    function_seconds,
+    grown,
+    ipc,
+    once,
+    one_session,
+    outermost,
+    per_active_second,
+    quantile,
+    top,
+    total,
+)
 
-SOURCE = {"type": "prometheus", "uid": "${datasource}"}
-NODE = 'node=~"$node"'
-WHOLE = f'{NODE}, cgroup="/", cpu=""'
-CHOSEN = f'{NODE}, cgroup_kind=~"container|unit|other", namespace=~"$namespace", workload=~"$workload", pod=~"$pod"'
-OWNER = "namespace, pod, container, unit"
+# A cgroup is ranked by itself, so one that lies in another is never added to it.
+OWNER = "namespace, pod, container, unit, cgroup"
 NAME = "{{namespace}} {{pod}} {{container}}{{unit}}"
-# Sessions publish once a minute, so their rates need a window of several runs.
-RUNS = "[$window]"
-COUNTS = "[$__rate_interval]"
-ACTIVE = f"on (node, instance, session) group_left () (rate(pmuscope_session_active_seconds_total{RUNS}) > 0)"
+FUNCTION = "function, module"
+RUNQUEUE = "pmuscope_runqueue_latency_seconds"
 NEEDS_PMU = " Needs a hardware PMU."
+TO_FUNCTIONS = to_dashboard("Its hot functions", "functions", "cgroup")
+TO_WAITS = to_dashboard("What it waits on", "waits", "cgroup")
 
 
-@dataclass
-class Panel:
-    title: str
-    description: str
-    unit: str
-    # Legends and their queries.
-    queries: dict[str, str]
-    kind: str = "timeseries"
-    width: int = 12
-    links: list[Json] = field(default_factory=list)
-
-    def target(self, index: int, legend: str, query: str) -> Json:
-        instant = self.kind in ("table", "stat")
-        target: Json = {"refId": "ABCDEF"[index], "datasource": SOURCE, "expr": query, "legendFormat": legend}
-        form = self.kind if self.kind in ("table", "heatmap") else "time_series"
-        return target | {"format": form, "instant": instant, "range": not instant}
-
-    def render(self, number: int, x: int, y: int) -> Json:
-        panel: Json = {
-            "id": number,
-            "type": self.kind,
-            "title": self.title,
-            "description": self.description,
-            "datasource": SOURCE,
-            "gridPos": {"x": x, "y": y, "w": self.width, "h": self.height()},
-            "fieldConfig": {"defaults": {"unit": self.unit, "links": self.links}, "overrides": []},
-            "targets": [self.target(index, *query) for index, query in enumerate(self.queries.items())],
-        }
-        if self.kind == "table":
-            panel["transformations"] = [{"id": "organize", "options": {"excludeByName": {"Time": True}}}]
-            panel["options"] = {"sortBy": [{"displayName": "Value", "desc": True}]}
-        if self.kind == "heatmap":
-            panel["fieldConfig"] = {"defaults": {}, "overrides": []}
-            panel["options"] = {"calculate": False, "yAxis": {"unit": self.unit}, "color": {"scheme": "Oranges"}}
-        return panel
-
-    def height(self) -> int:
-        return 4 if self.kind == "stat" else 9
+def ranked(query: str, by: str = OWNER) -> str:
+    """The top ten cgroups. One with no other name gets its path as `unit`, which legends show."""
+    named = f'label_join({top(query, by)}, "names", ";", "pod", "container", "unit", "cgroup")'
+    return f'label_replace({named}, "unit", "$1", "names", ";;;(.*)")'
 
 
-def to_dashboard(title: str, uid: str, *labels: str) -> list[Json]:
-    chosen = "".join(f"&var-{label}=${{__field.labels.{label}}}" for label in labels)
-    return [{"title": title, "url": f"/d/pmuscope-{uid}?${{__url_time_range}}&${{datasource:queryparam}}{chosen}"}]
-
-
-def events(family: str, event: str, selector: str) -> str:
-    """The rate of an event of the default groups."""
-    group = "ipc" if event in ("cycles", "instructions") else "sched"
-    return f'rate(pmuscope_{family}_events_total{{group="{group}", event="{event}", {selector}}}{COUNTS})'
-
-
-def ipc(family: str, selector: str, by: str, join: str = "") -> str:
-    instructions, cycles = (f"sum by ({by}) ({events(family, e, selector)}{join})" for e in ("instructions", "cycles"))
-    return f"{instructions} / ({cycles} > 0)"
-
-
-def quantile(share: float, family: str, selector: str, by: str) -> str:
-    """From native histograms where the store has them, and else from classic ones."""
-    native = f"sum by ({by}) (rate({family}{{{selector}}}{RUNS}))"
-    classic = f"sum by (le, {by}) (rate({family}_bucket{{{selector}}}{RUNS}))"
-    return f"histogram_quantile({share}, {native}) or histogram_quantile({share}, {classic})"
-
-
-def total(part: str, family: str, selector: str) -> str:
-    """The rate of a histogram's sum or count, in either form."""
-    return f"(histogram_{part}(rate({family}{{{selector}}}{RUNS})) or rate({family}_{part}{{{selector}}}{RUNS}))"
-
-
-def top(query: str, by: str = OWNER) -> str:
-    return f"topk(10, sum by ({by}) ({query}))"
+def by_service(span: str) -> list[str]:
+    """The cores of each cgroup that is, or belongs to, a workload; and of the others."""
+    return [outermost(cores(f"{ANY_CGROUP}, {matcher}", span)) for matcher in ('workload!=""', 'workload=""')]
 
 
 def fleet() -> list[Panel]:
-    per_node = to_dashboard("Workloads on this node", "workloads", "node")
+    per_node = [to_dashboard("Workloads on this node", "workloads", "node")]
     bandwidth = f'pmuscope_derived{{group="memory-bandwidth", {NODE}}}'
-    waiting = f"{total('sum', 'pmuscope_runqueue_latency_seconds', WHOLE)} / {ACTIVE}"
+    waiting = one_session(per_active_second(total("sum", RUNQUEUE, WHOLE)))
+    in_workloads, others = by_service(COUNTS)
     return [
         Panel("Nodes", "Agents by CPU model.", "short",
               {"{{cpu_model}}": f"count by (cpu_model) (pmuscope_host_info{{{NODE}}})"}, "stat", 24),
+        Panel("Busiest Kubernetes workloads", "In cores, over all their pods.", "short",
+              {"{{namespace}} {{workload}}": top(in_workloads, "namespace, workload")},
+              links=[to_dashboard("Its pods", "workloads", "namespace", "workload")]),
+        Panel("Busiest services and other containers", "In cores, over all nodes.", "short",
+              {NAME: ranked(others)}, links=[to_dashboard("This one", "workloads", "cgroup")]),
         Panel("CPU used by containers and services", "In cores.", "short",
-              {"{{node}}": top(events("cgroup", "cpu-clock", f'{NODE}, cgroup!="/"'), "node") + " / 1e9"},
-              links=per_node),
+              {"{{node}}": top(outermost(cores(ANY_CGROUP)), "node")}, links=per_node),
         Panel("Tasks waiting for a CPU", "The mean number of tasks that could run but had no CPU.", "short",
-              {"{{node}}": top(waiting, "node")}, links=per_node),
+              {"{{node}}": top(waiting, "node")}, links=[to_dashboard("Waits on this node", "waits", "node")]),
         Panel("Context switches", "A second, for the busiest nodes.", "ops",
               {"{{node}}": top(events("cpu", "context-switches", NODE), "node")}),
         Panel("Page faults", "A second, for the busiest nodes.", "ops",
@@ -115,34 +76,82 @@ def fleet() -> list[Panel]:
               "percentunit", {"{{metric}}": f'avg by (metric) (pmuscope_derived{{group="topdown", {WHOLE}}})'}, width=8),
         Panel("Memory bandwidth", "Reads and writes together. Needs `preset: memory-bandwidth`.", "Bps",
               {"{{node}} socket {{socket}}": top(bandwidth, "node, socket")}, width=8),
+        Panel("Uncore events", "A second, of every group that counts a PMU outside the cores.", "ops",
+              {"{{node}} {{group}} {{event}}":
+               top(f"rate(pmuscope_uncore_events_total{{{NODE}}}{COUNTS})", "node, group, event")}),
+        Panel("Derived values", "Every formula of the config and its presets, as a mean over nodes.", "short",
+              {"{{group}} {{metric}}": f"avg by (group, metric) (pmuscope_derived{{{WHOLE}}})"}),
     ]  # fmt: skip
 
 
 def workloads() -> list[Panel]:
-    functions = to_dashboard("Hot functions of this pod", "functions", "namespace", "pod")
-    latency = "pmuscope_runqueue_latency_seconds"
-    model = " * on (node) group_left (cpu_model) max by (node, cpu_model) (pmuscope_host_info)"
-    caused = f'rate(pmuscope_runqueue_caused_seconds_total{{{NODE}, cgroup!="/"}}{RUNS}) / {ACTIVE}'
-    neighbours = f"({caused}) and on (node) ({total('sum', latency, CHOSEN)} > 0)"
-    throttled = f"rate(pmuscope_runqueue_throttled_seconds_total{{{CHOSEN}}}{RUNS}) / {ACTIVE}"
-    release = "namespace, workload, revision, cpu_model"
+    links = [TO_FUNCTIONS, TO_WAITS, to_dashboard("What has grown in it", "changes", "cgroup")]
     return [
-        Panel("CPU", "In cores, for the ten busiest.", "short",
-              {NAME: top(events("cgroup", "cpu-clock", CHOSEN)) + " / 1e9"}, links=functions),
-        Panel("Page faults", "A second.", "ops", {NAME: top(events("cgroup", "page-faults", CHOSEN))}, links=functions),
+        Panel("CPU", "In cores, for the ten busiest.", "short", {NAME: ranked(cores(CHOSEN))}, links=links),
+        Panel("Page faults", "A second.", "ops", {NAME: ranked(events("cgroup", "page-faults", CHOSEN))}, links=links),
+        Panel("Context switches", "A second.", "ops",
+              {NAME: ranked(events("cgroup", "context-switches", CHOSEN))}, links=links),
+        Panel("Instructions per cycle", "The ten lowest." + NEEDS_PMU, "short",
+              {NAME: f"bottomk(10, {ipc('cgroup', CHOSEN, OWNER)})"}, links=links),
+        Panel("Derived values", "Every formula of the config and its presets, over the last minute.", "short",
+              {"": f"max by (node, {OWNER}, group, metric) (pmuscope_derived{{{CHOSEN}}})"}, "table", 24),
+    ]  # fmt: skip
+
+
+def largest_shares(by: str) -> str:
+    shares = f'pmuscope_hot_function_share_ratio{{{CHOSEN}, by="{by}", function!="[other]"}}'
+    return f"topk(20, max by (node, instance, session, {OWNER}, {FUNCTION}) ({shares}))"
+
+
+def functions() -> list[Panel]:
+    flames = [to_status_page("session", "cgroup", "function", "module")]
+    in_range = function_seconds(CHOSEN, "[$__range]", "increase")
+    places = f"node, instance, session, cgroup, {FUNCTION}"
+    name = "{{function}} ({{module}})"
+    calls = quantile(0.99, "pmuscope_function_latency_seconds", CHOSEN, "function")
+    return [
+        Panel("Top functions over the time range", "CPU time over all that is chosen. Pick `Today` for today's.", "s",
+              {"": top(in_range, FUNCTION)}, "table"),
+        Panel("CPU by function",
+              "In cores. `[other]` lies outside each cgroup's top, and `[unsampled]` is time that no run saw.", "short",
+              {name: top(function_seconds(CHOSEN), FUNCTION)}),
+        Panel("Where they run", "In cores. A row leads to its flame graph.", "short",
+              {"": top(function_seconds(CHOSEN), places, 20)}, "table", links=flames),
+        Panel("Largest shares in the last run", "Of each cgroup's own samples.", "percentunit",
+              {"": largest_shares("event")}, "table", links=flames),
+        Panel("Whole nodes", "The top functions of everything on the chosen nodes, in cores.", "short",
+              {name: top(function_seconds(WHOLE), FUNCTION)}, width=8),
+        Panel("Mispredicted branches", "Each function's share of its cgroup's. Needs a `branch` session.", "percentunit",
+              {"": largest_shares("mispredicts")}, "table", 8, flames),
+        Panel("Latency of timed functions, p99", "Needs a `function` session.", "s", {"{{function}}": calls}, width=8),
+    ]  # fmt: skip
+
+
+def waits() -> list[Panel]:
+    def seconds(family: str, selector: str = CHOSEN) -> str:
+        return per_active_second(f"rate(pmuscope_{family}_seconds_total{{{selector}}}{RUNS})")
+
+    waiting = per_active_second(total("sum", RUNQUEUE, CHOSEN))
+    neighbours = f"{one_session(seconds('runqueue_caused', ANY_CGROUP))} and on (node) ({waiting} > 0)"
+    syscalls = "pmuscope_syscall_latency_seconds"
+    in_calls = per_active_second(total("sum", syscalls, CHOSEN))
+    return [
         Panel("Victims: tasks waiting for a CPU", "The mean number of its tasks that could run but had no CPU.", "short",
-              {NAME: top(f"{total('sum', latency, CHOSEN)} / {ACTIVE}")}, width=8),
-        Panel("Noisy neighbours", "Who keeps other cgroups' tasks waiting, on the nodes where the chosen pods wait.",
-              "short", {"{{node}}: " + NAME: top(neighbours, f"node, {OWNER}")}, width=8, links=functions),
+              {NAME: ranked(one_session(waiting))}, links=[TO_FUNCTIONS]),
+        Panel("Noisy neighbours", "Who keeps other cgroups' tasks waiting, on the nodes where the chosen ones wait.",
+              "short", {"{{node}}: " + NAME: ranked(neighbours, f"node, {OWNER}")}, links=[TO_FUNCTIONS]),
         Panel("Held back by its own limit", "Throttled seconds a second. Such a pod waits without any neighbour.",
-              "short", {NAME: top(throttled)}, width=8),
+              "short", {NAME: ranked(one_session(seconds("runqueue_throttled")))}),
         Panel("Run-queue latency, p99", "From wake-up or preemption until running.", "s",
-              {NAME: f"topk(10, {quantile(0.99, latency, CHOSEN, OWNER)})"}, width=8),
-        Panel("Instructions per cycle, by pod", "The ten lowest." + NEEDS_PMU, "short",
-              {NAME: f"bottomk(10, {ipc('cgroup', CHOSEN, OWNER)})"}, width=8, links=functions),
-        Panel("Instructions per cycle, by release", "Compare revisions on one CPU model only." + NEEDS_PMU, "short",
-              {"{{workload}} {{revision}} on {{cpu_model}}": ipc("cgroup", CHOSEN + ', workload!=""', release, model)},
-              width=8),
+              {NAME: f"topk(10, {quantile(0.99, RUNQUEUE, CHOSEN, OWNER)})"}),
+        Panel("Blocked threads, by reason", "The mean number. Needs an `offcpu` session.", "short",
+              {"{{reason}}": top(once(seconds("offcpu")), "reason")}),
+        Panel("Where they block", "Each function's share of its cgroup's blocked time.", "percentunit",
+              {"": largest_shares("offcpu")}, "table", links=[to_status_page("session", "cgroup", "function", "module")]),
+        Panel("Threads in system calls", "The mean number, in calls that ended. Needs a `syscall` session.", "short",
+              {"{{syscall}}": top(once(in_calls), "syscall")}),
+        Panel("System-call latency, p99", "The ten slowest.", "s",
+              {"{{syscall}}": f"topk(10, {quantile(0.99, syscalls, CHOSEN, 'syscall')})"}),
     ]  # fmt: skip
 
 
@@ -168,28 +177,36 @@ def memory() -> list[Panel]:
               {f"{{{{level}}}} p{p}": quantile(p / 100, family, loads, "level") for p in (50, 99)}),
         Panel("DRAM latency, p99", "Over all the pods of each workload.", unit,
               {"{{namespace}} {{workload}}{{unit}}": f"topk(10, {dram})"},
-              links=to_dashboard("Hot functions of this workload", "functions", "namespace", "workload")),
+              links=[to_dashboard("Its hot functions", "functions", "namespace", "workload")]),
         Panel("TLB walks, remote accesses and contention", "As shares of the sampled operations.", "percentunit", troubles),
         Panel("Mean latency of the functions that wait most", "In the last run.", unit,
               {"": f"topk(20, avg by (workload, unit, function, module) ({slow}))"}, "table"),
     ]  # fmt: skip
 
 
-def functions() -> list[Panel]:
-    seconds, by = f"pmuscope_function_cpu_seconds_total{{{CHOSEN}}}", "function, module"
-    page = "${status_page:raw}/#function=${__data.fields.function:percentencode}"
-    lines: list[Json] = [{"title": "Lines and instructions on the status page", "url": page, "targetBlank": True}]
-    shares = f'pmuscope_hot_function_share_ratio{{{CHOSEN}, by="event", function!="[other]"}}'
+def changes() -> list[Panel]:
+    earlier = f"{RUNS} offset $since"
+    service = "namespace, workload, container, unit"
+    release = "namespace, workload, revision"
+    in_workloads = f'{CHOSEN}, workload!=""'
+    pods = f"count by ({release}) (count by ({release}, pod) ({cores(in_workloads)}))"
+    model = " * on (node) group_left (cpu_model) max by (node, cpu_model) (pmuscope_host_info)"
+    by_release = f"sum by ({release}, {FUNCTION}) ({function_seconds(in_workloads)})"
+    shares = f"{by_release} / on ({release}) group_left () (sum by ({release}) ({function_seconds(in_workloads)}) > 0)"
     return [
-        Panel("Top functions over the time range", "CPU time over all chosen pods. Pick `Today` for today's.", "s",
-              {"": top(f"increase({seconds}[$__range])", by)}, "table", links=lines),
-        Panel("CPU by function",
-              "In cores. `[other]` lies outside each cgroup's top, and `[unsampled]` is time that no run saw.", "short",
-              {"{{function}} ({{module}})": top(f"rate({seconds}{RUNS})", by)}),
-        Panel("Largest shares in the last run", "Of each cgroup's own samples.", "percentunit",
-              {"": f"topk(20, max by (node, {OWNER}, {by}) ({shares}))"}, "table", links=lines),
-        Panel("Whole nodes", "The top functions of everything on the chosen nodes, in cores.", "short",
-              {"{{function}} ({{module}})": top(f"rate(pmuscope_function_cpu_seconds_total{{{WHOLE}}}{RUNS})", by)}),
+        Panel("Workloads that grew", "Cores now, less cores then.", "short",
+              {"": grown(outermost(cores(CHOSEN, RUNS)), outermost(cores(CHOSEN, earlier)), service)}, "table",
+              links=[to_dashboard("What has grown in it", "changes", "namespace", "workload", "container", "unit", in_table=True)]),
+        Panel("Functions that grew", "Cores now, less cores then. One that was in `[other]` then has grown by all of it.",
+              "short", {"": grown(function_seconds(CHOSEN), function_seconds(CHOSEN, earlier), f"{service}, {FUNCTION}")}, "table",
+              links=[to_dashboard("Its hot functions", "functions", "namespace", "workload", "container", "unit", in_table=True)]),
+        Panel("CPU of a pod, by release", "In cores, as a mean over the pods of each revision.", "short",
+              {"{{workload}} {{revision}}": f"topk(20, sum by ({release}) ({outermost(cores(in_workloads))}) / {pods})"}, width=8),
+        Panel("Functions by release", "Each one's share of its revision's CPU time.", "percentunit",
+              {"{{workload}} {{revision}}: {{function}}": f"topk(20, {shares})"}, width=8),
+        Panel("Instructions per cycle, by release", "Compare revisions on one CPU model only." + NEEDS_PMU, "short",
+              {"{{workload}} {{revision}} on {{cpu_model}}": ipc("cgroup", in_workloads, f"{release}, cpu_model", model)},
+              width=8),
     ]  # fmt: skip
 
 
@@ -212,6 +229,15 @@ def health() -> list[Panel]:
                "{{session}}": f"min by (session) (pmuscope_session_coverage_ratio{{{NODE}}})"}),
         Panel("Samples that got a name", "The least over the nodes.", "percentunit",
               {"{{session}}": f"min by (session) (pmuscope_session_named_ratio{{{NODE}}})"}),
+        Panel("Stacks that reach their root", "The least over the nodes.", "percentunit",
+              {"{{session}}": f"min by (session) (pmuscope_session_complete_stack_ratio{{{NODE}}})"}),
+        Panel("Language runtimes", "Sampled processes, by whether their functions can be read.", "short",
+              {"{{runtime}} {{version}} {{state}}": f"sum by (runtime, version, state) (pmuscope_runtime_processes{{{NODE}}})"}),
+        Panel("Pushes", "A minute, by result: of metrics, and requests with profiles.", "short",
+              {"metrics {{result}}": f"sum by (result) (rate(pmuscope_otlp_pushes_total{{{NODE}}}{RUNS})) * 60",
+               "{{source}} {{result}}": f"sum by (source, result) (rate(pmuscope_profile_requests_total{{{NODE}}}{RUNS})) * 60"}),
+        Panel("Symbols and history", "The most memory that they hold on any node.", "bytes",
+              {"symbols": f"max(pmuscope_symbol_memory_bytes{{{NODE}}})", "history": f"max(pmuscope_history_memory_bytes{{{NODE}}})"}),
         Panel("Runs", "A minute, by result.", "short",
               {"{{session}} {{result}}": f"sum by (session, result) (rate(pmuscope_sessions_total{{{NODE}}}{RUNS})) * 60"}),
         Panel("Lost or shed", "A second. docs/metrics.md explains each reason.", "ops",
@@ -219,66 +245,23 @@ def health() -> list[Panel]:
     ]  # fmt: skip
 
 
-def variables(names: list[str]) -> list[Json]:
-    found: list[Json] = [{"name": "datasource", "label": "Data source", "type": "datasource", "query": "prometheus"}]
-    matchers: list[str] = []
-    for name in names:
-        family = "pmuscope_build_info" if name == "node" else "pmuscope_cgroup_events_total"
-        found.append(
-            {
-                "name": name,
-                "label": name.capitalize(),
-                "type": "query",
-                "datasource": SOURCE,
-                "query": f"label_values({family}{{{', '.join(matchers)}}}, {name})",
-                "refresh": 2,
-                "sort": 1,
-                "multi": True,
-                "includeAll": True,
-                # It also matches series without the label, such as those of services.
-                "allValue": ".*",
-                "current": {"text": "All", "value": "$__all"},
-            }
-        )
-        matchers.append(f'{name}=~"${name}"')
-    window: Json = {"name": "window", "label": "Session window", "type": "custom", "query": "5m,15m,1h"}
-    return [*found, window | {"current": {"text": "5m", "value": "5m"}}]
-
-
-def dashboard(uid: str, title: str, description: str, panels: list[Panel]) -> Json:
-    rendered, x, y = [], 0, 0
-    for number, panel in enumerate(panels, 1):
-        rendered.append(panel.render(number, x, y))
-        x, y = (x + panel.width) % 24, y + panel.height() * ((x + panel.width) // 24)
-    chosen = variables(["node"] if uid in ("fleet", "health") else ["node", "namespace", "workload", "pod"])
-    if uid == "functions":
-        chosen.append({"name": "status_page", "label": "Agent URL", "type": "textbox", "query": "http://127.0.0.1:10164"})
-    others = {"title": "pmuscope", "type": "dashboards", "tags": ["pmuscope"], "icon": "dashboard", "tooltip": ""}
-    flags = {"includeVars": True, "keepTime": True, "asDropdown": False, "targetBlank": False}
-    return {
-        "uid": f"pmuscope-{uid}",
-        "title": f"pmuscope / {title}",
-        "description": description,
-        "tags": ["pmuscope"],
-        "schemaVersion": 39,
-        "graphTooltip": 1,
-        "time": {"from": "now-3h", "to": "now"},
-        "refresh": "1m",
-        "links": [others | flags],
-        "templating": {"list": chosen},
-        "panels": rendered,
-    }
-
-
 def main() -> None:
-    for uid, title, description, panels in [
-        ("fleet", "Fleet and nodes", "Load, IPC, top-down and bandwidth by node.", fleet()),
-        ("workloads", "Workloads", "Pods compared, releases compared, and noisy neighbours.", workloads()),
-        ("memory", "Memory latency", "Which code waits on memory, at which level and for how long.", memory()),
-        ("functions", "Hot functions", "Where CPU time goes, over pods and days.", functions()),
-        ("health", "Agent health", "What the agents cost, and what they could not see.", health()),
+    window = choice_variable("window", "Session window", "5m", "15m", "1h")
+    by_node = [*label_variables(["node"]), window]
+    by_cgroup = [*label_variables(CHOOSERS), window]
+    with_links = [*by_cgroup, choice_variable("scheme", "Agents speak", "http", "https")]
+    with_past = [*by_cgroup, choice_variable("since", "Compare with", "1h", "1d", "7d")]
+    # Grafana sorts the links between dashboards by title.
+    for uid, title, description, variables, panels in [
+        ("fleet", "1 Fleet and nodes", "The busiest workloads, and load, IPC and bandwidth by node.", by_node, fleet()),
+        ("workloads", "2 Workloads", "Pods, containers and services compared.", by_cgroup, workloads()),
+        ("functions", "3 Hot functions", "Where CPU time goes, over pods and days.", with_links, functions()),
+        ("waits", "4 Waits", "For a CPU, a lock, the disk, the network or a system call.", with_links, waits()),
+        ("memory", "5 Memory latency", "Which code waits on memory, at which level and for how long.", by_cgroup, memory()),
+        ("changes", "6 Growth and releases", "What has grown, and since which release.", with_past, changes()),
+        ("health", "7 Agent health", "What the agents cost, and what they could not see.", by_node, health()),
     ]:
-        text = json.dumps(dashboard(uid, title, description, panels), indent=2)
+        text = json.dumps(dashboard(uid, title, description, variables, panels), indent=2)
         (Path(sys.argv[1]) / f"{uid}.json").write_text(text + "\n")
 
 

@@ -67,6 +67,10 @@ metadata:
     app.kubernetes.io/name: pmuscope
     app.kubernetes.io/instance: "pmuscope"
 spec:
+  updateStrategy:
+    rollingUpdate:
+      maxUnavailable: 10%
+    type: RollingUpdate
   selector:
     matchLabels:
       app.kubernetes.io/name: pmuscope
@@ -112,15 +116,22 @@ spec:
               cpu: 20m
               memory: 64Mi
           securityContext:
-            # Added capabilities take effect only for user 0.
-            runAsUser: 0
-            readOnlyRootFilesystem: true
             allowPrivilegeEscalation: false
-            seccompProfile: {type: RuntimeDefault}
-            appArmorProfile: {type: Unconfined}
+            appArmorProfile:
+              type: Unconfined
             capabilities:
-              drop: [ALL]
-              add: ["PERFMON","SYS_PTRACE","DAC_READ_SEARCH","SYSLOG","IPC_LOCK"]
+              add:
+              - PERFMON
+              - SYS_PTRACE
+              - DAC_READ_SEARCH
+              - SYSLOG
+              - IPC_LOCK
+              drop:
+              - ALL
+            readOnlyRootFilesystem: true
+            runAsUser: 0
+            seccompProfile:
+              type: RuntimeDefault
           volumeMounts:
             - {name: config, mountPath: /etc/pmuscope, readOnly: true}
             - {name: cgroup, mountPath: /host/cgroup, readOnly: true}

@@ -9,7 +9,8 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use tokio::sync::watch;
 
-use super::settings::{ActiveSettings, FileVersions, Files, Settings, SettingsWatch};
+use super::guard::{Guard, GuardWatch};
+use super::settings::{ActiveSettings, Files, Settings, SettingsWatch, WatchedFiles};
 use super::sources::Sources;
 use crate::config::Listen;
 use crate::model::{Text, printable};
@@ -31,16 +32,39 @@ pub enum Collection {
 }
 
 #[derive(Clone, PartialEq)]
-pub enum LastReload {
+enum LastReload {
     Applied,
     /// With the cause.
     Refused(Text),
 }
 
+impl LastReload {
+    fn logged(file: &str, outcome: Result<()>) -> Self {
+        let Err(error) = outcome else {
+            tracing::info!("reloaded the {file}");
+            return Self::Applied;
+        };
+        let cause = printable(&format!("{error:#}"));
+        tracing::error!("the old {file} goes on, since the new one is refused: {cause}");
+        Self::Refused(cause.into())
+    }
+}
+
 #[derive(Clone)]
 pub struct ControlStatus {
     pub collection: Collection,
-    pub last_reload: LastReload,
+    last_reload: LastReload,
+    last_web_reload: LastReload,
+}
+
+impl ControlStatus {
+    /// Why the config or the web config was last refused, if an older one still runs.
+    pub fn refusal(&self) -> Option<&Text> {
+        match (&self.last_reload, &self.last_web_reload) {
+            (LastReload::Refused(cause), _) | (_, LastReload::Refused(cause)) => Some(cause),
+            (LastReload::Applied, LastReload::Applied) => None,
+        }
+    }
 }
 
 pub struct Control {
@@ -51,10 +75,9 @@ pub struct Control {
     listen: Listen,
     /// What the last signal asked for. The config may pause collection too.
     signalled: Collection,
-    /// The files when a load was last tried.
-    tried_files: FileVersions,
-    /// The files a tick ago.
-    seen_files: FileVersions,
+    main_files: WatchedFiles,
+    web_files: WatchedFiles,
+    guard: watch::Sender<Arc<Guard>>,
     settings: watch::Sender<Arc<ActiveSettings>>,
     status: watch::Sender<ControlStatus>,
 }
@@ -65,15 +88,18 @@ impl Control {
         let status = ControlStatus {
             collection: Collection::Running,
             last_reload: LastReload::Applied,
+            last_web_reload: LastReload::Applied,
         };
+        let Settings { main, web } = settings;
         let mut control = Self {
             sources,
             files,
-            listen: settings.config.listen.clone(),
+            listen: main.config.listen.clone(),
             signalled: Collection::Running,
-            tried_files: settings.versions.clone(),
-            seen_files: settings.versions.clone(),
-            settings: watch::Sender::new(settings.activate(&default_node)),
+            main_files: WatchedFiles::loaded(&main.versions),
+            web_files: WatchedFiles::loaded(&web.versions),
+            guard: watch::Sender::new(web.guard),
+            settings: watch::Sender::new(main.activate(&default_node)),
             status: watch::Sender::new(status),
             default_node,
         };
@@ -85,6 +111,10 @@ impl Control {
         self.settings.subscribe()
     }
 
+    pub fn guard(&self) -> GuardWatch {
+        self.guard.subscribe()
+    }
+
     pub fn status(&self) -> watch::Receiver<ControlStatus> {
         self.status.subscribe()
     }
@@ -92,7 +122,7 @@ impl Control {
     pub fn start(self, commands: Receiver<Command>) -> io::Result<JoinHandle<()>> {
         let runtime = tokio::runtime::Handle::current();
         super::spawn_thread("control", move || {
-            // Loading makes the push's client, which belongs to the runtime.
+            // Loading tries the pushes' clients, which belong to the runtime.
             let _entered = runtime.enter();
             self.run(&commands);
         })
@@ -101,7 +131,10 @@ impl Control {
     fn run(mut self, commands: &Receiver<Command>) {
         loop {
             match commands.recv_timeout(TICK) {
-                Ok(Command::Reload) => self.reload(),
+                Ok(Command::Reload) => {
+                    self.reload_web();
+                    self.reload_main();
+                }
                 Ok(Command::Pause) => self.signal(Collection::Paused),
                 Ok(Command::Resume) => self.signal(Collection::Running),
                 Err(RecvTimeoutError::Timeout) => self.reload_changed_files(),
@@ -135,39 +168,39 @@ impl Control {
         }
     }
 
-    /// A file that is still being written is left until it has stood still for a tick.
     fn reload_changed_files(&mut self) {
-        let current = self.tried_files.read_again();
-        let has_stood_still = current == self.seen_files;
-        self.seen_files = current;
-        if has_stood_still && self.seen_files != self.tried_files {
-            self.reload();
+        if self.web_files.have_changed() {
+            self.reload_web();
+        }
+        if self.main_files.have_changed() {
+            self.reload_main();
         }
     }
 
-    fn reload(&mut self) {
-        self.tried_files = self.tried_files.read_again();
-        match self.try_reload() {
-            Ok(()) => {
-                self.set_last_reload(LastReload::Applied);
-                tracing::info!("reloaded the config");
-            }
-            Err(error) => {
-                let cause = printable(&format!("{error:#}"));
-                self.set_last_reload(LastReload::Refused(cause.as_str().into()));
-                tracing::error!("the old config goes on, since the new one is refused: {cause}");
-            }
+    fn reload_web(&mut self) {
+        if self.files.web_config.is_none() {
+            return;
         }
+        self.web_files.mark_tried();
+        let outcome = self.files.load_web().map(|web| {
+            self.web_files = WatchedFiles::loaded(&web.versions);
+            self.guard.send_replace(web.guard);
+        });
+        let outcome = LastReload::logged("web config", outcome);
+        self.status
+            .send_modify(|status| status.last_web_reload = outcome);
     }
 
-    fn set_last_reload(&self, outcome: LastReload) {
+    fn reload_main(&mut self) {
+        self.main_files.mark_tried();
+        let outcome = LastReload::logged("config", self.try_reload_main());
         self.status
             .send_modify(|status| status.last_reload = outcome);
     }
 
     /// With an error, nothing has changed.
-    fn try_reload(&mut self) -> Result<()> {
-        let settings = self.files.load()?;
+    fn try_reload_main(&mut self) -> Result<()> {
+        let settings = self.files.load_main()?;
         if let Sources::Live(collectors) = &mut self.sources {
             collectors
                 .apply(&settings.config)
@@ -176,8 +209,7 @@ impl Control {
         if settings.config.listen != self.listen {
             tracing::warn!("`listen` has changed, which takes a restart");
         }
-        self.tried_files = settings.versions.clone();
-        self.seen_files = settings.versions.clone();
+        self.main_files = WatchedFiles::loaded(&settings.versions);
         self.settings
             .send_replace(settings.activate(&self.default_node));
         self.update_collection();

@@ -1,22 +1,19 @@
-//! TLS, client certificates and basic auth, as the web config file sets them.
+//! Who is let in, as the web config file says: by a client certificate, a password and a rate of requests.
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Instant;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use axum::http::HeaderMap;
 use base64::Engine;
 use parking_lot::Mutex;
-use rustls::crypto::CryptoProvider;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use rustls::server::WebPkiClientVerifier;
-use rustls::server::danger::ClientCertVerifier;
-use rustls::{RootCertStore, ServerConfig, SupportedProtocolVersion, version};
-use tokio::sync::Semaphore;
+use rustls::ServerConfig;
+use tokio::sync::{Semaphore, watch};
 
-use crate::config::{ClientAuth, Secret, ServerTls, TlsVersion, Web};
+use super::server_tls::server_config;
+use crate::config::{RateLimit, Secret, Web};
 use crate::model::Set;
 
 /// How many credentials are remembered as having passed.
@@ -25,6 +22,8 @@ const MAX_ADMITTED: usize = 128;
 pub struct Guard {
     pub tls: Option<Arc<ServerConfig>>,
     pub needs_certificate: bool,
+    allowed_names: Option<Vec<String>>,
+    requests: Mutex<TokenBucket>,
     pub headers: HeaderMap,
     /// The files that it was made from.
     pub files: Vec<PathBuf>,
@@ -35,65 +34,38 @@ pub struct Guard {
     checking: Arc<Semaphore>,
 }
 
-#[expect(
-    deprecated,
-    reason = "the provider with post-quantum key exchange is a far larger C build"
-)]
-pub fn cryptography() -> CryptoProvider {
-    rustls::crypto::ring::default_provider()
+pub type GuardWatch = watch::Receiver<Arc<Guard>>;
+
+/// A token for each request that may still be made at once.
+struct TokenBucket {
+    limit: RateLimit,
+    tokens: f64,
+    filled: Instant,
 }
 
-fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
-    let found: Vec<_> = CertificateDer::pem_file_iter(path)
-        .and_then(Iterator::collect)
-        .with_context(|| path.display().to_string())?;
-    ensure!(
-        !found.is_empty(),
-        "{} holds no PEM certificate",
-        path.display()
-    );
-    Ok(found)
-}
-
-fn private_key(path: &Path) -> Result<PrivateKeyDer<'static>> {
-    let pem = std::fs::read(path).with_context(|| path.display().to_string())?;
-    PrivateKeyDer::from_pem_slice(&pem)
-        .map_err(|_| anyhow!("{} holds no PEM private key", path.display()))
-}
-
-fn protocol_versions(tls: &ServerTls) -> Result<Vec<&'static SupportedProtocolVersion>> {
-    let min = tls.min_version.unwrap_or(TlsVersion::Tls12);
-    let max = tls.max_version.unwrap_or(TlsVersion::Tls13);
-    let mut versions = Vec::new();
-    if (min..=max).contains(&TlsVersion::Tls12) {
-        versions.push(&version::TLS12);
+impl TokenBucket {
+    fn full(limit: RateLimit) -> Self {
+        Self {
+            limit,
+            tokens: limit.burst.into(),
+            filled: Instant::now(),
+        }
     }
-    if (min..=max).contains(&TlsVersion::Tls13) {
-        versions.push(&version::TLS13);
-    }
-    ensure!(!versions.is_empty(), "min_version is above max_version");
-    Ok(versions)
-}
 
-fn client_verifier(tls: &ServerTls) -> Result<Arc<dyn ClientCertVerifier>> {
-    let Some(path) = &tls.client_ca_file else {
-        return Ok(WebPkiClientVerifier::no_client_auth());
-    };
-    let mut roots = RootCertStore::empty();
-    for certificate in certificates(path)? {
-        roots.add(certificate)?;
+    fn take(&mut self) -> bool {
+        if self.limit.interval.is_zero() {
+            return true;
+        }
+        let now = Instant::now();
+        let earned = (now - self.filled).div_duration_f64(self.limit.interval);
+        self.tokens = (self.tokens + earned).min(self.limit.burst.into());
+        self.filled = now;
+        if self.tokens < 1.0 {
+            return false;
+        }
+        self.tokens -= 1.0;
+        true
     }
-    // The kubelet's probes have no certificate, so one is demanded by the routes and not by the handshake.
-    let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), cryptography().into());
-    Ok(verifier.allow_unauthenticated().build()?)
-}
-
-fn server_config(tls: &ServerTls) -> Result<ServerConfig> {
-    let builder = ServerConfig::builder_with_provider(cryptography().into())
-        .with_protocol_versions(&protocol_versions(tls)?)?
-        .with_client_cert_verifier(client_verifier(tls)?);
-    let key = private_key(&tls.key_file)?;
-    Ok(builder.with_single_cert(certificates(&tls.cert_file)?, key)?)
 }
 
 #[derive(PartialEq, Eq, Hash)]
@@ -131,6 +103,8 @@ impl Guard {
         let mut guard = Self {
             tls: None,
             needs_certificate: false,
+            allowed_names: None,
+            requests: Mutex::new(TokenBucket::full(web.rate_limit)),
             headers: HeaderMap::try_from(&headers).context("http_server_config.headers")?,
             files,
             users: web.basic_auth_users,
@@ -139,9 +113,10 @@ impl Guard {
         };
         if let Some(tls) = web.tls_server_config {
             guard.tls = Some(Arc::new(server_config(&tls).context("tls_server_config")?));
-            guard.needs_certificate = tls.client_auth_type == ClientAuth::Required;
-            guard.files.extend([tls.cert_file, tls.key_file]);
-            guard.files.extend(tls.client_ca_file);
+            guard.needs_certificate = tls.client_auth_type.needs_certificate();
+            guard.allowed_names = tls.client_allowed_sans;
+            let files = [tls.cert_file, tls.key_file, tls.client_ca_file];
+            guard.files.extend(files.into_iter().flatten());
         }
         Ok(guard)
     }
@@ -155,6 +130,17 @@ impl Guard {
             .map_err(anyhow::Error::msg)
             .and_then(|web| Self::new(web, vec![path.into()]))
             .with_context(|| path.display().to_string())
+    }
+
+    /// Counts a request, and says whether it is within the rate limit.
+    pub fn has_room_for_request(&self) -> bool {
+        self.requests.lock().take()
+    }
+
+    /// Whether a client's certificate with these alternative names lets it in.
+    pub fn admits_names(&self, names: &[String]) -> bool {
+        let allowed = self.allowed_names.as_ref();
+        allowed.is_none_or(|allowed| names.iter().any(|name| allowed.contains(name)))
     }
 
     /// Whether an `Authorization` header lets its sender in.

@@ -2,19 +2,19 @@
 
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Weak, mpsc};
 use std::time::{Duration, SystemTime};
 
-use tokio::sync::{broadcast, watch};
+use parking_lot::Mutex;
+use tokio::sync::watch;
 
+use super::run_queue::{EndedRun, Interest, RunQueue};
 use crate::config::{Config, Session};
 use crate::history::{Contents, History, Interval};
 use crate::identity::Directory;
-use crate::model::{Family, FinishedRun, Labels, Series, Text, Totals};
+use crate::model::{Counts, Family, FinishedRun, Labels, Series, Text, Totals};
 
 const QUEUE_LENGTH: usize = 4;
-/// The runs that a waiting request may fall behind by.
-const UNREAD_RUNS: usize = 64;
 /// While no run ends, old ones go within this time.
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(60);
 /// A request that waits for runs ends early once they take this much.
@@ -24,6 +24,31 @@ enum Message {
     Configure(Arc<Config>, Vec<(Text, Session)>),
     Run(Text, Arc<FinishedRun>),
     Read(mpsc::SyncSender<Contents>),
+}
+
+/// The queues that get each run as it ends, for as long as their readers keep them.
+#[derive(Default)]
+struct Subscribers(Mutex<Vec<Weak<RunQueue>>>);
+
+impl Subscribers {
+    fn add(&self, queue: &Arc<RunQueue>) {
+        let mut queues = self.0.lock();
+        queues.retain(|queue| queue.strong_count() > 0);
+        queues.push(Arc::downgrade(queue));
+    }
+
+    fn of_run(&self, session: &Text, run: &FinishedRun) -> Vec<Arc<RunQueue>> {
+        let is_wanted = |queue: &Arc<RunQueue>| match &queue.interest {
+            Interest::Session(name) => name == session,
+            Interest::Profiles => !run.stacks.is_empty() && run.counts == Counts::Additional,
+        };
+        let queues = self.0.lock();
+        queues
+            .iter()
+            .filter_map(Weak::upgrade)
+            .filter(is_wanted)
+            .collect()
+    }
 }
 
 #[derive(Default)]
@@ -36,24 +61,24 @@ struct Usage {
 #[derive(Clone)]
 pub struct HistoryThread {
     messages: mpsc::SyncSender<Message>,
-    added: broadcast::Sender<(Text, Arc<Interval>)>,
+    subscribers: Arc<Subscribers>,
     usage: watch::Receiver<Usage>,
 }
 
 impl HistoryThread {
     pub fn start(directory: Arc<Directory>) -> io::Result<Self> {
         let (messages, queue) = mpsc::sync_channel(QUEUE_LENGTH);
-        let added = broadcast::Sender::new(UNREAD_RUNS);
+        let subscribers = Arc::<Subscribers>::default();
         let (usage_sender, usage) = watch::channel(Usage::default());
         let worker = Worker {
             history: History::new(directory),
-            added: added.clone(),
+            subscribers: subscribers.clone(),
             usage: usage_sender,
         };
         super::spawn_thread("history", move || worker.run(&queue))?;
         Ok(Self {
             messages,
-            added,
+            subscribers,
             usage,
         })
     }
@@ -74,19 +99,23 @@ impl HistoryThread {
         contents.recv().unwrap_or_default()
     }
 
+    /// A queue of the runs that end from now on.
+    pub fn subscribe(&self, interest: Interest) -> Arc<RunQueue> {
+        let queue = Arc::new(RunQueue::new(interest));
+        self.subscribers.add(&queue);
+        queue
+    }
+
     /// Waits, and returns the runs of a session that end meanwhile.
     pub async fn next_runs(&self, session: &str, time: Duration) -> Vec<Arc<Interval>> {
-        let mut added = self.added.subscribe();
+        let queue = self.subscribe(Interest::Session(session.into()));
         let mut intervals = Vec::new();
         let mut bytes = 0;
         let collect = async {
-            while bytes < MAX_COLLECTED_BYTES
-                && let Ok((name, interval)) = added.recv().await
-            {
-                if *name == *session {
-                    bytes += interval.bytes();
-                    intervals.push(interval);
-                }
+            while bytes < MAX_COLLECTED_BYTES {
+                let run = queue.next().await;
+                bytes += run.interval.bytes();
+                intervals.push(run.interval.clone());
             }
         };
         let _ = tokio::time::timeout(time, collect).await;
@@ -102,7 +131,7 @@ impl HistoryThread {
 
 struct Worker {
     history: History,
-    added: broadcast::Sender<(Text, Arc<Interval>)>,
+    subscribers: Arc<Subscribers>,
     usage: watch::Sender<Usage>,
 }
 
@@ -124,17 +153,29 @@ impl Worker {
         }
     }
 
+    fn add(&mut self, session: Text, run: &FinishedRun, now: SystemTime) {
+        let queues = self.subscribers.of_run(&session, run);
+        if let Some(interval) = self.history.add(&session, run, now)
+            && !queues.is_empty()
+        {
+            let ended = Arc::new(EndedRun {
+                workloads: self.history.workloads(&session, run),
+                session,
+                interval,
+            });
+            for queue in queues {
+                queue.push(ended.clone());
+            }
+        }
+    }
+
     fn handle(&mut self, message: Option<Message>) {
         let now = SystemTime::now();
         match message {
             Some(Message::Configure(config, sessions)) => {
                 self.history.configure(&config, &sessions, now);
             }
-            Some(Message::Run(session, run)) => {
-                if let Some(interval) = self.history.add(&session, &run, now) {
-                    let _ = self.added.send((session, interval));
-                }
-            }
+            Some(Message::Run(session, run)) => self.add(session, &run, now),
             Some(Message::Read(reply)) => {
                 self.history.fit(now);
                 let _ = reply.send(self.history.contents());

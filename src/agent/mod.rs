@@ -9,7 +9,7 @@
 //! | the `history` thread | finished runs |
 //! | the `snapshots` thread | the latest snapshot, and the count of lines shed |
 //! | the `scrapes` and `pages` threads | the responses that clients have yet to read |
-//! | Tokio tasks | connections, the push, the watch on pods, and health |
+//! | Tokio tasks | connections, the pushes, the watch on pods, and health |
 
 mod control;
 mod cores;
@@ -22,20 +22,22 @@ mod own_series;
 mod pages;
 mod pods;
 mod problem_log;
+mod profile_scrapers;
 mod profiles;
 mod push;
 mod query;
 mod responses;
 mod routes;
+mod run_queue;
 mod scrapes;
 mod server;
+mod server_tls;
 mod service;
 mod session_series;
 mod sessions;
 mod settings;
 mod snapshots;
 mod sources;
-mod transport;
 
 use std::io;
 use std::sync::mpsc;
@@ -44,16 +46,16 @@ use std::time::Duration;
 
 use anyhow::Result;
 use axum::{Extension, Router};
-use tokio::sync::oneshot;
 
 pub use control::Command;
 use control::Control;
-pub use guard::cryptography;
+use guard::GuardWatch;
 use pages::Pages;
-use push::Pusher;
+use push::{PushStatuses, Pushers};
 use routes::Backends;
 use scrapes::Scrapes;
 pub use server::bind;
+pub use server_tls::cryptography;
 use service::{ServiceStatus, Services};
 use settings::SettingsWatch;
 pub use settings::{Files, Settings};
@@ -61,8 +63,6 @@ use snapshots::Snapshots;
 use sources::SourceReader;
 pub use sources::{Collectors, Recording, Sources};
 
-/// How long the last push may take, so that the agent is gone within 2 s.
-const LAST_PUSH: Duration = Duration::from_millis(1400);
 /// How long the last problems may take to be logged.
 const LAST_LOG: Duration = Duration::from_millis(200);
 
@@ -83,7 +83,8 @@ struct Started {
     settings: SettingsWatch,
     snapshots: Snapshots,
     reader: SourceReader,
-    push_status: ServiceStatus,
+    guard: GuardWatch,
+    push_statuses: PushStatuses,
     server_status: ServiceStatus,
 }
 
@@ -92,10 +93,11 @@ impl Agent {
         let reader = self.sources.reader();
         let control = Control::new(self.sources, self.files, self.settings, self.default_node);
         let settings = control.settings();
+        let guard = control.guard();
 
         let mut services = Services::default();
         let pods_status = services.add("[kubernetes]");
-        let push_status = services.add("[otlp]");
+        let push_statuses = PushStatuses::add_to(&mut services);
         let server_status = services.add("[agent]");
         let scrapes_status = services.add("[scrapes]");
         let pages_status = services.add("[pages]");
@@ -128,11 +130,12 @@ impl Agent {
             health: health::monitor(reader.clone(), threads),
         };
         Ok(Started {
-            routes: routes::routes(backends, settings.clone()),
+            routes: routes::routes(backends, guard.clone()),
             settings,
             snapshots,
             reader,
-            push_status,
+            guard,
+            push_statuses,
             server_status,
         })
     }
@@ -156,22 +159,21 @@ impl Agent {
             settings,
             snapshots,
             reader,
-            push_status,
+            guard,
+            push_statuses,
             server_status,
         } = self.start()?;
-        let (stop_pushing, pushing_stopped) = oneshot::channel();
-        let pusher = Pusher::new(snapshots.clone(), &reader, push_status, address.port());
-        let pusher = tokio::spawn(pusher.run(settings.clone(), pushing_stopped));
-        let scheme = match settings.borrow().guard.tls {
+        let port = address.port();
+        let pushers = Pushers::start(&settings, &reader, snapshots.clone(), push_statuses, port);
+        let scheme = match guard.borrow().tls {
             Some(_) => "https",
             None => "http",
         };
         tracing::info!("listening on {scheme}://{address}");
-        tokio::spawn(server::serve(listener, routes, settings, server_status));
+        tokio::spawn(server::serve(listener, routes, guard, server_status));
 
         stop.await;
-        let _ = stop_pushing.send(());
-        let _ = tokio::time::timeout(LAST_PUSH, pusher).await;
+        pushers.stop().await;
         let _ = tokio::time::timeout(LAST_LOG, snapshots.log_problems()).await;
         Ok(())
     }

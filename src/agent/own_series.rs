@@ -2,10 +2,11 @@
 
 use std::time::SystemTime;
 
-use super::control::{Collection, ControlStatus, LastReload};
+use super::control::{Collection, ControlStatus};
 use super::sources::{LiveReader, SourceReader};
+use crate::config::Config;
 use crate::host::Host;
-use crate::model::{Family, Labels, Series};
+use crate::model::{Family, Labels, Report, Series, Source};
 
 /// The most lines that [`process_usage`] gives.
 pub const PROCESS_USAGE_LINES: usize = 4;
@@ -21,7 +22,7 @@ fn flag(family: Family, is_set: bool) -> Series {
 /// The series that cost no system call.
 pub fn status(sources: &SourceReader, control: ControlStatus, started: SystemTime) -> Vec<Series> {
     let version = Labels::new(&[("version", env!("CARGO_PKG_VERSION"))]);
-    let is_applied = control.last_reload == LastReload::Applied;
+    let is_applied = control.refusal().is_none();
     let mut series = vec![
         Series::gauge(Family::BuildInfo, version, 1.0),
         flag(Family::ConfigReloadSuccessful, is_applied),
@@ -49,6 +50,27 @@ fn live_status(live: &LiveReader, control: ControlStatus, started: SystemTime) -
         series.push(gauge(Family::ProcessStart, since_1970.as_secs_f64()));
     }
     series
+}
+
+/// Why the default choice of cgroups finds no services, on a host where it cannot.
+pub fn cgroups_report(sources: &SourceReader, config: &Config) -> Option<Report> {
+    let hierarchy = sources
+        .live()?
+        .node
+        .directory
+        .tree
+        .hierarchy
+        .as_ref()
+        .ok()?;
+    let problem = hierarchy
+        .missing_services()
+        .filter(|_| config.cgroups.include.is_none())?;
+    let detail = "systemd's services".into();
+    Some(Report {
+        source: Source::new("service", "[cgroups]".into(), false, detail, vec![problem]),
+        blocks: Vec::new(),
+        profile: None,
+    })
 }
 
 /// What the agent's process uses, from `/proc`.

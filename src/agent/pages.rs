@@ -9,21 +9,24 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use tokio::sync::{mpsc, oneshot, watch};
 
-use super::control::{Collection, ControlStatus, LastReload};
+use super::control::{Collection, ControlStatus};
 use super::cores::CoreMeter;
+use super::profile_scrapers::{ProfileScrapers, Scraper};
 use super::profiles::{ProfileFinder, check_session};
 use super::query::{ProfileFormat, ProfileQuery, Runs};
 use super::responses::{Body, Client, RenderError, Responses};
+use super::run_queue::EndedRun;
 use super::server::{Connection, MAX_CONNECTIONS};
 use super::service::ServiceStatus;
 use super::settings::SettingsWatch;
 use super::snapshots::{Freshness, Snapshots};
 use super::sources::SourceReader;
-use crate::config::{Config, Session};
+use crate::config::{Config, Session, SessionKind};
 use crate::export::page::{self, CgroupState, Coverage, Situation, Stacks};
+use crate::export::workloads::WorkloadProfile;
 use crate::export::{folded, pprof};
 use crate::history::{Comparison, Contents, Interval, TimeSpan};
-use crate::model::{Profile, Snapshot, is_within};
+use crate::model::{Profile, Snapshot, Text, is_within};
 use crate::series::{Disclosure, Scopes};
 
 /// The bytes of all unread responses together, and so of the largest.
@@ -44,6 +47,8 @@ pub enum Page {
         awaited: Vec<Arc<Interval>>,
         coverage: oneshot::Sender<Coverage>,
     },
+    /// These runs, for a store that scrapes profiles.
+    Scrape(Vec<Arc<EndedRun>>),
 }
 
 struct Request {
@@ -56,6 +61,8 @@ struct Request {
 pub struct Pages {
     queue: mpsc::Sender<Request>,
     sources: SourceReader,
+    settings: SettingsWatch,
+    scrapers: Arc<ProfileScrapers>,
 }
 
 impl Pages {
@@ -70,13 +77,19 @@ impl Pages {
         let worker = Worker {
             snapshots,
             sources: sources.clone(),
-            settings,
+            settings: settings.clone(),
             control,
             cores: CoreMeter::default(),
             responses: Responses::new(BUDGET, BUDGET, status),
         };
         let thread = super::spawn_thread("pages", move || worker.run(requests))?;
-        Ok((Self { queue, sources }, thread))
+        let pages = Self {
+            queue,
+            sources,
+            settings,
+            scrapers: Arc::default(),
+        };
+        Ok((pages, thread))
     }
 
     pub async fn render(&self, page: Page, connection: Connection) -> Result<Bytes, RenderError> {
@@ -109,6 +122,35 @@ impl Pages {
         };
         let body = self.render(page, connection).await?;
         Ok((body, covered.await.ok()))
+    }
+
+    /// The first session of CPU samples that `when` has not turned off.
+    fn cpu_session(&self) -> Option<Text> {
+        let settings = self.settings.borrow();
+        let sessions = settings.config.sessions();
+        let mut names = sessions
+            .filter(|session| session.kind == SessionKind::Cpu)
+            .map(Session::name);
+        names
+            .find(|name| check_session(&self.sources, name).is_ok())
+            .map(Text::from)
+    }
+
+    pub async fn render_scrape(
+        &self,
+        scraper: Scraper,
+        time: Duration,
+        connection: Connection,
+    ) -> Result<Bytes, RenderError> {
+        let (Some(live), Some(session)) = (self.sources.live(), self.cpu_session()) else {
+            return Err(RenderError::NotFound("no `cpu` session runs here".into()));
+        };
+        let history = &live.sessions.history;
+        let runs = self
+            .scrapers
+            .next_runs(history, scraper, session, time)
+            .await;
+        self.render(Page::Scrape(runs), connection).await
     }
 }
 
@@ -151,6 +193,11 @@ impl Worker {
                     .render(clients, |out| Ok(serde_json::to_writer(out, &status)?))
             }
             Page::Overview { cgroup, span } => self.overview(&cgroup, span, clients),
+            Page::Scrape(runs) => {
+                let profile = EndedRun::merge(&runs).unwrap_or_else(WorkloadProfile::idle);
+                self.responses
+                    .render(clients, |out| pprof::write_by_workload(out, &profile))
+            }
             Page::Profile {
                 query,
                 awaited,
@@ -226,10 +273,7 @@ impl Worker {
             history: &history,
             cores: live.map(|live| self.cores.read(&live.node, &settings.config)),
             is_paused: control.collection == Collection::Paused,
-            config_error: match &control.last_reload {
-                LastReload::Applied => None,
-                LastReload::Refused(cause) => Some(cause),
-            },
+            config_error: control.refusal().map(|cause| &**cause),
             cgroup,
             cgroup_state,
             span,

@@ -4,15 +4,15 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytes::Bytes;
-use reqwest::{Response, Url};
+use reqwest::{Response, StatusCode};
 use serde::Deserialize;
 
 use super::credentials::{Credentials, root_cause};
 use super::service::ServiceStatus;
 use super::settings::{ActiveSettings, SettingsWatch};
-use crate::config::Kubernetes;
+use crate::config::{Endpoint, Kubernetes};
 use crate::identity::{Directory, Pairs, PodMetadata};
 use crate::model::{Map, Problem, State};
 
@@ -30,6 +30,42 @@ struct Object {
     metadata: PodMetadata,
     /// Only a list has these.
     items: Option<Vec<Object>>,
+    /// Only an error has this: an HTTP status.
+    code: u16,
+}
+
+/// An answer of the API server that is no success.
+#[derive(Debug)]
+struct Refusal(StatusCode);
+
+impl std::fmt::Display for Refusal {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "the API server answered {}", self.0)
+    }
+}
+
+fn status_of(error: &anyhow::Error) -> Option<StatusCode> {
+    error.downcast_ref::<Refusal>().map(|refusal| refusal.0)
+}
+
+fn problem_of(error: &anyhow::Error) -> Problem {
+    let remedy = match status_of(error) {
+        Some(StatusCode::FORBIDDEN) => {
+            "let the service account list and watch pods, or set kubernetes.api to false"
+        }
+        Some(StatusCode::UNAUTHORIZED) => "check the token in kubernetes.credentials",
+        _ => "check kubernetes.api_server, kubernetes.credentials and the way to that server",
+    };
+    Problem::new(State::Failed, format!("{error:#}"), remedy)
+}
+
+/// Where the API server takes a list from.
+#[derive(Clone, Copy, PartialEq)]
+enum ListSource {
+    /// What a fleet's worth of agents needs.
+    Cache,
+    /// For when the cache was too old to watch from.
+    Storage,
 }
 
 #[derive(Deserialize)]
@@ -47,7 +83,7 @@ pub async fn follow(mut settings: SettingsWatch, directory: Arc<Directory>, stat
         let active = settings.borrow().clone();
         let watcher = PodWatcher {
             settings: &active.config.kubernetes,
-            node: &active.node,
+            node: active.node.kubernetes.as_deref().unwrap_or_default(),
             directory: &directory,
             status: &status,
         };
@@ -74,7 +110,7 @@ struct PodWatcher<'a> {
 }
 
 /// The API server's address, as the kubelet tells it to every pod.
-fn in_cluster_server() -> Result<Url> {
+fn in_cluster_server() -> Result<Endpoint> {
     let variable = |name| {
         std::env::var(name)
             .with_context(|| format!("{name} is not set, and nor is kubernetes.api_server"))
@@ -86,7 +122,7 @@ fn in_cluster_server() -> Result<Url> {
     } else {
         format!("https://{host}:{port}")
     };
-    Ok(url.parse()?)
+    url.parse().map_err(anyhow::Error::msg)
 }
 
 async fn next_chunk(response: &mut Response) -> Result<Option<Bytes>> {
@@ -101,15 +137,18 @@ impl PodWatcher<'_> {
             return std::future::pending().await;
         }
         let mut backoff = FIRST_BACKOFF;
+        let mut source = ListSource::Cache;
         loop {
-            match self.list_and_watch().await {
+            let outcome = self.list_and_watch(source).await;
+            source = ListSource::Cache;
+            match outcome {
                 Ok(()) => backoff = FIRST_BACKOFF,
+                // The watch has fallen behind what the server keeps, which is routine.
+                Err(error) if status_of(&error) == Some(StatusCode::GONE) => {
+                    source = ListSource::Storage;
+                }
                 Err(error) => {
-                    self.set_state(Some(Problem::new(
-                        State::Failed,
-                        format!("{error:#}"),
-                        "let the service account list and watch pods, or set kubernetes.api to false",
-                    )));
+                    self.set_state(Some(problem_of(&error)));
                     backoff = (2 * backoff).min(MAX_BACKOFF);
                 }
             }
@@ -123,6 +162,16 @@ impl PodWatcher<'_> {
         self.status.set_state(detail.into(), problem);
     }
 
+    /// An agent's own pod is among its node's, so a node with none most likely has another name.
+    fn report(&self, pods: &PodLabels) {
+        self.set_state(pods.is_empty().then(|| {
+            Problem::degraded(
+                format!("the API server knows no pod on the node {:?}", self.node),
+                "set NODE_NAME or kubernetes.node to the name that `kubectl get nodes` shows",
+            )
+        }));
+    }
+
     fn read_credential(&self, name: &str) -> Result<String> {
         let path = self.settings.credentials.join(name);
         std::fs::read_to_string(&path).with_context(|| path.display().to_string())
@@ -131,10 +180,10 @@ impl PodWatcher<'_> {
     /// The token is read for each request, since the kubelet rotates it.
     async fn get(&self, kind: &str, query: &[(&str, &str)]) -> Result<Response> {
         let server = match &self.settings.api_server {
-            Some(endpoint) => endpoint.0.clone(),
+            Some(endpoint) => endpoint.clone(),
             None => in_cluster_server()?,
         };
-        let mut url = server.join("api/v1/pods")?;
+        let mut url = server.joined("/api/v1/pods");
         url.query_pairs_mut()
             .append_pair("fieldSelector", &format!("spec.nodeName={}", self.node))
             .extend_pairs(query);
@@ -157,7 +206,7 @@ impl PodWatcher<'_> {
             .await
             .map_err(|error| anyhow::Error::msg(root_cause(&error.without_url())))?;
         let status = response.status();
-        ensure!(status.is_success(), "the API server answered {status}");
+        ensure!(status.is_success(), Refusal(status));
         Ok(response)
     }
 
@@ -166,10 +215,12 @@ impl PodWatcher<'_> {
         pods.insert(pod.cgroup_uid().to_owned(), labels);
     }
 
-    async fn list(&self) -> Result<Object> {
-        // Version 0 lets the server answer from its cache, which a fleet's worth of agents needs.
-        let query = [("resourceVersion", "0")];
-        let mut response = self.get("PartialObjectMetadataList", &query).await?;
+    async fn list(&self, source: ListSource) -> Result<Object> {
+        let query: &[_] = match source {
+            ListSource::Cache => &[("resourceVersion", "0")],
+            ListSource::Storage => &[],
+        };
+        let mut response = self.get("PartialObjectMetadataList", query).await?;
         let mut body = Vec::new();
         while let Some(chunk) = next_chunk(&mut response).await? {
             ensure!(
@@ -182,8 +233,8 @@ impl PodWatcher<'_> {
     }
 
     /// One list, and one watch until the server ends it.
-    async fn list_and_watch(&self) -> Result<()> {
-        let list = self.list().await?;
+    async fn list_and_watch(&self, source: ListSource) -> Result<()> {
+        let list = self.list(source).await?;
         let mut pods = PodLabels::default();
         for pod in list.items.into_iter().flatten() {
             self.insert(&mut pods, &pod.metadata);
@@ -196,7 +247,7 @@ impl PodWatcher<'_> {
             ("timeoutSeconds", &WATCH_TIME.as_secs().to_string()),
         ];
         let mut response = self.get("PartialObjectMetadata", &query).await?;
-        self.set_state(None);
+        self.report(&pods);
         // Each event is a line, which may come in several chunks.
         let mut unparsed = Vec::new();
         while let Some(chunk) = next_chunk(&mut response).await? {
@@ -210,6 +261,7 @@ impl PodWatcher<'_> {
             self.apply_events(&mut pods, &unparsed[whole_lines])?;
             unparsed.drain(whole_lines);
             self.directory.set_pods(&pods);
+            self.report(&pods);
         }
         Ok(())
     }
@@ -223,7 +275,10 @@ impl PodWatcher<'_> {
                     pods.remove(object.metadata.cgroup_uid());
                 }
                 "BOOKMARK" => {}
-                _ => bail!("the API server ended the watch with an error"),
+                _ => match StatusCode::from_u16(object.code) {
+                    Ok(status) => return Err(anyhow!(Refusal(status))),
+                    Err(_) => bail!("the API server ended the watch with an error"),
+                },
             }
         }
         Ok(())

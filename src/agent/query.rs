@@ -115,16 +115,23 @@ impl Parameters {
         span("", &self.from, &self.until)
     }
 
-    fn runs(&self) -> Result<Runs, String> {
-        match (self.span()?, number::<f64>("seconds", &self.seconds)?) {
-            (None, None) => Ok(Runs::Latest),
-            (Some(span), None) => Ok(Runs::Within(span)),
-            (None, Some(seconds)) if seconds > 0.0 && seconds <= MAX_SECONDS => {
-                Ok(Runs::Next(Duration::from_secs_f64(seconds)))
+    pub fn seconds(&self) -> Result<Option<Duration>, String> {
+        match number::<f64>("seconds", &self.seconds)? {
+            None => Ok(None),
+            Some(seconds) if seconds > 0.0 && seconds <= MAX_SECONDS => {
+                Ok(Some(Duration::from_secs_f64(seconds)))
             }
-            (None, Some(_)) => Err(format!(
+            Some(_) => Err(format!(
                 "seconds: must be above 0 and at most {MAX_SECONDS}"
             )),
+        }
+    }
+
+    fn runs(&self) -> Result<Runs, String> {
+        match (self.span()?, self.seconds()?) {
+            (None, None) => Ok(Runs::Latest),
+            (Some(span), None) => Ok(Runs::Within(span)),
+            (None, Some(time)) => Ok(Runs::Next(time)),
             (Some(_), Some(_)) => Err("give seconds, or from and until, but not both".into()),
         }
     }

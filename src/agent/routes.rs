@@ -1,5 +1,7 @@
 //! The agent's routes. None takes a file's path, and none starts any sampling.
 
+use std::time::Duration;
+
 use axum::extract::{Path, Query, Request, State};
 use axum::http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
 use axum::middleware::{Next, from_fn_with_state};
@@ -8,21 +10,28 @@ use axum::routing::get;
 use axum::{Extension, Router};
 use bytesize::ByteSize;
 
-use super::guard::Guard;
+use super::guard::{Guard, GuardWatch};
 use super::health::{Health, Readiness};
 use super::pages::{Page, Pages};
+use super::profile_scrapers::Scraper;
 use super::query::{Parameters, ProfileFormat};
 use super::responses::RenderError;
 use super::scrapes::Scrapes;
 use super::server::{Connection, Security};
-use super::settings::SettingsWatch;
 use crate::export::page::{self, Coverage};
 use crate::export::prometheus::{ContentCoding, Encoding};
 use crate::export::units;
 
 const JSON: &str = "application/json";
 const TEXT: &str = "text/plain; charset=utf-8";
+const BINARY: &str = "application/octet-stream";
+const PPROF_ATTACHMENT: (HeaderName, &str) = (
+    header::CONTENT_DISPOSITION,
+    "attachment; filename=\"profile.pb.gz\"",
+);
 const RETRY_AFTER_SECONDS: &str = "5";
+/// As in Go's own handler of `/debug/pprof/profile`.
+const DEFAULT_PROFILE_TIME: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
 pub struct Backends {
@@ -31,12 +40,13 @@ pub struct Backends {
     pub health: Health,
 }
 
-pub fn routes(backends: Backends, settings: SettingsWatch) -> Router {
+pub fn routes(backends: Backends, guard: GuardWatch) -> Router {
     let mut routes = Router::new()
         .route("/metrics", get(metrics))
         .route("/status.json", get(status))
         .route("/overview.json", get(overview))
-        .route("/profiles/{*session}", get(profile));
+        .route("/profiles/{*session}", get(profile))
+        .route("/debug/pprof/profile", get(scraped_profile));
     for file in page::FILES {
         let headers = [
             (header::CONTENT_TYPE, file.content_type),
@@ -46,7 +56,7 @@ pub fn routes(backends: Backends, settings: SettingsWatch) -> Router {
     }
     // The probes come after the guard's layer, so it does not cover them.
     routes
-        .layer(from_fn_with_state(settings, guard_route))
+        .layer(from_fn_with_state(guard, guard_route))
         .route("/healthz", get(healthz))
         .route("/readyz", get(readyz))
         .with_state(backends)
@@ -146,11 +156,7 @@ async fn profile(
     let query = parameters.profile_query(session);
     let query = query.map_err(RenderError::BadRequest)?;
     let (content_type, disposition) = match query.format {
-        ProfileFormat::Pprof => {
-            let attachment = "attachment; filename=\"profile.pb.gz\"";
-            let disposition = [(header::CONTENT_DISPOSITION, attachment)];
-            ("application/octet-stream", Some(disposition))
-        }
+        ProfileFormat::Pprof => (BINARY, Some([PPROF_ATTACHMENT])),
         ProfileFormat::Folded => (TEXT, None),
         ProfileFormat::Json | ProfileFormat::Stacks => (JSON, None),
     };
@@ -163,6 +169,19 @@ async fn profile(
         body,
     )
         .into_response())
+}
+
+async fn scraped_profile(
+    State(Backends { pages, .. }): State<Backends>,
+    Extension(connection): Extension<Connection>,
+    Query(parameters): Query<Parameters>,
+    request: HeaderMap,
+) -> Result<Response, RenderError> {
+    let time = parameters.seconds().map_err(RenderError::BadRequest)?;
+    let scraper = Scraper::new(connection.peer, &header_text(&request, header::USER_AGENT));
+    let time = time.unwrap_or(DEFAULT_PROFILE_TIME);
+    let body = pages.render_scrape(scraper, time, connection).await?;
+    Ok(([(header::CONTENT_TYPE, BINARY), PPROF_ATTACHMENT], body).into_response())
 }
 
 async fn healthz(State(backends): State<Backends>) -> Response {
@@ -183,13 +202,21 @@ async fn readyz(State(backends): State<Backends>) -> Response {
 }
 
 /// The answer to a request that the web config does not let in.
-async fn refusal(guard: &Guard, security: Security, authorization: &str) -> Option<Response> {
-    if guard.tls.is_some() && security == Security::Plain {
+async fn refusal(guard: &Guard, security: &Security, authorization: &str) -> Option<Response> {
+    if guard.tls.is_some() && *security == Security::Plain {
         return Some((StatusCode::BAD_REQUEST, "this route needs HTTPS\n").into_response());
     }
-    if guard.needs_certificate && security != Security::TlsWithClientCertificate {
-        let text = "this route needs a client certificate\n";
+    let lacking = match security {
+        Security::TlsWithClientCertificate(names) if guard.admits_names(names) => None,
+        Security::TlsWithClientCertificate(_) => Some("this certificate has no allowed name\n"),
+        Security::Plain | Security::Tls => Some("this route needs a client certificate\n"),
+    };
+    if let Some(text) = lacking.filter(|_| guard.needs_certificate) {
         return Some((StatusCode::FORBIDDEN, text).into_response());
+    }
+    if !guard.has_room_for_request() {
+        let text = "the web config's rate_limit is reached\n";
+        return Some((StatusCode::TOO_MANY_REQUESTS, text).into_response());
     }
     if !guard.admits(authorization).await {
         let challenge = [(header::WWW_AUTHENTICATE, "Basic realm=\"pmuscope\"")];
@@ -200,14 +227,14 @@ async fn refusal(guard: &Guard, security: Security, authorization: &str) -> Opti
 }
 
 async fn guard_route(
-    State(settings): State<SettingsWatch>,
+    State(guard): State<GuardWatch>,
     Extension(connection): Extension<Connection>,
     request: Request,
     next: Next,
 ) -> Response {
-    let settings = settings.borrow().clone();
+    let guard = guard.borrow().clone();
     let authorization = header_text(request.headers(), header::AUTHORIZATION);
-    let mut response = match refusal(&settings.guard, connection.security, &authorization).await {
+    let mut response = match refusal(&guard, &connection.security, &authorization).await {
         Some(refusal) => refusal,
         None => next.run(request).await,
     };
@@ -216,6 +243,6 @@ async fn guard_route(
         header::X_CONTENT_TYPE_OPTIONS,
         HeaderValue::from_static("nosniff"),
     );
-    headers.extend(settings.guard.headers.clone());
+    headers.extend(guard.headers.clone());
     response
 }

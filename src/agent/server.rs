@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,8 +19,9 @@ use tokio::task::JoinHandle;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
+use super::guard::GuardWatch;
+use super::server_tls::alternative_names;
 use super::service::ServiceStatus;
-use super::settings::SettingsWatch;
 use crate::config::Listen;
 
 pub const MAX_CONNECTIONS: usize = 128;
@@ -35,16 +37,18 @@ const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(50);
 /// The first byte that a TLS client sends.
 const TLS_HANDSHAKE: u8 = 0x16;
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, PartialEq)]
 pub enum Security {
     Plain,
     Tls,
-    TlsWithClientCertificate,
+    /// With the certificate's alternative names.
+    TlsWithClientCertificate(Arc<[String]>),
 }
 
 /// The connection on which a request came.
 #[derive(Clone)]
 pub struct Connection {
+    pub peer: IpAddr,
     pub security: Security,
     close: Arc<Notify>,
 }
@@ -52,7 +56,12 @@ pub struct Connection {
 impl Connection {
     /// That of a request from within the agent's own process.
     pub fn internal() -> Self {
+        Self::plain(Ipv4Addr::UNSPECIFIED.into())
+    }
+
+    fn plain(peer: IpAddr) -> Self {
         Self {
+            peer,
             security: Security::Plain,
             close: Arc::default(),
         }
@@ -93,7 +102,7 @@ fn connection_limit() -> usize {
 pub async fn serve(
     listener: TcpListener,
     routes: Router,
-    settings: SettingsWatch,
+    guard: GuardWatch,
     status: ServiceStatus,
 ) {
     let limit = connection_limit();
@@ -112,7 +121,7 @@ pub async fn serve(
             tokio::time::sleep(PAUSE_AFTER_FAILED_ACCEPT).await;
             continue;
         };
-        let tls = settings.borrow().guard.tls.clone();
+        let tls = guard.borrow().tls.clone();
         open.push_back(tokio::spawn(serve_until_closed(
             stream,
             routes.clone(),
@@ -131,9 +140,10 @@ async fn serve_until_closed(
     stream.set_nodelay(true)?;
     sockopt::set_tcp_user_timeout(&stream, CLIENT_TIMEOUT.as_millis() as u32)?;
     sockopt::set_socket_send_buffer_size(&stream, SEND_BUFFER)?;
-    let close = Arc::new(Notify::new());
+    let connection = Connection::plain(stream.peer_addr()?.ip());
+    let close = connection.close.clone();
     tokio::select! {
-        served = serve_plain_or_tls(&mut stream, routes, tls, close.clone()) => served,
+        served = serve_plain_or_tls(&mut stream, routes, tls, connection) => served,
         () = close.notified() => Ok(sockopt::set_socket_linger(&stream, Some(Duration::ZERO))?),
     }
 }
@@ -143,7 +153,7 @@ async fn serve_plain_or_tls(
     stream: &mut TcpStream,
     routes: Router,
     tls: Option<Arc<ServerConfig>>,
-    close: Arc<Notify>,
+    mut connection: Connection,
 ) -> io::Result<()> {
     let mut first_byte = [0];
     timeout(CLIENT_TIMEOUT, stream.peek(&mut first_byte)).await??;
@@ -151,16 +161,15 @@ async fn serve_plain_or_tls(
         Some(tls) if first_byte == [TLS_HANDSHAKE] => {
             let stream = timeout(CLIENT_TIMEOUT, TlsAcceptor::from(tls).accept(stream)).await??;
             let (_, session) = stream.get_ref();
-            let security = match session.peer_certificates() {
-                Some(_) => Security::TlsWithClientCertificate,
-                None => Security::Tls,
+            connection.security = match session.peer_certificates() {
+                Some([own, ..]) => {
+                    Security::TlsWithClientCertificate(alternative_names(own).into())
+                }
+                _ => Security::Tls,
             };
-            serve_http(stream, routes, Connection { security, close }).await
+            serve_http(stream, routes, connection).await
         }
-        _ => {
-            let security = Security::Plain;
-            serve_http(stream, routes, Connection { security, close }).await
-        }
+        _ => serve_http(stream, routes, connection).await,
     }
 }
 

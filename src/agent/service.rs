@@ -14,7 +14,7 @@ struct Status {
 /// The writing end, which the part owns.
 pub struct ServiceStatus {
     /// The value of the `source` label.
-    name: &'static str,
+    pub name: &'static str,
     status: watch::Sender<Status>,
 }
 
@@ -30,9 +30,9 @@ impl ServiceStatus {
         self.status.send_modify(|status| status.source = None);
     }
 
-    pub fn increment(&self, family: Family, labels: Labels) {
+    pub fn add(&self, family: Family, labels: Labels, amount: f64) {
         self.status
-            .send_modify(|status| status.totals.add(family, labels, 1.0));
+            .send_modify(|status| status.totals.add(family, labels, amount));
     }
 
     pub fn count_dropped(&self, reason: &str, count: u64) {

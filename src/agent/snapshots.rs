@@ -27,6 +27,8 @@ const STARTUP_TICK: Duration = Duration::from_millis(20);
 const QUEUE_LENGTH: usize = 8;
 /// The line that counts the shed lines.
 const SHED_COUNT_LINES: usize = 1;
+/// The lines that say which cgroups lie in others may take one part in so many of the series limit.
+const PARTS_FOR_NESTING: usize = 8;
 
 #[derive(Clone, Copy)]
 pub struct Freshness {
@@ -212,10 +214,15 @@ impl Worker {
         let group_lines: usize = reports.iter().map(Report::lines).sum();
         reports.extend_from_slice(&self.sources.sessions());
         reports.extend(self.services.reports());
+        let settings = self.settings.borrow().clone();
+        reports.extend(own_series::cgroups_report(&self.sources, &settings.config));
         // The snapshot adds a line for the state of each source.
         own_lines += reports.len();
 
-        let limit = self.settings.borrow().config.limits.series;
+        let limit = settings.config.limits.series;
+        let nesting = Report::nesting(&reports, limit / PARTS_FOR_NESTING);
+        own_lines += nesting.len();
+        own_series.extend(nesting);
         let shed_lines = Report::shed(&mut reports, limit.saturating_sub(own_lines));
         Gathered {
             reports,
@@ -243,7 +250,7 @@ impl Worker {
         own_series.extend(gathered.own_series);
         own_series.extend(self.shed_total.series());
 
-        let labels = Labels::new(&[("node", &self.settings.borrow().node)]);
+        let labels = Labels::new(&[("node", &self.settings.borrow().node.label)]);
         let mut snapshot = Snapshot::new(labels, &gathered.reports);
         let own_block = Block::unowned(Tier::Health, own_series);
         snapshot.blocks.push(Arc::new(own_block));

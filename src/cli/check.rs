@@ -33,8 +33,8 @@ impl Check {
             out,
             "{}: ok (groups: {}, sessions: {})",
             self.config.display(),
-            settings.config.groups().count(),
-            settings.config.sessions().count()
+            settings.main.config.groups().count(),
+            settings.main.config.sessions().count()
         )?;
         Ok(())
     }

@@ -75,7 +75,13 @@ fn facts(node: &Node) -> Vec<(&'static str, String)> {
         ("pid namespace", privilege.pid_namespace),
     ]);
     let cgroups = match &node.directory.tree.hierarchy {
-        Ok(hierarchy) => format!("{} at {}", hierarchy.version(), hierarchy.mount.display()),
+        Ok(hierarchy) => {
+            let place = format!("{} at {}", hierarchy.version(), hierarchy.mount.display());
+            match hierarchy.missing_services() {
+                Some(problem) => format!("{place}; {problem}"),
+                None => place,
+            }
+        }
         Err(problem) => problem.to_string(),
     };
     let tracefs = match host.tracepoints() {

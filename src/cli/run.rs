@@ -127,11 +127,11 @@ impl Serving {
             let settings = load_settings(&files)?;
             let listen = self
                 .listen
-                .unwrap_or_else(|| settings.config.listen.clone());
+                .unwrap_or_else(|| settings.main.config.listen.clone());
             let listener = bind(&listen).with_context(|| {
                 format!("cannot listen on {listen} (choose another address with --listen)")
             })?;
-            let (sources, default_node) = start(&settings.config)?;
+            let (sources, default_node) = start(&settings.main.config)?;
             let agent = Agent {
                 sources,
                 files,

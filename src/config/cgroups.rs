@@ -14,7 +14,7 @@ use crate::syntax::{NameGlob, PathGlob};
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Cgroups {
-    /// Globs. The default is every container and system service.
+    /// Globs. The default is every container, service, virtual machine and Nomad task.
     pub include: Option<OneOrMany<PathGlob>>,
     /// Globs. One that ends in `/` excludes the cgroups below it too.
     #[serde(deserialize_with = "exclusions")]

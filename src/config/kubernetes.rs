@@ -17,6 +17,8 @@ pub struct Kubernetes {
     /// Ask the API server about this node's pods, for `workload`, `revision` and `pod_labels`.
     #[serde(deserialize_with = "or_default")]
     pub api: bool,
+    /// The Node object whose pods are asked for. The default is `$NODE_NAME`, else `node`.
+    pub node: Option<String>,
     /// The default is the address that every pod is given.
     pub api_server: Option<Endpoint>,
     /// The folder with the service account's `token` and `ca.crt`.
@@ -31,6 +33,7 @@ impl Default for Kubernetes {
         Self {
             log_links: "/var/log/containers".into(),
             api: false,
+            node: None,
             api_server: None,
             credentials: "/var/run/secrets/kubernetes.io/serviceaccount".into(),
             pod_labels: OneOrMany::default(),

@@ -2,6 +2,7 @@
 
 mod cgroups;
 mod debuginfod;
+mod destination;
 mod group;
 mod hints;
 mod history;
@@ -13,6 +14,7 @@ mod lint;
 mod list;
 mod otel_variables;
 mod otlp;
+mod pyroscope;
 mod quotes;
 mod read;
 mod scalars;
@@ -32,16 +34,15 @@ use serde::Deserialize;
 
 pub use cgroups::Cgroups;
 pub use debuginfod::Debuginfod;
+pub use destination::{ClientTls, Compression, Destination, Endpoint, Protocol, Secret};
 pub use group::{Engine, Group, Per, Preset};
 pub use history::History;
 use invalid::Invalid;
 pub use kubernetes::Kubernetes;
 pub use limits::Limits;
 pub use list::OneOrMany;
-pub use otlp::{
-    AttributeNames, ClientTls, Compression, Endpoint, HistogramStyle, Otlp, Protocol, Secret,
-    Temporality,
-};
+pub use otlp::{AttributeNames, HistogramStyle, Otlp, OtlpPush, Signal, Temporality};
+pub use pyroscope::Pyroscope;
 use read::{or_default, section_defaults};
 pub use scope::{Process, Scope, When};
 pub use session::{
@@ -49,7 +50,7 @@ pub use session::{
 };
 use sources::Sources;
 pub use value::{At, Bytes, Listen, Name, Share, Span};
-pub use web::{ClientAuth, ServerTls, TlsVersion, Web};
+pub use web::{ClientAuth, Curve, Pem, RateLimit, ServerTls, TlsVersion, Web};
 pub use yaml::{parse_yaml, read_text};
 
 use crate::model::{Language, Set, printable};
@@ -102,6 +103,8 @@ pub struct Config {
     #[serde(deserialize_with = "or_default")]
     pub otlp: Otlp,
     #[serde(deserialize_with = "or_default")]
+    pub pyroscope: Pyroscope,
+    #[serde(deserialize_with = "or_default")]
     pub limits: Limits,
 }
 
@@ -123,6 +126,7 @@ impl Default for Config {
             languages: OneOrMany(Language::ALL.into()),
             history: History::default(),
             otlp: Otlp::default(),
+            pyroscope: Pyroscope::default(),
             limits: Limits::default(),
         }
     }
@@ -240,10 +244,10 @@ impl Config {
         paths.extend(&mut self.event_files);
         paths.extend(&mut self.debug_dirs);
         paths.extend(&mut self.debuginfod.cache);
-        paths.extend(&mut self.otlp.tls.ca_file);
-        paths.extend(&mut self.otlp.tls.cert_file);
-        paths.extend(&mut self.otlp.tls.key_file);
+        paths.extend(self.otlp.tls.paths_mut());
         paths.extend(self.otlp.header_files.values_mut());
+        paths.extend(self.pyroscope.tls.paths_mut());
+        paths.extend(self.pyroscope.header_files.values_mut());
         if let Some(Sources(sessions)) = &mut self.sessions {
             for At { value: session, .. } in sessions {
                 paths.extend(session.path.as_mut().map(|path| &mut path.value));

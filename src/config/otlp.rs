@@ -2,33 +2,70 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::str::FromStr;
 use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, de};
 
-use super::read::{choice, entries, or_default, text_settings};
-use super::{Bytes, Span};
+use super::destination::DEFAULT_TIMEOUT;
+use super::read::{choice, entries, or_default};
+use super::{Bytes, ClientTls, Compression, Destination, Endpoint, Protocol, Secret, Span};
 
 const DEFAULT_INTERVAL: Duration = Duration::from_secs(15);
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 const DEFAULT_REQUEST_SIZE: Bytes = Bytes(1_000_000);
 /// Room for the resource's attributes and a few points.
 const MIN_REQUEST_SIZE: Bytes = Bytes(4_000);
 
-choice!(Protocol { Http = "http/protobuf", Grpc = "grpc" });
 choice!(HistogramStyle { Explicit = "explicit", Exponential = "exponential" });
-choice!(Compression { None = "none", Gzip = "gzip" });
 choice!(Temporality { Cumulative = "cumulative", Delta = "delta" });
 choice!(AttributeNames { Prometheus = "prometheus", Semconv = "semconv" });
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Signal {
+    Metrics,
+    Profiles,
+}
+
+impl Signal {
+    fn http_path(self) -> &'static str {
+        match self {
+            Self::Metrics => "/v1/metrics",
+            Self::Profiles => "/v1development/profiles",
+        }
+    }
+
+    fn grpc_method(self) -> &'static str {
+        match self {
+            Self::Metrics => "/opentelemetry.proto.collector.metrics.v1.MetricsService/Export",
+            Self::Profiles => {
+                "/opentelemetry.proto.collector.profiles.v1development.ProfilesService/Export"
+            }
+        }
+    }
+}
+
+/// The push of one signal, as the file and the variables set it together.
+#[derive(Clone, Debug, PartialEq)]
+pub struct OtlpPush {
+    pub settings: Otlp,
+    pub destination: Destination,
+    /// From `OTEL_RESOURCE_ATTRIBUTES` and `OTEL_SERVICE_NAME`.
+    pub resource: BTreeMap<String, String>,
+}
 
 /// Off unless an endpoint is set here or by `OTEL_EXPORTER_OTLP_*`.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Otlp {
-    /// A base URL: over HTTP, `/v1/metrics` is appended.
+    /// A base URL: over HTTP, `/v1/metrics` or `/v1development/profiles` is appended.
     pub endpoint: Option<Endpoint>,
+    /// The whole URL for metrics, in place of `endpoint`.
+    pub metrics_endpoint: Option<Endpoint>,
+    /// The whole URL for profiles, in place of `endpoint`.
+    pub profiles_endpoint: Option<Endpoint>,
+    /// Push the stacks of each run too. A Collector needs `--feature-gates=service.profilesSupport`.
+    #[serde(deserialize_with = "or_default")]
+    pub profiles: bool,
     pub protocol: Option<Protocol>,
     pub interval: Option<Span>,
     /// The limit for one request.
@@ -49,15 +86,15 @@ pub struct Otlp {
     pub header_files: BTreeMap<String, PathBuf>,
     #[serde(deserialize_with = "or_default")]
     pub tls: ClientTls,
-    /// Set if `endpoint` is the whole URL already.
-    #[serde(skip)]
-    pub whole_url: bool,
 }
 
 impl Default for Otlp {
     fn default() -> Self {
         Self {
             endpoint: None,
+            metrics_endpoint: None,
+            profiles_endpoint: None,
+            profiles: false,
             protocol: None,
             interval: None,
             timeout: None,
@@ -69,7 +106,6 @@ impl Default for Otlp {
             headers: BTreeMap::new(),
             header_files: BTreeMap::new(),
             tls: ClientTls::default(),
-            whole_url: false,
         }
     }
 }
@@ -83,53 +119,6 @@ fn request_size<'de, D: Deserializer<'de>>(yaml: D) -> Result<Bytes, D::Error> {
     }
 }
 
-/// PEM files, which are read again when they change.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct ClientTls {
-    /// Trusted instead of the system's authorities.
-    pub ca_file: Option<PathBuf>,
-    pub cert_file: Option<PathBuf>,
-    pub key_file: Option<PathBuf>,
-}
-
-/// Text that is never printed.
-#[derive(Clone, PartialEq, Eq)]
-pub struct Secret(pub String);
-
-impl std::fmt::Debug for Secret {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("<secret>")
-    }
-}
-
-impl FromStr for Secret {
-    type Err = std::convert::Infallible;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        Ok(Self(text.to_owned()))
-    }
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Endpoint(pub reqwest::Url);
-
-impl FromStr for Endpoint {
-    type Err = &'static str;
-
-    /// The error leaves the text out, since a URL may hold a password.
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match reqwest::Url::parse(text.trim()) {
-            Ok(url) if matches!(url.scheme(), "http" | "https") => Ok(Self(url)),
-            _ => Err(
-                "must be a URL that starts with http:// or https://, such as http://127.0.0.1:4318",
-            ),
-        }
-    }
-}
-
-text_settings!(Endpoint: {"type": "string"}, Secret: {"type": "string"});
-
 impl Otlp {
     pub fn interval(&self) -> Duration {
         self.interval.map_or(DEFAULT_INTERVAL, |span| span.0)
@@ -137,6 +126,53 @@ impl Otlp {
 
     pub fn timeout(&self) -> Duration {
         self.timeout.map_or(DEFAULT_TIMEOUT, |span| span.0)
+    }
+
+    pub(super) fn whole_url(&mut self, signal: Signal) -> &mut Option<Endpoint> {
+        match signal {
+            Signal::Metrics => &mut self.metrics_endpoint,
+            Signal::Profiles => &mut self.profiles_endpoint,
+        }
+    }
+
+    /// `None` if the signal has no endpoint.
+    pub(super) fn destination(
+        &mut self,
+        signal: Signal,
+        warnings: &mut Vec<String>,
+    ) -> Option<Destination> {
+        let mut url = match (self.whole_url(signal).clone(), &self.endpoint) {
+            (Some(Endpoint(whole)), _) => whole,
+            (None, Some(endpoint)) => {
+                // An endpoint may end in the path for metrics, whichever signal is sent.
+                let mut base = endpoint.clone();
+                let path = endpoint.0.path().trim_end_matches('/');
+                base.0
+                    .set_path(path.trim_end_matches(Signal::Metrics.http_path()));
+                base.joined(signal.http_path())
+            }
+            (None, None) => return None,
+        };
+        let protocol = self.protocol.unwrap_or(Protocol::Http);
+        if protocol == Protocol::Grpc {
+            if !["/", signal.http_path()].contains(&url.path()) || url.query().is_some() {
+                let reason =
+                    "gRPC has no place for an endpoint's path or query, so they are left out";
+                warnings.push(format!("otlp: {reason}"));
+            }
+            url.set_path(signal.grpc_method());
+            url.set_query(None);
+        }
+        Some(Destination {
+            url,
+            protocol,
+            content_type: "application/x-protobuf",
+            compression: self.compression.unwrap_or(Compression::None),
+            timeout: self.timeout(),
+            headers: self.headers.clone(),
+            header_files: self.header_files.clone(),
+            tls: self.tls.clone(),
+        })
     }
 }
 

@@ -1,4 +1,4 @@
-//! A snapshot as Prometheus, OTLP, pprof, folded stacks, a table or a page.
+//! A snapshot as Prometheus, OTLP, Pyroscope, pprof, folded stacks, a table or a page.
 
 pub mod comparison;
 pub mod folded;
@@ -8,9 +8,11 @@ pub mod otlp;
 pub mod page;
 pub mod pprof;
 pub mod prometheus;
+pub mod pyroscope;
 mod summary;
 pub mod table;
 pub mod units;
+pub mod workloads;
 
 use std::io::Write;
 

@@ -2,10 +2,11 @@
 
 use std::io::{self, Write};
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use prost::Message;
 
+use super::workloads::{WorkloadProfile, task_labels};
 use crate::decode::pprof::wire;
 use crate::model::{Frame, Function, Line, Map, Profile, Row};
 
@@ -47,6 +48,15 @@ struct Builder<'a> {
 }
 
 impl<'a> Builder<'a> {
+    /// The first value of each sample is a count.
+    fn new() -> Self {
+        let mut builder = Self::default();
+        // The format demands that the table begins with the empty string.
+        builder.string("");
+        builder.add_sample_type("samples", "count");
+        builder
+    }
+
     fn string(&mut self, text: &'a str) -> u64 {
         let next_index = self.strings.len() as u64;
         *self.strings.entry(text).or_insert_with(|| {
@@ -55,12 +65,36 @@ impl<'a> Builder<'a> {
         })
     }
 
-    fn add_sample_type(&mut self, name: &'a str, unit: &'a str) {
-        let sample_type = wire::ValueType {
+    fn value_type(&mut self, name: &'a str, unit: &'a str) -> wire::ValueType {
+        wire::ValueType {
             name: self.string(name),
             unit: self.string(unit),
-        };
+        }
+    }
+
+    fn add_sample_type(&mut self, name: &'a str, unit: &'a str) {
+        let sample_type = self.value_type(name, unit);
         self.part.sample_type.push(sample_type);
+    }
+
+    fn set_period(&mut self, profile: &Profile) {
+        let period_type = self.value_type(profile.sample_type.name, profile.sample_type.unit);
+        self.part.period_type = Some(period_type);
+        self.part.period = profile.period();
+    }
+
+    fn set_time(&mut self, start: SystemTime, duration: Duration) {
+        let since_1970 = start.duration_since(SystemTime::UNIX_EPOCH);
+        self.part.time_nanos = since_1970.unwrap_or_default().as_nanos() as u64;
+        self.part.duration_nanos = duration.as_nanos() as u64;
+    }
+
+    fn text_label(&mut self, key: &'a str, value: &'a str) -> wire::Label {
+        wire::Label {
+            key: self.string(key),
+            value: self.string(value),
+            number: 0,
+        }
     }
 
     fn line(&mut self, function: FunctionNames<'a>, source: Option<&'a Line>) -> wire::Line {
@@ -92,8 +126,7 @@ impl<'a> Builder<'a> {
     /// The functions inlined at a frame, the innermost first, and then its own.
     fn lines(&mut self, frame: &'a Frame, function: &'a Function) -> Vec<wire::Line> {
         let mut lines = Vec::new();
-        let inlined = &frame.lines[..frame.lines.len().saturating_sub(1)];
-        for source in inlined {
+        for source in frame.inlined() {
             let names = FunctionNames {
                 name: source.function.as_deref().unwrap_or_default(),
                 ..FunctionNames::default()
@@ -167,11 +200,7 @@ impl<'a> Builder<'a> {
         let mut labels = Vec::new();
         for (key, name) in names {
             if let Some(name) = name {
-                labels.push(wire::Label {
-                    key: self.string(key),
-                    value: self.string(name),
-                    number: 0,
-                });
+                labels.push(self.text_label(key, name));
             }
         }
         for (key, id) in ids.into_iter().filter(|(_, id)| *id != 0) {
@@ -184,13 +213,18 @@ impl<'a> Builder<'a> {
         labels
     }
 
-    fn add_sample(&mut self, profile: &'a Profile, row: &'a Row, value: Vec<u64>) {
+    fn add_sample(
+        &mut self,
+        profile: &'a Profile,
+        row: &Row,
+        value: Vec<u64>,
+        label: Vec<wire::Label>,
+    ) {
         let location_id = row
             .stack
             .iter()
             .map(|frame| self.location_id(profile, *frame))
             .collect();
-        let label = self.labels(row);
         self.part.sample.push(wire::Sample {
             location_id,
             value,
@@ -201,22 +235,26 @@ impl<'a> Builder<'a> {
     fn write_part(&mut self, out: &mut impl Write) -> io::Result<()> {
         out.write_all(&std::mem::take(&mut self.part).encode_to_vec())
     }
+
+    fn write_part_if_full(&mut self, out: &mut impl Write) -> io::Result<()> {
+        if self.part.sample.len() < SAMPLES_IN_A_PART {
+            return Ok(());
+        }
+        self.write_part(out)
+    }
 }
 
 /// The samples of a cgroup, gzipped. The values are the samples, and then each profile's weight.
 pub fn write(out: &mut impl Write, profiles: &[Arc<Profile>], cgroup: &str) -> io::Result<()> {
     let mut out = super::gzip_writer(out);
-    let mut builder = Builder::default();
-    // The format demands that the table begins with the empty string.
-    builder.string("");
-    builder.add_sample_type("samples", "count");
-    for profile in profiles {
-        let name = if profiles.len() == 1 {
-            profile.sample_type.name
-        } else {
-            &profile.session
-        };
-        builder.add_sample_type(name, profile.sample_type.unit);
+    let mut builder = Builder::new();
+    if let [only] = profiles {
+        builder.add_sample_type(only.sample_type.name, only.sample_type.unit);
+        builder.set_period(only);
+    } else {
+        for profile in profiles {
+            builder.add_sample_type(&profile.session, profile.sample_type.unit);
+        }
     }
     for (index, profile) in profiles.iter().enumerate() {
         builder.locations.clear();
@@ -224,18 +262,51 @@ pub fn write(out: &mut impl Write, profiles: &[Arc<Profile>], cgroup: &str) -> i
             let mut values = vec![0; 1 + profiles.len()];
             values[0] = row.samples;
             values[1 + index] = row.weight;
-            builder.add_sample(profile, row, values);
-            if builder.part.sample.len() >= SAMPLES_IN_A_PART {
-                builder.write_part(&mut out)?;
-            }
+            let labels = builder.labels(row);
+            builder.add_sample(profile, row, values, labels);
+            builder.write_part_if_full(&mut out)?;
         }
     }
     if let Some(last) = profiles.last() {
-        let since_1970 = last.start.duration_since(SystemTime::UNIX_EPOCH);
-        builder.part.time_nanos = since_1970.unwrap_or_default().as_nanos() as u64;
-        builder.part.duration_nanos = last.duration.as_nanos() as u64;
+        builder.set_time(last.start, last.duration);
     }
     builder.write_part(&mut out)?;
+    out.try_finish()
+}
+
+/// Some rows of a profile, with only the labels that `labels_of` gives them, and not gzipped.
+pub(super) fn write_rows<'a>(
+    out: &mut impl Write,
+    profile: &'a Profile,
+    rows: &'a [Row],
+    start: SystemTime,
+    labels_of: impl Fn(&'a Row) -> Vec<(&'a str, &'a str)>,
+) -> io::Result<()> {
+    let mut builder = Builder::new();
+    builder.add_sample_type(profile.sample_type.name, profile.sample_type.unit);
+    builder.set_period(profile);
+    builder.set_time(start, profile.duration);
+    for row in rows {
+        let mut labels = Vec::new();
+        for (key, value) in labels_of(row) {
+            labels.push(builder.text_label(key, value));
+        }
+        builder.add_sample(profile, row, vec![row.samples, row.weight], labels);
+        builder.write_part_if_full(out)?;
+    }
+    builder.write_part(out)
+}
+
+/// For a store that scrapes: gzipped, with its workload's labels on each sample.
+pub fn write_by_workload(out: &mut impl Write, whole: &WorkloadProfile) -> io::Result<()> {
+    let profile = &whole.profile;
+    let mut out = super::gzip_writer(out);
+    write_rows(&mut out, profile, &profile.rows, profile.start, |row| {
+        let mut labels = task_labels(row);
+        let workload = whole.workload(row).into_iter();
+        labels.extend(workload.flat_map(|owner| owner.labels.iter()));
+        labels
+    })?;
     out.try_finish()
 }
 

@@ -12,6 +12,7 @@ use prometheus_client::encoding::{
 };
 use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
+use prost::Message;
 
 use crate::model::{Histogram, Kind, Labels, NATIVE_SCALE, Series, Snapshot, Value};
 
@@ -213,6 +214,25 @@ impl<W: Write> fmt::Write for AsText<W> {
     }
 }
 
+/// Each counter gets the time at which it was zero, which the library leaves out. With that, Prometheus can tell
+/// what a cgroup used before its first scrape.
+fn write_protobuf(
+    out: &mut impl Write,
+    snapshot: &Snapshot,
+    registry: &Registry,
+) -> io::Result<()> {
+    let messages = prometheus_protobuf::encode(registry).map_err(io::Error::other)?;
+    for (mut message, (_, members)) in messages.into_iter().zip(snapshot.families()) {
+        for (metric, (_, series)) in message.metric.iter_mut().zip(members) {
+            if let Some(counter) = &mut metric.counter {
+                counter.start_timestamp = Some(series.start.into());
+            }
+        }
+        out.write_all(&message.encode_length_delimited_to_vec())?;
+    }
+    Ok(())
+}
+
 fn write_uncompressed(
     out: &mut impl Write,
     snapshot: &Arc<Snapshot>,
@@ -225,11 +245,7 @@ fn write_uncompressed(
             prometheus_text::encode(&mut AsText(out), &registry).map_err(io::Error::other)
         }
         Format::OpenMetrics => text::encode(&mut AsText(out), &registry).map_err(io::Error::other),
-        Format::Protobuf => {
-            let message =
-                prometheus_protobuf::encode_to_vec(&registry).map_err(io::Error::other)?;
-            out.write_all(&message)
-        }
+        Format::Protobuf => write_protobuf(out, snapshot, &registry),
     }
 }
 

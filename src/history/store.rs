@@ -106,9 +106,7 @@ struct SeenCgroup {
 
 impl SeenCgroup {
     fn bytes(&self) -> usize {
-        const LABEL_BYTES: usize = 96;
-        let labels = self.owner.labels.iter();
-        labels.map(|(_, value)| LABEL_BYTES + value.len()).sum()
+        self.owner.bytes()
     }
 }
 
@@ -183,7 +181,8 @@ impl History {
             });
             seen.last_seen = now;
             // A cgroup can outlive its names.
-            if owner.labels.pairs().len() >= seen.owner.labels.pairs().len() {
+            if owner != seen.owner && owner.labels.pairs().len() >= seen.owner.labels.pairs().len()
+            {
                 seen.owner = owner;
             }
         }
@@ -213,6 +212,27 @@ impl History {
         }
         self.fit(now);
         Some(interval)
+    }
+
+    /// The nearest selected cgroup of each one that the interval of a run can name.
+    pub fn workloads(&self, name: &str, run: &FinishedRun) -> Map<Text, Arc<Owner>> {
+        let mut workloads = Map::default();
+        let Some(session) = self.sessions.get(name) else {
+            return workloads;
+        };
+        for sampled in run.owners.iter().filter_map(|owner| owner.cgroup.as_ref()) {
+            if !workloads.contains_key(sampled)
+                && let Some(path) = session.scopes.nearest(&self.directory, Some(sampled))
+            {
+                let owner = match self.cgroups.get(&path) {
+                    Some(seen) => seen.owner.clone(),
+                    None => Arc::new(self.directory.owner(&path)),
+                };
+                workloads.insert(sampled.clone(), owner.clone());
+                workloads.insert(path, owner);
+            }
+        }
+        workloads
     }
 
     pub fn bytes(&self) -> usize {

@@ -23,6 +23,8 @@ pub struct Hierarchy {
     /// The v1 mounts that hold CPU time and throttling.
     pub(super) cpuacct: Option<PathBuf>,
     pub(super) cpu: Option<PathBuf>,
+    /// Whether systemd keeps its units in a v1 hierarchy of its own.
+    has_systemd_v1: bool,
 }
 
 /// How far below this process's cgroup root a mount starts. It is negative for one that starts above.
@@ -81,6 +83,20 @@ impl Hierarchy {
             top: mount.root.clone(),
             cpuacct: v1("cpuacct").map(mount_point),
             cpu: v1("cpu").map(mount_point),
+            has_systemd_v1: mounts.iter().any(|mount| {
+                let name = mount.super_options.get("name");
+                name.is_some_and(|name| name.as_deref() == Some("systemd"))
+            }),
+        })
+    }
+
+    /// Why systemd's services have no cgroups here. It makes none in a v1 `perf_event`, though container runtimes do.
+    pub fn missing_services(&self) -> Option<Problem> {
+        (self.version == Version::V1 && self.has_systemd_v1).then(|| {
+            Problem::unsupported(
+                "perf_event is a cgroup v1 controller here, in which systemd gives its services no cgroups; containers have them",
+                "boot with systemd.unified_cgroup_hierarchy=1, or count a service with `processes`",
+            )
         })
     }
 

@@ -28,19 +28,54 @@ fn is_container(path: &str) -> bool {
     Shape::of(path).kind == CgroupKind::Container
 }
 
-/// Every container and system service, and never both a cgroup and its descendant.
+/// A unit that systemd, or a manager of machines or jobs, runs a workload in.
+fn is_workload_unit(components: &[&str]) -> bool {
+    let are_slices = |names: &[&str]| names.iter().all(|name| name.ends_with(".slice"));
+    let is_service = |name: &str| name.ends_with(".service");
+    match components {
+        ["system.slice", slices @ .., unit] => are_slices(slices) && is_service(unit),
+        // A user's own services, which rootless Quadlet makes. A desktop's are in other slices.
+        ["user.slice", _, manager, unit] | ["user.slice", _, manager, "app.slice", unit] => {
+            manager.starts_with("user@") && is_service(unit)
+        }
+        // libvirt and systemd-nspawn, Proxmox, and Nomad.
+        [
+            "machine.slice" | "qemu.slice" | "nomad.slice",
+            slices @ ..,
+            unit,
+        ] => {
+            let is_monitor = unit.contains("-conmon-");
+            are_slices(slices) && (is_service(unit) || unit.ends_with(".scope")) && !is_monitor
+        }
+        _ => false,
+    }
+}
+
+/// A container, machine or job whose manager makes its cgroup without systemd.
+fn is_plain_workload(components: &[&str]) -> bool {
+    match components {
+        [name] => name.starts_with("lxc.payload."),
+        ["lxc" | "lxc.payload", _] => true,
+        ["machine", name] => name.contains(".libvirt-"),
+        // Nomad's name for a task is that of its allocation, a dot, and its own.
+        ["nomad", name] | ["nomad", "share" | "shared" | "reserve" | "reserved", name] => {
+            name.contains('.')
+        }
+        _ => false,
+    }
+}
+
+/// Every container, service, machine and job, and never both a cgroup and its descendant.
 fn is_selected_by_default(directory: &Directory, path: &str) -> bool {
     if is_container(path) {
         return !ancestors(path).any(is_container);
     }
-    path.starts_with("/system.slice/")
-        && path.ends_with(".service")
-        && ancestors(path).all(|ancestor| ancestor.ends_with(".slice"))
-        && !directory
-            .tree
-            .below(path)
-            .iter()
-            .any(|cgroup| is_container(&cgroup.path))
+    let components: Vec<_> = path.split('/').skip(1).collect();
+    let holds_containers = || {
+        let below = directory.tree.below(path);
+        below.iter().any(|cgroup| is_container(&cgroup.path))
+    };
+    (is_workload_unit(&components) || is_plain_workload(&components)) && !holds_containers()
 }
 
 impl Selection {
@@ -152,6 +187,50 @@ mod tests {
             selection.owners(&directory, &format!("{getty}/a/b").into()),
             [getty.into()]
         );
+    }
+
+    #[test]
+    fn the_default_finds_the_workloads_of_quadlet_lxc_libvirt_and_nomad() {
+        let directory = Directory::new(Arc::new(Tree::of_recording()));
+        let selection = Selection::new(&Cgroups::default(), &Scope::default());
+        let owners = |path: String| selection.owners(&directory, &path.into());
+        let id = "0".repeat(64);
+        let user = "/user.slice/user-1000.slice/user@1000.service";
+        let task = "8a1b2c3d-1111-2222-3333-444455556666.web";
+        for (workload, inner) in [
+            (
+                &*format!("{user}/app.slice/web.service"),
+                &*format!("/libpod-payload-{id}"),
+            ),
+            (
+                "/system.slice/web.service",
+                &format!("/libpod-payload-{id}"),
+            ),
+            ("/lxc.payload.db", "/system.slice/cron.service"),
+            ("/lxc/100", "/ns/init.scope"),
+            (
+                r"/machine.slice/machine-qemu\x2d1\x2dvm.scope",
+                "/libvirt/vcpu0",
+            ),
+            ("/machine/qemu-1-vm.libvirt-qemu", "/emulator"),
+            (
+                "/machine.slice/systemd-nspawn@a.service",
+                "/payload/init.scope",
+            ),
+            ("/qemu.slice/100.scope", ""),
+            (&format!("/nomad.slice/share.slice/{task}.scope"), ""),
+            (&format!("/nomad/{task}"), ""),
+        ] {
+            assert_eq!(owners(format!("{workload}{inner}")), [workload.into()]);
+        }
+        for other in [
+            format!("{user}/session.slice/pipewire.service"),
+            format!("{user}/app.slice/app-firefox.scope"),
+            format!("/machine.slice/libpod-conmon-{id}.scope"),
+            "/lxc.monitor.db".into(),
+        ] {
+            assert_eq!(owners(other), []);
+        }
     }
 
     #[test]

@@ -4,21 +4,38 @@ use std::io;
 
 use rustix::io::Errno;
 
-use crate::host::Host;
+use crate::host::{Host, Privilege};
 use crate::model::{Attr, Problem, State};
 
 fn denied(cause: &str, remedy: &str) -> Problem {
     Problem::new(State::Denied, format!("permission denied: {cause}"), remedy)
 }
 
+/// The default profiles of container runtimes allow the call by the container's capabilities.
+fn explain_seccomp(privilege: Privilege) -> Problem {
+    let cause = "a seccomp filter blocks perf_event_open";
+    let other_profile = "use a profile that allows the call (the chart's value `seccompProfile`)";
+    let lacking = match (privilege.perfmon, privilege.sys_admin) {
+        (true, true) => return denied(cause, other_profile),
+        (false, false) => {
+            let remedy = "add CAP_PERFMON to the container, which most default profiles then allow";
+            return denied(cause, &format!("{remedy}, or {other_profile}"));
+        }
+        (true, false) => "CAP_SYS_ADMIN",
+        (false, true) => "CAP_PERFMON",
+    };
+    let reason = "older CRI-O and Podman allow it only with both";
+    denied(
+        cause,
+        &format!("{other_profile}, or add {lacking} too: {reason}"),
+    )
+}
+
 fn explain_denial(host: &Host, errno: Errno) -> Problem {
     let privilege = host.privilege();
     let paranoid = format!("perf_event_paranoid is {}", privilege.paranoid);
     if errno == Errno::PERM && privilege.seccomp {
-        return denied(
-            "a seccomp filter blocks perf_event_open",
-            "add CAP_PERFMON to the container, which its default profile then allows, or allow the call in the profile",
-        );
+        return explain_seccomp(privilege);
     }
     if privilege.user_namespace {
         return denied(
@@ -71,6 +88,12 @@ pub(super) fn explain(host: &Host, attr: &Attr, error: &io::Error) -> Problem {
         }
         _ if lacks_pmu_for(host, attr) => explain_missing_pmu(host),
         Some(errno @ (Errno::ACCESS | Errno::PERM)) => explain_denial(host, errno),
+        // Podman's profile answers so for a call that it does not list.
+        Some(Errno::NOSYS)
+            if host.privilege().seccomp && host.sysctl("perf_event_paranoid").is_some() =>
+        {
+            explain_seccomp(host.privilege())
+        }
         Some(Errno::NOSYS) => Problem::unsupported(
             "the kernel has no perf events",
             "use a kernel with CONFIG_PERF_EVENTS",

@@ -50,6 +50,7 @@ catalog! {
     UncoreEvents: Counter, "pmuscope_uncore_events", "{event}", "Events counted by a PMU outside the cores.";
     Coverage: Gauge, "pmuscope_coverage_ratio", "1", "Share of the last interval that was really counted.";
     Derived: Gauge, "pmuscope_derived", "", "A formula over the counts of the last minute.";
+    CgroupNesting: Gauge, "pmuscope_cgroup_nesting_info", "", "A cgroup whose figures are also part of those of another that is published.";
     GroupInfo: Gauge, "pmuscope_group_info", "", "The engine that counts a group per cgroup.";
     HotSamples: Gauge, "pmuscope_hot_function_samples", "{sample}", "Samples in a function during the last finished run, or the session's window.";
     HotShare: Gauge, "pmuscope_hot_function_share_ratio", "1", "A function's own share of the cgroup's weight in the last finished run, or the session's window.";
@@ -89,6 +90,8 @@ catalog! {
     Paused: Gauge, "pmuscope_paused", "", "1 while all collection is paused.";
     ConfigReloadSuccessful: Gauge, "pmuscope_config_last_reload_successful", "", "0 if the config file was refused, and an older one is still running.";
     Pushes: Counter, "pmuscope_otlp_pushes", "{push}", "OTLP pushes, by result.";
+    ProfileRequests: Counter, "pmuscope_profile_requests", "{request}", "Requests that push profiles, by store and result.";
+    PushedSamples: Counter, "pmuscope_pushed_samples", "{sample}", "Samples in the profiles that a store has taken.";
     SymbolMemory: Gauge, "pmuscope_symbol_memory_bytes", "By", "Memory held by cached symbol and unwind tables.";
     HistoryMemory: Gauge, "pmuscope_history_memory_bytes", "By", "Memory held by the history of runs.";
     ProcessCpuSeconds: Counter, "process_cpu_seconds", "s", "CPU time that the agent used.";

@@ -68,6 +68,11 @@ impl SampleType {
         unit: "count",
         folded: FoldedValue::Weight,
     };
+    pub const CPU_TIME: Self = Self {
+        name: "cpu",
+        unit: "nanoseconds",
+        folded: FoldedValue::Samples,
+    };
 }
 
 /// The number that ends a line of folded stacks.
@@ -102,6 +107,13 @@ pub struct Frame {
     pub first_line: Option<u32>,
     pub lines: Vec<Line>,
     pub instruction: Option<Text>,
+}
+
+impl Frame {
+    /// The places in the functions that were inlined here, the innermost first.
+    pub fn inlined(&self) -> &[Line] {
+        &self.lines[..self.lines.len().saturating_sub(1)]
+    }
 }
 
 /// The samples that share a cgroup, a thread and a stack.
@@ -232,6 +244,14 @@ impl Profile {
             }
         }
         (all > 0.0).then(|| whole / all)
+    }
+
+    /// The weight that one sample stands for, where all are meant to weigh alike, and else 1.
+    pub fn period(&self) -> u64 {
+        match self.sample_type.folded {
+            FoldedValue::Samples => (self.total_weight() / self.total_samples().max(1)).max(1),
+            FoldedValue::Weight => 1,
+        }
     }
 
     pub fn total_weight(&self) -> u64 {

@@ -81,6 +81,15 @@ pub struct Owner {
     pub labels: Labels,
 }
 
+impl Owner {
+    /// The memory that it takes.
+    pub fn bytes(&self) -> usize {
+        const LABEL_BYTES: usize = 96;
+        let labels = self.labels.iter();
+        labels.map(|(_, value)| LABEL_BYTES + value.len()).sum()
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Value {
     Number(f64),

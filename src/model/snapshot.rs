@@ -1,5 +1,6 @@
 //! Everything that the agent knows at one moment, cut to the series limit.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -9,6 +10,16 @@ use super::{
 
 /// A series, with its cgroup if it has one.
 type OwnedSeries<'a> = (Option<&'a Arc<Owner>>, &'a Series);
+
+/// What this machine is called.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct NodeNames {
+    /// The value of the `node` label.
+    pub label: String,
+    pub host: String,
+    /// The name of its Node object, in a Kubernetes cluster.
+    pub kubernetes: Option<String>,
+}
 
 /// What one group or session has to show.
 #[derive(Clone, Debug)]
@@ -22,6 +33,30 @@ impl Report {
     /// The lines that its blocks take on `/metrics`.
     pub fn lines(&self) -> usize {
         self.blocks.iter().map(|block| block.lines()).sum()
+    }
+
+    /// A series for each cgroup that lies in another of the same source, and at most `limit`. A sum over cgroups can
+    /// leave these out. The node is in none of them, since it holds every cgroup.
+    pub fn nesting(reports: &[Self], limit: usize) -> Vec<Series> {
+        let mut pairs = BTreeSet::new();
+        for report in reports {
+            let owners = report
+                .blocks
+                .iter()
+                .filter_map(|block| block.owner.as_ref());
+            let paths: Set<&str> = owners.map(|owner| &*owner.path).collect();
+            for path in &paths {
+                let mut ancestors = path.rmatch_indices('/').map(|(end, _)| &path[..end]);
+                if let Some(parent) = ancestors.find(|ancestor| paths.contains(ancestor)) {
+                    pairs.insert((*path, parent));
+                }
+            }
+        }
+        let series = |(cgroup, parent)| {
+            let labels = Labels::new(&[("cgroup", cgroup), ("parent", parent)]);
+            Series::gauge(Family::CgroupNesting, labels, 1.0)
+        };
+        pairs.into_iter().take(limit).map(series).collect()
     }
 
     /// Sheds blocks until at most `limit` lines remain: by tier, and within one the idlest cgroups first.

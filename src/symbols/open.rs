@@ -133,18 +133,41 @@ fn open_mapped(
     match found {
         Ok(image) => Opening::of_mapped(image),
         Err(error) => {
-            problem_of(context, mapping, &error).map_or(Opening::Missing, Opening::Failed)
+            problem_of(context, mapping, lineage, &error).map_or(Opening::Missing, Opening::Failed)
         }
     }
 }
 
 /// `None` for what the operator can do nothing about.
-fn problem_of(context: &Context, mapping: &Mapping, error: &io::Error) -> Option<Problem> {
+fn problem_of(
+    context: &Context,
+    mapping: &Mapping,
+    lineage: &[Pid],
+    error: &io::Error,
+) -> Option<Problem> {
     let path = super::label(&text(mapping.path.as_os_str().as_encoded_bytes()));
     let lacks_descriptors = matches!(
         Errno::from_io_error(error),
         Some(Errno::MFILE | Errno::NFILE)
     );
+    // A process can put any path in the way. EPERM is what `map_files` gives without CAP_CHECKPOINT_RESTORE.
+    let is_ordinary = matches!(
+        Errno::from_io_error(error),
+        None | Some(
+            Errno::NOENT
+                | Errno::NOTDIR
+                | Errno::LOOP
+                | Errno::NAMETOOLONG
+                | Errno::SRCH
+                | Errno::PERM
+        )
+    );
+    // The links of a process that is just ending give EACCES.
+    let is_alive = || {
+        lineage
+            .first()
+            .is_some_and(|pid| context.host.process(*pid).is_some())
+    };
     match error.kind() {
         ErrorKind::InvalidData => Some(Problem::degraded(
             format!("{path} is not the recorded file: its build id differs"),
@@ -164,6 +187,12 @@ fn problem_of(context: &Context, mapping: &Mapping, error: &io::Error) -> Option
             format!("sampled files cannot be opened: {error}"),
             "raise the limit on open files",
         )),
+        _ if !is_ordinary && context.settings.symfs.is_none() && is_alive() => {
+            Some(Problem::degraded(
+                format!("{path} shows as [unknown], since it cannot be opened: {error}"),
+                "grant CAP_DAC_READ_SEARCH, and see whether a security module or a seccomp filter refuses",
+            ))
+        }
         _ => None,
     }
 }

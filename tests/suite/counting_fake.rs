@@ -192,7 +192,18 @@ fn a_refusal_is_traced_to_its_cause() {
             "needs CAP_SYS_ADMIN",
         ),
         (libc::EACCES, "2", "CapEff:\t0", "needs CAP_PERFMON"),
-        (libc::EPERM, "2", "CapEff:\t0\nSeccomp:\t2", "seccomp"),
+        (
+            libc::EPERM,
+            "2",
+            "CapEff:\t0\nSeccomp:\t2",
+            "add CAP_PERFMON to",
+        ),
+        (
+            libc::EPERM,
+            "2",
+            "CapEff:\t4000000000\nSeccomp:\t2",
+            "`seccompProfile`), or add CAP_SYS_ADMIN too",
+        ),
     ] {
         let (tree, machine) = (Tree::arm(1, capture::MIDR), Machine::new(6, healthy));
         *machine.refuse.lock() = if errno == libc::EPERM {
@@ -210,6 +221,19 @@ fn a_refusal_is_traced_to_its_cause() {
             agent.problems()
         );
     }
+}
+
+#[test]
+fn on_cgroup_v1_the_lack_of_services_has_its_reason() {
+    let tree = Tree::arm(1, capture::MIDR);
+    let mounts = format!(
+        "1 0 0:1 / {0} rw - cgroup none rw,perf_event\n2 0 0:2 / {0}/../systemd rw - cgroup none rw,name=systemd",
+        tree.path("cgroup").display()
+    );
+    tree.file("proc/self/mountinfo", &mounts);
+    let agent = tree.agent(&Machine::new(6, healthy), crate::NOTHING);
+    assert_eq!(agent.scrape().state("[cgroups]"), "unsupported");
+    assert!(agent.problems().contains("unified_cgroup_hierarchy"));
 }
 
 #[test]

@@ -1,16 +1,10 @@
-//! The chart, the manifests, the package, the rules and the dashboards.
-
-use std::sync::atomic::{AtomicBool, Ordering};
+//! The chart, the manifests, the package and the rules.
 
 use serde_json::Value;
 
-use crate::support::fake::{BASE, INTEL_CORE, Machine, Tree};
-use crate::support::records::Fields;
 use crate::support::*;
 
-const DASHBOARDS: [&str; 5] = ["fleet", "workloads", "memory", "functions", "health"];
-
-fn path(file: &str) -> String {
+pub fn path(file: &str) -> String {
     repository(file).display().to_string()
 }
 
@@ -66,7 +60,7 @@ fn the_chart_gives_a_confined_pod_a_valid_config_and_its_options() {
     };
     assert_eq!(
         ["ClusterRole", "ConfigMap", "PrometheusRule"].map(|kind| of(kind).len()),
-        [0, 6, 1]
+        [0, 8, 1]
     );
     let config = pmuscope::config::Config::parse(
         of("ConfigMap")[0]["data"]["config.yaml"].as_str().unwrap(),
@@ -114,6 +108,78 @@ fn the_chart_gives_a_confined_pod_a_valid_config_and_its_options() {
             .stderr
         )
         .contains("paranoid")
+    );
+}
+
+#[test]
+fn the_chart_takes_the_usual_values_also_as_a_subchart() {
+    need!("helm");
+    let parent = folder();
+    let digest = format!("sha256:{}", "0".repeat(64));
+    shell(&format!(
+        "mkdir {0}/charts; cp -rL {1} {0}/charts",
+        parent.path().display(),
+        path("deploy/helm/pmuscope")
+    ));
+    let dependency = "{name: pmuscope, version: '*', condition: pmuscope.enabled}";
+    write(
+        parent.path().join("Chart.yaml"),
+        format!("{{apiVersion: v2, name: all, version: 1.0.0, dependencies: [{dependency}]}}"),
+    );
+    let values = format!(
+        "global: {{cluster: a}}
+pmuscope:
+  enabled: true
+  fullnameOverride: agent
+  image: {{digest: '{digest}'}}
+  seccompProfile: {{type: Unconfined}}
+  securityContext: {{readOnlyRootFilesystem: false}}
+  updateStrategy: {{rollingUpdate: {{maxUnavailable: 25%}}}}
+  config: {{debuginfod: {{urls: ['https://debug.example']}}, pyroscope: {{endpoint: 'http://pyroscope:4040'}}}}
+  podMonitor: {{enabled: true, endpoint: {{interval: 1m, relabelings: [{{targetLabel: zone, replacement: a}}]}}}}"
+    );
+    write(parent.path().join("values.yaml"), values);
+    let all = objects(&run(&["helm", "template", parent.path().to_str().unwrap()]));
+    let of = |kind: &str| all.iter().find(|object| object["kind"] == kind).unwrap();
+    let daemons = of("DaemonSet");
+    let container = &daemons["spec"]["template"]["spec"]["containers"][0];
+    assert_eq!(daemons["metadata"]["name"], "agent");
+    assert_eq!(
+        daemons["spec"]["updateStrategy"]["rollingUpdate"]["maxUnavailable"],
+        "25%"
+    );
+    assert!(
+        container["image"]
+            .as_str()
+            .unwrap()
+            .ends_with(&format!("@{digest}"))
+    );
+    assert_eq!(
+        container["securityContext"]["seccompProfile"]["type"],
+        "Unconfined"
+    );
+    assert_eq!(
+        container["securityContext"]["readOnlyRootFilesystem"],
+        false
+    );
+    assert_eq!(
+        container["securityContext"]["capabilities"]["add"][0],
+        "PERFMON"
+    );
+    let endpoint = &of("PodMonitor")["spec"]["podMetricsEndpoints"][0];
+    assert_eq!(endpoint["interval"], "1m");
+    assert_eq!(endpoint["relabelings"][0]["action"], "labeldrop");
+    assert_eq!(endpoint["relabelings"][2]["targetLabel"], "zone");
+    let config = of("ConfigMap")["data"]["config.yaml"].as_str().unwrap();
+    let cache = pmuscope::config::Config::parse(config)
+        .unwrap()
+        .debuginfod
+        .cache
+        .unwrap();
+    assert!(
+        container["volumeMounts"]
+            .to_string()
+            .contains(cache.to_str().unwrap())
     );
 }
 
@@ -183,166 +249,6 @@ fn the_rules_pass_their_tests_and_compose_has_a_valid_prometheus() {
                     .join(mount.split(':').next().unwrap())
                     .exists())
             .count(),
-        5
+        6
     );
-}
-
-fn dashboard(name: &str) -> String {
-    std::fs::read_to_string(repository(&format!("dashboards/{name}.json"))).unwrap()
-}
-
-#[test]
-fn the_dashboards_are_what_their_generator_writes() {
-    need!("python3");
-    let folder = folder();
-    run(&[
-        "python3",
-        &path("tools/dashboards.py"),
-        folder.path().to_str().unwrap(),
-    ]);
-    assert!(DASHBOARDS.iter().all(|name| {
-        std::fs::read_to_string(folder.path().join(format!("{name}.json"))).unwrap()
-            == dashboard(name)
-    }));
-}
-
-#[test]
-fn the_dashboards_type_check_against_grafanas_schema() {
-    need!("grafana-check");
-    DASHBOARDS
-        .iter()
-        .for_each(|name| _ = run(&["grafana-check", &path(&format!("dashboards/{name}.json"))]));
-    let folder = folder();
-    assert!(
-        !output(&[
-            "grafana-check",
-            &write(
-                folder.path().join("bad.json"),
-                dashboard("fleet").replace("gridPos", "gridPosition")
-            )
-        ])
-        .status
-        .success()
-    );
-}
-
-/// Plays a Sapphire Rapids on which one pod runs and loads from DRAM, until told to stop.
-fn play(tree: &Tree, machine: &Machine, path: &str, stop: &AtomicBool) {
-    let (cgroup, ip) = (tree.cgroup(path), BASE + symbol(&work(), "alpha").0);
-    for round in (1..).take_while(|_| !stop.load(Ordering::Relaxed)) {
-        write(
-            tree.path("next"),
-            format!("usage_usec {}\nthrottled_usec {round}\n", round * 5000),
-        );
-        std::fs::rename(
-            tree.path("next"),
-            tree.path(&format!("cgroup{path}/cpu.stat")),
-        )
-        .unwrap();
-        for event in machine
-            .events(|event| event.attr.period > 0 && event.attr.is_hardware() && event.is_enabled())
-        {
-            event.write(
-                &Fields {
-                    pid: 10,
-                    tid: 10,
-                    ip,
-                    cgroup,
-                    weight: 300,
-                    data_source: 0xD << 33 | 2,
-                    ..event.fields()
-                }
-                .sample(&event.attr),
-            );
-        }
-        pause(20);
-    }
-}
-
-#[test]
-fn every_panel_returns_data_from_classic_and_from_native_histograms() {
-    need!("root", "unshare", "prometheus", "taskset");
-    // The PMU's part comes from a fake kernel, and the rest from this one.
-    let (tree, machine, top, uid, id) = (
-        Tree::x86("0", "GenuineIntel", 6, 0x8f),
-        Machine::new(8, |attr| 100.0 + attr.config[0] as f64 % 7.0),
-        Cgroup::new(),
-        "1".repeat(32),
-        "a".repeat(64),
-    );
-    let container = format!("/kubepods/pod{uid}/{id}");
-    tree.pmu(
-        "cpu",
-        4,
-        "",
-        INTEL_CORE,
-        &format!(
-            "{} mem-loads=event=0xcd,umask=1",
-            crate::presets::TOPDOWN_ALIASES
-        ),
-    )
-    .pmu("uncore_imc_0", 20, "cpumask=0", INTEL_CORE, "");
-    tree.thread(10, 10, &container, &work());
-    let sessions = ["cpu", "memory"]
-        .map(|kind| crate::session(kind, ""))
-        .join(", ");
-    let fake = tree.agent(&machine, &format!("cgroups: {{engine: kernel}}\ncounters: [{{preset: ipc}}, {{preset: topdown}}, {{preset: memory-bandwidth}}]\nsessions: [{sessions}]"));
-    let labels = [
-        ("namespace", "shop"),
-        ("pod", "web-1"),
-        ("workload", "web"),
-        ("revision", "r1"),
-    ]
-    .map(|(key, value)| (key.to_owned(), value.to_owned()));
-    fake.directory
-        .set_pods(&[(uid, labels.to_vec())].into_iter().collect());
-    let (cgroups, sessions) = (
-        ["a.service", "b.service"].map(|name| top.child(name)),
-        ["cpu", "runqueue"]
-            .map(|kind| crate::session(kind, ""))
-            .join(", "),
-    );
-    let quota = cgroups[0].limit(&top);
-    let real = Agent::traced(&format!(
-        "cgroups: {{include: '{}/*'}}\nsessions: [{sessions}]",
-        top.path
-    ));
-    let spinners = cgroups
-        .each_ref()
-        .map(|cgroup| cgroup.start(&["taskset", "-c", "0", &work(), "spin", "120"]));
-    quota.iter().for_each(|quota| quota.adopt(&spinners[0]));
-    let (rules, stop) = (
-        path("dashboards/rules.yaml"),
-        std::sync::Arc::new(AtomicBool::new(false)),
-    );
-    let player = std::thread::spawn({
-        let stop = stop.clone();
-        move || play(&tree, &machine, &container, &stop)
-    });
-    for prometheus in [false, true]
-        .map(|native| Prometheus::scraping(&[fake.address(), real.address()], native, &[&rules]))
-    {
-        for board in DASHBOARDS.map(|name| serde_json::from_str::<Value>(&dashboard(name)).unwrap())
-        {
-            for target in board["panels"]
-                .as_array()
-                .unwrap()
-                .iter()
-                .flat_map(|panel| panel["targets"].as_array().unwrap())
-            {
-                let spans = ["$__rate_interval", "$__range", "$window"].iter().fold(
-                    target["expr"].as_str().unwrap().to_owned(),
-                    |query, name| query.replace(name, "1m"),
-                );
-                prometheus.value(
-                    &["$node", "$namespace", "$workload", "$pod"]
-                        .iter()
-                        .fold(spans, |query, name| query.replace(name, ".*")),
-                );
-            }
-        }
-        prometheus.value("cgroup:pmuscope_runqueue_waiting_tasks:rate15m > 0");
-    }
-    stop.store(true, Ordering::Relaxed);
-    player.join().unwrap();
 }

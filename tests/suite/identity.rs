@@ -171,6 +171,7 @@ fn a_name_that_arrives_late_starts_its_series_from_zero() {
     }
     let watch = server.requests.recv().unwrap();
     assert!(watch.contains("resourceVersion=7"), "{watch}");
+    until("the doubt", || agent.problems().contains("knows no pod"));
     let count_under_the_old_name = || {
         container.run(&[&work(), "faults", "30000"]);
         agent.fresh();
@@ -214,4 +215,50 @@ fn a_name_that_arrives_late_starts_its_series_from_zero() {
             &[("workload", ""), ("container", "main")],
         )
     });
+}
+
+#[test]
+fn pods_are_asked_for_by_the_real_node_under_the_servers_path_and_again_after_a_410() {
+    need!("root");
+    let (heads, requests) = mpsc::channel();
+    let url = http::serve(0, move |request, stream| {
+        let body = if !request.head.contains("watch=1") {
+            json!({"metadata": {"resourceVersion": "7"}, "items": [{"metadata": {"uid": UID}}]})
+        } else {
+            json!({"type": "ERROR", "object": {"kind": "Status", "code": 410, "metadata": {}}})
+        };
+        heads.send(request.head).ok()?;
+        stream
+            .write_all(&http::response(
+                200,
+                "application/json",
+                format!("{body}\n").as_bytes(),
+            ))
+            .ok()
+    });
+    let folder = folder();
+    write(folder.path().join("token"), "token");
+    let settings = format!(
+        "credentials: {}, api: true, api_server: '{url}/k8s/clusters/c1'",
+        folder.path().display()
+    );
+    let top = Cgroup::new();
+    let agent = Launch {
+        config: &(config(&top, &settings, "") + "\nnode: eu1-${NODE_NAME}"),
+        variables: &[("NODE_NAME", "n1")],
+        ..Launch::default()
+    }
+    .start();
+    let [list, _watch, second_list] = [(); 3].map(|()| requests.recv().unwrap());
+    let wanted = "get /k8s/clusters/c1/api/v1/pods?fieldselector=spec.nodename%3dn1";
+    assert!(
+        list.starts_with(&format!("{wanted}&resourceversion=0 ")),
+        "{list}"
+    );
+    assert!(
+        second_list.starts_with(&format!("{wanted} ")),
+        "{second_list}"
+    );
+    assert_eq!(agent.fresh().state("[kubernetes]"), "ok");
+    assert!(!agent.log().contains("410"));
 }

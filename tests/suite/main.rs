@@ -7,6 +7,7 @@ mod support;
 mod commands;
 mod counting;
 mod counting_fake;
+mod dashboards;
 mod deploy;
 mod diff;
 mod faults;

@@ -1,6 +1,8 @@
 //! OTLP: against a receiver that misbehaves on request, and against a real Collector and store.
 
+mod conventions;
 mod deltas;
+mod profiles;
 mod refusals;
 
 use std::collections::BTreeSet;

@@ -2,6 +2,7 @@
 
 mod slow_clients;
 mod snapshots;
+mod web_config;
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -76,6 +77,30 @@ fn metrics_are_negotiated_and_pass_promtool() {
             .headers
             .contains_key("content-encoding")
     );
+}
+
+#[test]
+fn what_a_cgroup_used_before_its_first_scrape_is_seen_by_its_created_time() {
+    need!("root", "prometheus");
+    let top = Cgroup::new();
+    let job = top.child("job");
+    let agent = Agent::start(&config(
+        &top,
+        "{name: g, events: faults, engine: kernel}",
+        "",
+    ));
+    let prometheus = Prometheus::with_created_times(agent.address());
+    prometheus.value("pmuscope_build_info");
+    // No scrape sees the cgroup until it has done all its work.
+    prometheus.signal(Signal::STOP);
+    pause(500);
+    job.run(&[&work(), "faults", "20000"]);
+    prometheus.signal(Signal::CONT);
+    let series = format!("pmuscope_cgroup_events_total{{cgroup='{}'}}[1m]", job.path);
+    let seen = prometheus.value(&format!(
+        "max_over_time({series}) - min_over_time({series}) > 0"
+    ));
+    assert_near("faults", seen, 20_000.0, 0.02);
 }
 
 #[test]

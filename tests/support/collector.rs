@@ -1,8 +1,8 @@
 //! An OTLP receiver over HTTP that answers as a test tells it to.
 
 use std::collections::VecDeque;
-use std::io::{BufRead, BufReader, Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::io::{Read, Write};
+use std::net::TcpStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 use prost::Message;
 use rustix::net::sockopt::set_socket_linger;
 
+use super::http::{Request, response, serve};
 use super::{Metrics, Sample};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -23,6 +24,8 @@ pub enum Reply {
     Taken(i64),
     /// A status line's code, with more header lines.
     Refused(u16, &'static str),
+    /// A status, a content type and a body.
+    Saying(u16, &'static str, &'static [u8]),
     Hang,
     Reset,
     Junk,
@@ -130,19 +133,8 @@ pub struct Collector {
 }
 
 /// Answers one request. `None` ends the connection.
-fn answer(stream: &mut BufReader<TcpStream>, state: &Mutex<State>) -> Option<()> {
-    let mut head = String::new();
-    while !head.ends_with("\r\n\r\n") {
-        stream.read_line(&mut head).ok().filter(|len| *len > 0)?;
-    }
-    let head = head.to_lowercase();
-    let mut body = vec![0; super::figure(&head, "content-length:") as usize];
-    stream.read_exact(&mut body).ok()?;
-    if head.contains("content-encoding: gzip") {
-        flate2::read::GzDecoder::new(&*std::mem::take(&mut body))
-            .read_to_end(&mut body)
-            .unwrap();
-    }
+fn answer(request: Request, stream: &mut TcpStream, state: &Mutex<State>) -> Option<()> {
+    let Request { head, mut body } = request;
     let mut locked = state.lock();
     let reply = locked
         .script
@@ -162,7 +154,7 @@ fn answer(stream: &mut BufReader<TcpStream>, state: &Mutex<State>) -> Option<()>
     while state.lock().holds_answers {
         super::pause(10);
     }
-    let response = match reply {
+    let answer = match reply {
         Reply::Taken(rejected_data_points) => {
             let partial_success = Some(ExportMetricsPartialSuccess {
                 rejected_data_points,
@@ -178,6 +170,7 @@ fn answer(stream: &mut BufReader<TcpStream>, state: &Mutex<State>) -> Option<()>
         Reply::Refused(status, headers) => {
             format!("HTTP/1.1 {status} No\r\n{headers}content-length: 0\r\n\r\n").into_bytes()
         }
+        Reply::Saying(status, content_type, body) => response(status, content_type, body),
         Reply::Junk => b"\x00\xff junk\r\n\r\n".to_vec(),
         Reply::Hang => {
             let _ = stream.read_to_end(&mut body);
@@ -185,11 +178,11 @@ fn answer(stream: &mut BufReader<TcpStream>, state: &Mutex<State>) -> Option<()>
         }
         Reply::Reset => {
             // Closing a socket that may not linger resets it.
-            let _ = set_socket_linger(stream.get_ref(), Some(Duration::ZERO));
+            let _ = set_socket_linger(&*stream, Some(Duration::ZERO));
             return None;
         }
     };
-    stream.get_mut().write_all(&response).ok()
+    stream.write_all(&answer).ok()
 }
 
 impl Collector {
@@ -198,23 +191,15 @@ impl Collector {
     }
 
     pub fn on(port: u16, script: &[Reply]) -> Self {
-        let listener = TcpListener::bind(("127.0.0.1", port)).unwrap();
         let state = Arc::new(Mutex::new(State {
             script: script.iter().copied().collect(),
             ..State::default()
         }));
-        let collector = Self {
-            url: format!("http://{}", listener.local_addr().unwrap()),
-            state: state.clone(),
-        };
-        std::thread::spawn(move || {
-            for stream in listener.incoming().flatten() {
-                let mut stream = BufReader::new(stream);
-                let state = state.clone();
-                std::thread::spawn(move || while answer(&mut stream, &state).is_some() {});
-            }
+        let shared = state.clone();
+        let url = serve(port, move |request, stream| {
+            answer(request, stream, &shared)
         });
-        collector
+        Self { url, state }
     }
 
     #[track_caller]

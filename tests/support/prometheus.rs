@@ -5,7 +5,7 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use super::{Endpoint, Metrics, Process, Sample, eventually, folder, free_port, write};
 
 pub struct Prometheus {
-    _process: Process,
+    process: Process,
     _folder: tempfile::TempDir,
     pub endpoint: Endpoint,
 }
@@ -28,6 +28,24 @@ impl Prometheus {
         } else {
             "--enable-feature="
         };
+        Self::start(targets, features, options, rules)
+    }
+
+    /// One that takes the time at which a counter was created for a sample of 0.
+    pub fn with_created_times(target: &str) -> Self {
+        Self::start(
+            &[target],
+            "--enable-feature=created-timestamp-zero-ingestion",
+            "",
+            &[],
+        )
+    }
+
+    pub fn signal(&self, signal: rustix::process::Signal) {
+        self.process.signal(signal);
+    }
+
+    fn start(targets: &[&str], features: &str, options: &str, rules: &[&str]) -> Self {
         let (folder, address) = (folder(), format!("127.0.0.1:{}", free_port()));
         let config = format!(
             "global: {{scrape_interval: 500ms, evaluation_interval: 1s}}\nrule_files: {rules:?}\n\
@@ -48,7 +66,7 @@ impl Prometheus {
             &address,
         ];
         let prometheus = Self {
-            _process: Process::quiet(&words),
+            process: Process::quiet(&words),
             _folder: folder,
             endpoint: Endpoint::new(format!("http://{address}")),
         };
@@ -71,7 +89,7 @@ impl Prometheus {
             "1ms",
         ];
         let victoria = Self {
-            _process: Process::quiet(&words),
+            process: Process::quiet(&words),
             _folder: folder,
             endpoint: Endpoint::new(format!("http://{address}")),
         };

@@ -52,10 +52,10 @@ fn start_agent(commands: std::sync::mpsc::Receiver<Command>) -> Result<Routes, F
         web_config: None,
     };
     let mut settings = load_settings(&files)?;
-    settings.config = Config::parse(include_str!("config.yaml")).map_err(Failure::Input)?;
+    settings.main.config = Config::parse(include_str!("config.yaml")).map_err(Failure::Input)?;
     let (node, cgroups) = Node::real();
     let default_node = default_node_name(&node);
-    let collectors = Collectors::start(node, cgroups, &settings.config)?;
+    let collectors = Collectors::start(node, cgroups, &settings.main.config)?;
     let agent = Agent {
         sources: Sources::Live(Box::new(collectors)),
         files,

@@ -248,6 +248,7 @@ fn an_empty_value_of_any_key_is_its_default() {
         ("/$defs/Kubernetes", "kubernetes: {KEY}"),
         ("/$defs/Limits", "limits: {KEY}"),
         ("/$defs/Otlp", "otlp: {KEY}"),
+        ("/$defs/Pyroscope", "pyroscope: {KEY}"),
         ("/$defs/ClientTls", "otlp: {tls: {KEY}}"),
         ("/$defs/Session", "sessions: [{KEY}]"),
         ("/$defs/When", "sessions: [{when: {KEY}}]"),

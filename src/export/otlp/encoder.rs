@@ -1,14 +1,12 @@
 //! Points as OTLP messages, in requests of a bounded size.
 
-use std::collections::BTreeMap;
-use std::time::SystemTime;
-
 use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceRequest;
-use opentelemetry_proto::tonic::common::v1::{AnyValue, InstrumentationScope, KeyValue, any_value};
+use opentelemetry_proto::tonic::common::v1::KeyValue;
 use opentelemetry_proto::tonic::metrics::v1::{self as wire, metric::Data};
 use opentelemetry_proto::tonic::resource::v1::Resource;
 use prost::Message;
 
+use super::attributes::{Origin, attribute, scope, semantic_attribute, unix_nanoseconds};
 use super::tracker::{Point, SeriesKey, SeriesTracker};
 use crate::config::{AttributeNames, HistogramStyle, Otlp, Temporality};
 use crate::model::{Family, Histogram, Kind, Labels, NATIVE_SCALE, Value};
@@ -29,58 +27,6 @@ pub struct Encoder {
     histograms: HistogramStyle,
     attribute_names: AttributeNames,
     resource: Resource,
-}
-
-fn attribute(key: &str, value: &str) -> KeyValue {
-    KeyValue {
-        key: key.into(),
-        value: Some(AnyValue {
-            value: Some(any_value::Value::StringValue(value.into())),
-        }),
-        ..KeyValue::default()
-    }
-}
-
-/// A label's name in OpenTelemetry's semantic conventions.
-fn semantic_name(label: &str, is_in_pod: bool) -> &str {
-    match label {
-        "node" => "k8s.node.name",
-        "namespace" => "k8s.namespace.name",
-        "pod" => "k8s.pod.name",
-        "container" if is_in_pod => "k8s.container.name",
-        "container" => "container.id",
-        "cgroup" => "process.linux.cgroup",
-        "cpu" => "cpu.logical_number",
-        "function" => "code.function.name",
-        other => other,
-    }
-}
-
-fn unix_nanoseconds(time: SystemTime) -> u64 {
-    let since_1970 = time.duration_since(SystemTime::UNIX_EPOCH);
-    since_1970.unwrap_or_default().as_nanos() as u64
-}
-
-/// The agent's own attributes, overridden by `OTEL_SERVICE_NAME`, `OTEL_RESOURCE_ATTRIBUTES` and the SDK's others.
-fn resource(instance: &str) -> Resource {
-    let mut attributes = BTreeMap::<String, String>::new();
-    attributes.insert("service.name".into(), "pmuscope".into());
-    attributes.insert("service.version".into(), env!("CARGO_PKG_VERSION").into());
-    attributes.insert("service.instance.id".into(), instance.into());
-    for (key, value) in opentelemetry_sdk::Resource::builder().build().iter() {
-        let value = value.to_string();
-        // The SDK makes up this name when none is set.
-        if !value.starts_with("unknown_service") {
-            attributes.insert(key.to_string(), value);
-        }
-    }
-    Resource {
-        attributes: attributes
-            .iter()
-            .map(|(key, value)| attribute(key, value))
-            .collect(),
-        ..Resource::default()
-    }
 }
 
 /// The fields that every kind of point has.
@@ -199,14 +145,15 @@ fn metric(family: Family, data: Data) -> wire::Metric {
 }
 
 impl Encoder {
-    pub fn new(settings: &Otlp, instance: &str) -> Self {
+    pub fn new(settings: &Otlp, origin: &Origin) -> Self {
+        let attribute_names = settings
+            .attribute_names
+            .unwrap_or(AttributeNames::Prometheus);
         Self {
             temporality: settings.temporality.unwrap_or(Temporality::Cumulative),
             histograms: settings.histograms.unwrap_or(HistogramStyle::Explicit),
-            attribute_names: settings
-                .attribute_names
-                .unwrap_or(AttributeNames::Prometheus),
-            resource: resource(instance),
+            attribute_names,
+            resource: origin.agent_resource(attribute_names),
         }
     }
 
@@ -254,13 +201,8 @@ impl Encoder {
     }
 
     fn request(&self, metrics: Vec<wire::Metric>) -> ExportMetricsServiceRequest {
-        let scope = InstrumentationScope {
-            name: "pmuscope".into(),
-            version: env!("CARGO_PKG_VERSION").into(),
-            ..InstrumentationScope::default()
-        };
         let scope_metrics = vec![wire::ScopeMetrics {
-            scope: Some(scope),
+            scope: Some(scope()),
             metrics,
             ..Default::default()
         }];
@@ -306,7 +248,7 @@ impl Encoder {
             .chain(node_labels.iter())
             .map(|(label, value)| match self.attribute_names {
                 AttributeNames::Prometheus => attribute(label, value),
-                AttributeNames::Semconv => attribute(semantic_name(label, is_in_pod), value),
+                AttributeNames::Semconv => semantic_attribute(label, value, is_in_pod),
             })
             .collect()
     }

@@ -23,7 +23,7 @@ struct Exporter {
 impl Exporter {
     fn new(settings: &Otlp) -> Self {
         Self {
-            encoder: Encoder::new(settings, "instance"),
+            encoder: Encoder::new(settings, &Origin::default()),
             series: SeriesTracker::default(),
             without_baseline: 0,
         }

@@ -35,7 +35,7 @@ fn hiding_a_nearly_idle_cgroup_is_counted_and_is_no_problem() {
 #[test]
 fn at_any_series_limit_a_cgroups_visible_seconds_grow_by_its_time() {
     let mut states = Set::default();
-    for limit in 22..60 {
+    for limit in 25..63 {
         let mut session = Session::of(parse("", "", &format!("limits: {{series: {limit}}}")));
         session.add(two_cgroups());
         session.add(two_cgroups());

@@ -98,3 +98,54 @@ fn eight_maps_of_60_mb_are_read_once_and_then_only_where_they_grow() {
     assert!(read < 50e6, "{read} bytes");
     assert!(rig.agent.process.mebibytes("VmHWM") < 128.0);
 }
+
+#[test]
+fn names_need_no_openat2_and_any_other_failure_to_open_files_shows() {
+    need!("root", "unshare", "setpriv");
+    let filter = build(
+        "refuse-openat2",
+        "refuse-openat2.c",
+        r#"cc -o "$out" "$in""#,
+    );
+    let jit = build("jit", "jit.c", r#"cc -O1 -o "$out" "$in""#);
+    let top = Cgroup::new();
+    let job = top.child("job");
+    let script = "exec 3<\"$0\"; mount -t tmpfs none /tmp; echo '10000000 80 jitted' >/tmp/perf-$$.map; exec /proc/self/fd/3";
+    let _jit = job.start(&["unshare", "--mount", "sh", "-ec", script, &jit]);
+    let _shell = job.start(&["sh", "-c", "while :; do :; done"]);
+    let start = |errno: i32| {
+        Launch {
+            config: &crate::config(
+                &top,
+                "",
+                &crate::session("cpu", "frequency: 999, stacks: true"),
+            ),
+            prefix: &[
+                "setpriv",
+                "--bounding-set=-sys_admin,-checkpoint_restore",
+                &filter,
+                &errno.to_string(),
+            ],
+            ..Launch::default()
+        }
+        .start()
+    };
+    let agent = start(libc::ENOSYS);
+    until("JIT code and a library", || {
+        let stacks = text(
+            &agent
+                .get(
+                    &format!("/profiles/cpu?format=folded&cgroup={}", job.path),
+                    &[],
+                )
+                .body,
+        );
+        stacks.contains("jitted") && stacks.contains("__libc_start_main")
+    });
+    let agent = start(libc::EIO);
+    until("the failure", || {
+        agent
+            .problems()
+            .contains("cannot be opened: Input/output error")
+    });
+}

@@ -164,7 +164,7 @@ impl Tree {
         let directory = node.directory.clone();
         let run = async move {
             let settings = files.load().unwrap();
-            let collectors = Collectors::start(node, cgroups, &settings.config).unwrap();
+            let collectors = Collectors::start(node, cgroups, &settings.main.config).unwrap();
             let agent = Agent {
                 sources: Sources::Live(Box::new(collectors)),
                 files,

@@ -3,6 +3,12 @@ kind: DaemonSet
 metadata:
   {{- include "pmuscope.metadata" . | nindent 2 }}
 spec:
+  updateStrategy:
+    {{- if eq .Values.updateStrategy.type "OnDelete" }}
+    type: OnDelete
+    {{- else }}
+    {{- toYaml .Values.updateStrategy | nindent 4 }}
+    {{- end }}
   selector:
     matchLabels:
       {{- include "pmuscope.labels" . | nindent 6 }}
@@ -24,6 +30,10 @@ spec:
       dnsPolicy: ClusterFirstWithHostNet
       {{- end }}
       terminationGracePeriodSeconds: 10
+      {{- with .Values.podSecurityContext }}
+      securityContext:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
       {{- range $key := list "imagePullSecrets" "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
       {{- with get $.Values $key }}
       {{- dict $key . | toYaml | nindent 6 }}
@@ -31,7 +41,7 @@ spec:
       {{- end }}
       containers:
         - name: pmuscope
-          image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+          image: {{ include "pmuscope.image" . | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args:
             - --config=/etc/pmuscope/config.yaml
@@ -56,19 +66,9 @@ spec:
           resources:
             {{- toYaml .Values.resources | nindent 12 }}
           securityContext:
-            # Added capabilities take effect only for user 0.
-            runAsUser: 0
-            readOnlyRootFilesystem: true
-            {{- if not .Values.paranoid3 }}
-            allowPrivilegeEscalation: false
-            {{- end }}
-            seccompProfile: {type: RuntimeDefault}
-            {{- if .Values.appArmorUnconfined }}
-            appArmorProfile: {type: Unconfined}
-            {{- end }}
-            capabilities:
-              drop: [ALL]
-              add: {{ concat .Values.capabilities (ternary (list "SYS_ADMIN") list .Values.paranoid3) | uniq | toJson }}
+            {{- $context := include "pmuscope.securityContext" . | fromYaml }}
+            {{- range $key, $value := .Values.securityContext }}{{ $_ := set $context $key $value }}{{ end }}
+            {{- toYaml $context | nindent 12 }}
           volumeMounts:
             - {name: config, mountPath: /etc/pmuscope, readOnly: true}
             - {name: cgroup, mountPath: /host/cgroup, readOnly: true}
@@ -79,6 +79,9 @@ spec:
             {{- end }}
             {{- if .Values.webConfigSecret }}
             - {name: web, mountPath: /etc/pmuscope-web, readOnly: true}
+            {{- end }}
+            {{- if .Values.config.debuginfod }}
+            - {name: cache, mountPath: /var/cache/pmuscope}
             {{- end }}
             {{- with .Values.extraVolumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
       volumes:
@@ -95,5 +98,9 @@ spec:
         {{- with .Values.webConfigSecret }}
         - name: web
           secret: {secretName: {{ quote . }}}
+        {{- end }}
+        {{- if .Values.config.debuginfod }}
+        - name: cache
+          emptyDir: {}
         {{- end }}
         {{- with .Values.extraVolumes }}{{ toYaml . | nindent 8 }}{{ end }}

@@ -9,12 +9,10 @@ spec:
     matchLabels:
       {{- include "pmuscope.labels" . | nindent 6 }}
   podMetricsEndpoints:
-    - port: metrics
-      interval: {{ .Values.podMonitor.interval }}
-      honorLabels: true
-      relabelings:
-        # Otherwise every series without a pod of its own would be labelled as the agent's pod.
-        - {action: labeldrop, regex: namespace|pod|container}
-        - {action: replace, targetLabel: job, replacement: pmuscope}
-      {{- with .Values.podMonitor.endpoint }}{{ toYaml . | nindent 6 }}{{ end }}
+    {{- $endpoint := dict "port" "metrics" "interval" .Values.podMonitor.interval "honorLabels" true }}
+    {{- range $key, $value := .Values.podMonitor.endpoint }}{{ $_ := set $endpoint $key $value }}{{ end }}
+    {{- /* Without the first, every series that has no pod of its own would be labelled as the agent's pod. */}}
+    {{- $relabelings := list (dict "action" "labeldrop" "regex" "namespace|pod|container") (dict "action" "replace" "targetLabel" "job" "replacement" "pmuscope") }}
+    {{- $_ := set $endpoint "relabelings" (concat $relabelings (.Values.podMonitor.endpoint.relabelings | default list)) }}
+    {{- list $endpoint | toYaml | nindent 4 }}
 {{- end }}

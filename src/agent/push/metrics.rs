@@ -5,105 +5,57 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Duration;
 
+use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceResponse;
 use prost::Message;
-use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep_until};
 
-use super::service::ServiceStatus;
-use super::settings::{ActiveSettings, SettingsWatch};
-use super::snapshots::{Freshness, Snapshots};
-use super::sources::SourceReader;
-use super::transport::{Failure, FailureKind, Transport};
-use crate::config::Temporality;
+use super::backoff::Backoff;
+use super::failure::{Failure, FailureKind};
+use super::interruptions::{Interruption, Interruptions};
+use super::transport::Transport;
+use super::{LAST_PUSH, MIN_REQUEST_SIZE};
+use crate::agent::service::ServiceStatus;
+use crate::agent::snapshots::{Freshness, Snapshots};
+use crate::agent::sources::SourceReader;
+use crate::config::{Otlp, Temporality};
 use crate::export::new_counters::NewCounters;
-use crate::export::otlp::{Encoder, SeriesKey, SeriesTracker};
+use crate::export::otlp::{Encoder, Origin, SeriesKey, SeriesTracker};
 use crate::model::{Family, Labels, Problem, Snapshot, State};
 
 /// The longest wait for the first push with new settings.
 const FIRST_PUSH: Duration = Duration::from_secs(1);
-const FIRST_BACKOFF: Duration = Duration::from_millis(500);
-const MAX_BACKOFF: Duration = Duration::from_secs(30);
-/// The longest that a collector can ask to be left alone.
-const MAX_RETRY_AFTER: Duration = Duration::from_secs(300);
-/// A collector that finds this many bytes too large takes nothing, so splitting further is of no use.
-const MIN_REQUEST_SIZE: usize = 1024;
-
-/// What ends the pushing with one set of settings.
-#[derive(Clone, Copy, PartialEq)]
-enum Interruption {
-    Reload,
-    Stop,
-}
-
-struct Interruptions {
-    settings: SettingsWatch,
-    in_use: Arc<ActiveSettings>,
-    /// `None` once the agent has begun to stop. Nothing interrupts the last push.
-    stop: Option<oneshot::Receiver<()>>,
-}
-
-impl Interruptions {
-    async fn next(&mut self) -> Interruption {
-        let Some(stop) = &mut self.stop else {
-            return std::future::pending().await;
-        };
-        let in_use = &self.in_use;
-        let differs = |new: &Arc<ActiveSettings>| {
-            let new_push = new.push.as_ref().map(|push| &push.settings);
-            let old_push = in_use.push.as_ref().map(|push| &push.settings);
-            new_push != old_push || new.node != in_use.node
-        };
-        let interruption = tokio::select! {
-            biased;
-            Ok(_) = self.settings.wait_for(differs) => Interruption::Reload,
-            _ = stop => Interruption::Stop,
-        };
-        if interruption == Interruption::Stop {
-            self.stop = None;
-        }
-        interruption
-    }
-
-    /// Runs `work`, unless an interruption comes first.
-    async fn unless<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Interruption> {
-        tokio::select! {
-            biased;
-            interruption = self.next() => Err(interruption),
-            output = work => Ok(output),
-        }
-    }
-}
 
 /// A collector, as one set of settings names it.
-struct Destination {
+struct Collector {
+    settings: Otlp,
     transport: Transport,
     encoder: Encoder,
     /// `otlp.max_request_size`, or less if the collector has found that too large.
     request_size: usize,
-    /// The time before which the collector wants nothing.
-    quiet_until: Instant,
+    backoff: Backoff,
 }
 
-impl Destination {
+impl Collector {
     fn is_delta(&self) -> bool {
-        self.transport.settings.temporality == Some(Temporality::Delta)
+        self.settings.temporality == Some(Temporality::Delta)
     }
 
     fn configured_request_size(&self) -> usize {
-        self.transport.settings.max_request_size.0 as usize
+        self.settings.max_request_size.0 as usize
     }
 }
 
 /// Why a push ended before its last request.
 enum Unfinished {
-    Failed(String),
+    Failed(Failure),
     Interrupted(Interruption),
 }
 
 /// The points of a push that the collector did not take, and that will not be sent again.
 #[derive(Default)]
 struct Losses {
-    rejected_points: u64,
+    /// The cause, if a request was taken in part.
+    rejection: Option<String>,
     /// The cause, if a whole request was refused.
     refusal: Option<String>,
 }
@@ -116,7 +68,7 @@ enum Points {
 }
 
 /// It outlives reloads, so that deltas go on from what was delivered, whatever the endpoint is called.
-pub struct Pusher {
+pub struct MetricsPusher {
     snapshots: Snapshots,
     status: ServiceStatus,
     /// The agent's port, which is part of `service.instance.id`.
@@ -126,7 +78,7 @@ pub struct Pusher {
     new_counters: Option<NewCounters>,
 }
 
-impl Pusher {
+impl MetricsPusher {
     pub fn new(
         snapshots: Snapshots,
         sources: &SourceReader,
@@ -142,38 +94,35 @@ impl Pusher {
         }
     }
 
-    /// Pushes until `stop`, and then once more.
-    pub async fn run(mut self, settings: SettingsWatch, stop: oneshot::Receiver<()>) {
-        let in_use = settings.borrow().clone();
-        let mut interruptions = Interruptions {
-            settings,
-            in_use,
-            stop: Some(stop),
-        };
-        while self.follow_settings(&mut interruptions).await == Interruption::Reload {
-            interruptions.in_use = interruptions.settings.borrow().clone();
-        }
+    /// Pushes until the agent stops, and then once more.
+    pub async fn run(mut self, mut interruptions: Interruptions) {
+        while self.follow_settings(&mut interruptions).await == Interruption::Reload {}
     }
 
     async fn follow_settings(&mut self, interruptions: &mut Interruptions) -> Interruption {
-        let Some(transport) = interruptions.in_use.push.clone() else {
+        let Some(push) = interruptions.in_use.pushes.otlp_metrics.clone() else {
             self.status.clear_state();
             return interruptions.next().await;
         };
-        let instance = format!("{}:{}", interruptions.in_use.node, self.port);
-        let mut destination = Destination {
-            encoder: Encoder::new(&transport.settings, &instance),
-            request_size: transport.settings.max_request_size.0 as usize,
-            quiet_until: Instant::now(),
-            transport,
+        let origin = Origin {
+            node: interruptions.in_use.node.clone(),
+            port: self.port,
+            attributes: push.resource,
         };
-        self.set_state(&destination, None);
-        let interruption = self.push_regularly(&mut destination, interruptions).await;
+        let mut collector = Collector {
+            transport: Transport::new(push.destination),
+            encoder: Encoder::new(&push.settings, &origin),
+            request_size: push.settings.max_request_size.0 as usize,
+            backoff: Backoff::default(),
+            settings: push.settings,
+        };
+        self.set_state(&collector, None);
+        let interruption = self.push_regularly(&mut collector, interruptions).await;
         if interruption == Interruption::Stop {
-            let deadline = Instant::now() + super::LAST_PUSH;
+            let deadline = Instant::now() + LAST_PUSH;
             let snapshot = self.snapshots.take(Freshness::FINAL).await;
             let _ = self
-                .push(snapshot, &mut destination, deadline, interruptions)
+                .push(snapshot, &mut collector, deadline, interruptions)
                 .await;
         }
         interruption
@@ -181,20 +130,20 @@ impl Pusher {
 
     async fn push_regularly(
         &mut self,
-        destination: &mut Destination,
+        collector: &mut Collector,
         interruptions: &mut Interruptions,
     ) -> Interruption {
-        let interval = destination.transport.settings.interval();
+        let interval = collector.settings.interval();
         let mut due = Instant::now() + interval.min(FIRST_PUSH);
         loop {
-            let sleep = sleep_until(due.max(destination.quiet_until));
+            let sleep = sleep_until(due.max(collector.backoff.quiet_until));
             if let Err(interruption) = interruptions.unless(sleep).await {
                 return interruption;
             }
             due = Instant::now() + interval;
             let snapshot = self.snapshots.take(Freshness::RECENT).await;
-            let snapshot = snapshot.map(|snapshot| self.zero_new_counters(snapshot, destination));
-            let pushed = self.push(snapshot, destination, due, interruptions).await;
+            let snapshot = snapshot.map(|snapshot| self.zero_new_counters(snapshot, collector));
+            let pushed = self.push(snapshot, collector, due, interruptions).await;
             if let ControlFlow::Break(interruption) = pushed {
                 return interruption;
             }
@@ -204,12 +153,12 @@ impl Pusher {
     fn zero_new_counters(
         &mut self,
         snapshot: Arc<Snapshot>,
-        destination: &Destination,
+        collector: &Collector,
     ) -> Arc<Snapshot> {
         let Some(new_counters) = &mut self.new_counters else {
             return snapshot;
         };
-        let shown = if destination.is_delta() {
+        let shown = if collector.is_delta() {
             snapshot
         } else {
             new_counters.at_zero(&snapshot)
@@ -218,13 +167,9 @@ impl Pusher {
         shown
     }
 
-    fn set_state(&self, destination: &Destination, problem: Option<Problem>) {
-        let settings = &destination.transport.settings;
-        let origin = match &settings.endpoint {
-            Some(endpoint) => endpoint.0.origin().ascii_serialization(),
-            None => String::new(),
-        };
-        let interval = humantime::format_duration(settings.interval());
+    fn set_state(&self, collector: &Collector, problem: Option<Problem>) {
+        let origin = collector.transport.origin();
+        let interval = humantime::format_duration(collector.settings.interval());
         self.status
             .set_state(format!("push to {origin} every {interval}"), problem);
     }
@@ -233,31 +178,34 @@ impl Pusher {
     async fn push(
         &mut self,
         snapshot: std::io::Result<Arc<Snapshot>>,
-        destination: &mut Destination,
+        collector: &mut Collector,
         deadline: Instant,
         interruptions: &mut Interruptions,
     ) -> ControlFlow<Interruption> {
+        collector.backoff.reset();
         let mut attempt = Attempt {
             series: &mut self.series,
             status: &self.status,
-            destination,
+            collector,
             interruptions,
             deadline,
-            backoff: FIRST_BACKOFF,
             losses: Losses::default(),
         };
         let sent = match snapshot {
             Ok(snapshot) => attempt.send_snapshot(snapshot).await,
-            Err(error) => Err(Unfinished::Failed(error.to_string())),
+            Err(error) => Err(Unfinished::Failed(Failure::new(
+                FailureKind::Refused,
+                error.to_string(),
+            ))),
         };
         let losses = attempt.losses;
-        let problem = match (sent, losses.refusal) {
+        let failure = match (sent, losses.refusal) {
             (Err(Unfinished::Interrupted(interruption)), _) => {
                 return ControlFlow::Break(interruption);
             }
-            (Err(Unfinished::Failed(cause)), _) => Some(Problem::new(
-                State::Failed,
-                cause,
+            (Err(Unfinished::Failed(failure)), _) => Some(Problem::new(
+                failure.state(),
+                failure.cause,
                 "check the collector and `otlp`; the next push that arrives makes up the counts",
             )),
             (Ok(()), Some(cause)) => Some(Problem::new(
@@ -265,22 +213,18 @@ impl Pusher {
                 cause,
                 "see the collector's log; the points that it refused are dropped",
             )),
-            (Ok(()), None) if losses.rejected_points > 0 => Some(Problem::degraded(
-                "the collector rejected some points",
-                "see its log",
-            )),
             (Ok(()), None) => None,
         };
-        let result = match &problem {
-            Some(problem) if problem.state == State::Failed => {
-                self.status.count_dropped("failed_pushes", 1);
-                "failed"
-            }
-            _ => "ok",
-        };
         self.status
-            .increment(Family::Pushes, Labels::new(&[("result", result)]));
-        self.set_state(destination, problem);
+            .count_dropped("failed_pushes", failure.is_some().into());
+        let result = if failure.is_some() { "failed" } else { "ok" };
+        self.status
+            .add(Family::Pushes, Labels::new(&[("result", result)]), 1.0);
+        let rejection = losses
+            .rejection
+            .map(|cause| Problem::degraded(cause, "see its log"));
+        let problem = failure.or(rejection);
+        self.set_state(collector, problem);
         ControlFlow::Continue(())
     }
 }
@@ -289,20 +233,16 @@ impl Pusher {
 struct Attempt<'a> {
     series: &'a mut SeriesTracker,
     status: &'a ServiceStatus,
-    destination: &'a mut Destination,
+    collector: &'a mut Collector,
     interruptions: &'a mut Interruptions,
     /// No request is tried again after this.
     deadline: Instant,
-    backoff: Duration,
     losses: Losses,
 }
 
 impl Attempt<'_> {
     async fn send_snapshot(&mut self, snapshot: Arc<Snapshot>) -> Result<(), Unfinished> {
-        if let Err(error) = self.destination.transport.refresh() {
-            return Err(Unfinished::Failed(format!("{error:#}")));
-        }
-        let temporality = self.destination.encoder.temporality();
+        let temporality = self.collector.encoder.temporality();
         let due = self.series.update(&snapshot, temporality);
         drop(snapshot);
         self.status.count_dropped("ended_series", due.given_up);
@@ -319,14 +259,16 @@ impl Attempt<'_> {
         points: Points,
     ) -> Result<(), Unfinished> {
         while !keys.is_empty() {
-            let destination = &mut *self.destination;
-            let batch = destination
+            let collector = &mut *self.collector;
+            let batch = collector
                 .encoder
-                .batch(self.series, keys, destination.request_size);
+                .batch(self.series, keys, collector.request_size);
             let (sent, rest) = keys.split_at(batch.points);
-            let size = batch.request.encoded_len();
-            let is_delta = destination.is_delta();
-            let exchange = destination.transport.send(batch.request);
+            let body = batch.request.encode_to_vec();
+            drop(batch);
+            let size = body.len();
+            let is_delta = collector.is_delta();
+            let exchange = collector.transport.send(body.into());
             let answer = if is_delta {
                 // A request that is cut short may have been taken, and its counts would then be sent twice.
                 exchange.await
@@ -335,7 +277,7 @@ impl Attempt<'_> {
                 answer.map_err(Unfinished::Interrupted)?
             };
             let rejected_points = match answer {
-                Ok(rejected_points) => rejected_points,
+                Ok(answer) => self.read_answer(&answer),
                 Err(failure) => match self.recover(failure, points, sent.len(), size).await? {
                     Recovery::SendAgain => continue,
                     Recovery::DropPoints => sent.len() as u64,
@@ -343,8 +285,6 @@ impl Attempt<'_> {
             };
             self.status
                 .count_dropped("rejected_points", rejected_points);
-            self.losses.rejected_points =
-                self.losses.rejected_points.saturating_add(rejected_points);
             self.series.settle(sent);
             keys = rest;
         }
@@ -361,20 +301,19 @@ impl Attempt<'_> {
     ) -> Result<Recovery, Unfinished> {
         match failure.kind {
             FailureKind::Temporary(retry_after) => {
-                self.back_off(retry_after, failure.cause).await?;
+                self.back_off(retry_after, failure).await?;
                 Ok(Recovery::SendAgain)
             }
             FailureKind::TooLarge if size <= MIN_REQUEST_SIZE => {
-                self.destination.request_size = self.destination.configured_request_size();
-                Err(Unfinished::Failed(failure.cause))
+                self.collector.request_size = self.collector.configured_request_size();
+                Err(Unfinished::Failed(failure))
             }
             FailureKind::TooLarge if count > 1 => {
-                self.destination.request_size = size / 2;
+                self.collector.request_size = size / 2;
                 Ok(Recovery::SendAgain)
             }
-            FailureKind::Refused if points == Points::Current => {
-                Err(Unfinished::Failed(failure.cause))
-            }
+            FailureKind::Intercepted => Err(Unfinished::Failed(failure)),
+            FailureKind::Refused if points == Points::Current => Err(Unfinished::Failed(failure)),
             // Overdue points follow current ones that got through, so the fault is theirs, whatever the status.
             FailureKind::TooLarge | FailureKind::BadData | FailureKind::Refused => {
                 self.losses.refusal = Some(failure.cause);
@@ -383,22 +322,31 @@ impl Attempt<'_> {
         }
     }
 
-    /// Waits for the next try, or fails with `cause` if that would be past the deadline.
+    /// Waits for the next try, or ends with the failure if that would be past the deadline.
     async fn back_off(
         &mut self,
         retry_after: Option<Duration>,
-        cause: String,
+        failure: Failure,
     ) -> Result<(), Unfinished> {
-        let now = Instant::now();
-        self.destination.quiet_until = now + retry_after.unwrap_or_default().min(MAX_RETRY_AFTER);
-        let jittered = self.backoff.mul_f64(0.5 + fastrand::f64() / 2.0);
-        let next_try = self.destination.quiet_until.max(now + jittered);
+        let next_try = self.collector.backoff.next_try(retry_after);
         if next_try >= self.deadline {
-            return Err(Unfinished::Failed(cause));
+            return Err(Unfinished::Failed(failure));
         }
-        self.backoff = (2 * self.backoff).min(MAX_BACKOFF);
         let slept = self.interruptions.unless(sleep_until(next_try)).await;
         slept.map_err(Unfinished::Interrupted)
+    }
+
+    /// Returns how many points the collector has rejected of a request that it took.
+    fn read_answer(&mut self, answer: &[u8]) -> u64 {
+        // The status has said that the points were taken, whatever the body is.
+        let response = ExportMetricsServiceResponse::decode(answer).unwrap_or_default();
+        let partial = response.partial_success.unwrap_or_default();
+        if partial.rejected_data_points > 0 {
+            let what = "the collector rejected some points".into();
+            let secrets = &self.collector.transport.secrets;
+            self.losses.rejection = Some(secrets.explain(what, &partial.error_message));
+        }
+        partial.rejected_data_points.max(0) as u64
     }
 }
 
