@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Resource, getrlimit};
 
+use super::verify::{self, Verdict};
 use super::{Failure, Outcome};
 use crate::config::{Config, Session, SessionKind, SymbolDepth};
 use crate::count::Counting;
@@ -23,6 +24,9 @@ pub struct Doctor {
     /// The config whose sources are tried. Without one, the default and every other kind of session
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// Run workloads with known answers, and fail unless the sources measure them rightly
+    #[arg(long, conflicts_with = "config")]
+    verify: bool,
     #[arg(long)]
     json: bool,
 }
@@ -102,6 +106,13 @@ fn facts(node: &Node) -> Vec<(&'static str, String)> {
         ("cgroups", cgroups),
         ("tracefs", tracefs),
     ]
+}
+
+fn write_facts(out: &mut impl Write, facts: &[(&str, String)]) -> io::Result<()> {
+    for (name, value) in facts {
+        writeln!(out, "{name:<21} {}", printable(value))?;
+    }
+    writeln!(out)
 }
 
 fn write_source(out: &mut impl Write, source: &Source) -> io::Result<()> {
@@ -188,8 +199,30 @@ impl Doctor {
         sources
     }
 
+    fn verify(&self, out: &mut impl Write) -> Outcome {
+        let (node, _cgroup_watch) = Node::real();
+        let facts = facts(&node);
+        let checks = verify::run_checks(&node);
+        if self.json {
+            let version = env!("CARGO_PKG_VERSION");
+            let report = serde_json::json!({"version": version, "host": BTreeMap::from_iter(facts), "checks": checks});
+            writeln!(out, "{report:#}")?;
+        } else {
+            write_facts(out, &facts)?;
+            verify::write(out, &checks)?;
+        }
+        out.flush()?;
+        if checks.iter().any(|check| check.verdict == Verdict::Failed) {
+            return Err(Failure::Status(super::EXIT_FAILED));
+        }
+        Ok(())
+    }
+
     pub fn run(self, out: &mut impl Write) -> Outcome {
         super::run::raise_limits();
+        if self.verify {
+            return self.verify(out);
+        }
         let mut config = Config::load(self.config.as_deref()).map_err(Failure::Input)?;
         config.paused = false;
         let (node, _cgroup_watch) = Node::real();
@@ -202,10 +235,7 @@ impl Doctor {
             writeln!(out, "{report:#}")?;
             return Ok(());
         }
-        for (name, value) in &facts {
-            writeln!(out, "{name:<21} {}", printable(value))?;
-        }
-        writeln!(out)?;
+        write_facts(out, &facts)?;
         for source in &sources {
             write_source(out, source)?;
         }

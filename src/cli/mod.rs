@@ -11,6 +11,7 @@ mod replay;
 mod run;
 mod symbolize;
 mod top;
+mod verify;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -69,6 +70,9 @@ enum Command {
     /// Stop until continued, and then become a command. `profile` starts its command so
     #[command(hide = true)]
     Launch(profile::Launch),
+    /// Run a workload of `doctor --verify`
+    #[command(hide = true)]
+    Workload(verify::Workload),
     /// Put perf.data files or TS CPU folders through the live pipeline
     Replay(replay::Replay),
     /// Show the symbol at each address
@@ -107,6 +111,7 @@ fn execute(command: Command) -> Outcome {
         Command::Diff(diff) => diff.run()?,
         Command::Top(top) => top.run()?,
         Command::Launch(launch) => launch.run()?,
+        Command::Workload(workload) => workload.run()?,
         Command::Replay(replay) => replay.run(out)?,
         Command::Symbolize(symbolize) => symbolize.run(out)?,
         Command::Schema => writeln!(out, "{:#}", schemars::schema_for!(Config).as_value())?,

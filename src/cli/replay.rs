@@ -1,6 +1,5 @@
 //! `replay`: recordings, printed or served.
 
-use std::cmp::Reverse;
 use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -9,9 +8,10 @@ use super::run::Serving;
 use super::{Failure, Outcome};
 use crate::agent::{Recording, Sources};
 use crate::config::{Config, SymbolDepth};
+use crate::export::cachelines::{self, Addresses};
 use crate::export::{folded, pprof, prometheus, table};
 use crate::history::Contents;
-use crate::model::{ContendedLine, Labels, Report, Set, Snapshot};
+use crate::model::{ContendedLine, Contention, Labels, Report, Set, Snapshot};
 use crate::sample::{self, Replayed};
 use crate::series::{Scopes, report_recording};
 
@@ -68,6 +68,7 @@ struct Findings {
     history: Contents,
     /// The most contended first.
     contended_lines: Vec<ContendedLine>,
+    contention: Contention,
     /// The name of the machine that made them.
     node: String,
 }
@@ -77,22 +78,24 @@ impl Findings {
         let mut history = Contents::default();
         let mut reports = Vec::new();
         let mut contended_lines = Vec::new();
+        let mut contentions = replayed.runs.iter().map(|one| one.run.method.contention);
+        let contention = contentions
+            .find(|one| *one != Contention::Unrelated)
+            .unwrap_or_default();
         for mut one in replayed.runs {
-            for line in std::mem::take(&mut one.run.contended_lines) {
-                line.join(&mut contended_lines);
-            }
+            contended_lines.append(&mut one.run.contended_lines);
             if purpose == Purpose::Serving {
                 let scopes = Scopes::new(&config.clone().for_recording().cgroups, &one.settings);
                 history.add_recording(&one.name, scopes, &one.run);
             }
             reports.push(report_recording(&one.name, &one.settings, config, one.run));
         }
-        contended_lines.sort_by_key(|line| (Reverse(line.contended), line.address));
         let hostname = replayed.hostname.as_deref().filter(|name| !name.is_empty());
         Self {
             reports,
             history,
-            contended_lines,
+            contended_lines: ContendedLine::joined(contended_lines),
+            contention,
             node: hostname.unwrap_or("replay").to_owned(),
         }
     }
@@ -176,7 +179,14 @@ impl Replay {
         let labels = Labels::new(&[("node", &node)]);
         let snapshot = Arc::new(Snapshot::new(labels, &findings.reports));
         match self.format {
-            Format::Table if cachelines => table::write_cachelines(out, &findings.contended_lines)?,
+            Format::Table if cachelines => {
+                cachelines::write(
+                    out,
+                    &findings.contended_lines,
+                    findings.contention,
+                    Addresses::Shown,
+                )?;
+            }
             Format::Table => table::write(out, &snapshot)?,
             Format::Prometheus => {
                 let text = prometheus::encode(&snapshot, prometheus::Format::Classic, false)?;

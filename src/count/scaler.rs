@@ -16,6 +16,13 @@ pub struct Delta {
 }
 
 impl Delta {
+    /// Notes that nothing was counted in some of the time for which it ran.
+    pub fn move_to_missed(&mut self, nanoseconds: u64) {
+        let moved = nanoseconds.min(self.ran);
+        self.ran -= moved;
+        self.missed += moved;
+    }
+
     #[inline]
     pub fn add(&mut self, counts: impl ExactSizeIterator<Item = u64>, ran: u64, missed: u64) {
         self.counts.resize(self.counts.len().max(counts.len()), 0);

@@ -52,6 +52,41 @@ enum Mode {
     SliceAfterTick,
 }
 
+/// When the kernel throttles the timer, Linux 6.16 and later stop its whole group, and say so under the leader's id. The
+/// group's running time goes on, though it counts nothing.
+struct Throttling {
+    leader_id: u64,
+    since: Option<u64>,
+    /// The nanoseconds of it since the group was last read.
+    since_reading: u64,
+}
+
+impl Throttling {
+    fn of_group(leader_id: u64) -> Self {
+        Self {
+            leader_id,
+            since: None,
+            since_reading: 0,
+        }
+    }
+
+    fn begin(&mut self, time: u64, id: u64) {
+        if id == self.leader_id {
+            self.since = Some(time);
+        }
+    }
+
+    /// Returns for how long the group was stopped.
+    fn end(&mut self, time: u64) -> u64 {
+        let stopped = self
+            .since
+            .take()
+            .map_or(0, |since| time.saturating_sub(since));
+        self.since_reading += stopped;
+        stopped
+    }
+}
+
 pub struct SwitchSampler {
     group: PerfGroup,
     tracker: Option<PerfGroup>,
@@ -60,6 +95,7 @@ pub struct SwitchSampler {
     group_layout: Attr,
     tracker_layout: Attr,
     timer_id: u64,
+    throttling: Throttling,
     timer_period: Duration,
     switches: Switches,
     mode: Mode,
@@ -170,6 +206,7 @@ impl SwitchSampler {
         }
         let sampler = Self {
             timer_id: timer.id().map_err(explain)?,
+            throttling: Throttling::of_group(group.leader().id().map_err(explain)?),
             group,
             tracker,
             ring,
@@ -204,6 +241,7 @@ impl SwitchSampler {
     pub fn cpu_delta(&mut self) -> Delta {
         let mut delta = self.group.delta();
         delta.counts.drain(..OWN_EVENTS.min(delta.counts.len()));
+        delta.move_to_missed(std::mem::take(&mut self.throttling.since_reading));
         delta
     }
 
@@ -269,6 +307,10 @@ impl SwitchSampler {
                     } else {
                         self.switches.tracker_sample(cgroup, time);
                     }
+                }
+                Some(Record::Throttle { time, id }) => self.throttling.begin(time, id),
+                Some(Record::Unthrottle { time }) => {
+                    self.switches.throttled += self.throttling.end(time)
                 }
                 Some(Record::Cgroup { id, path }) => tree.learn(id, path),
                 Some(Record::Lost(count)) => {

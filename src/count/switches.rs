@@ -89,6 +89,8 @@ pub struct Switches {
     duplicate: Option<CgroupId>,
     /// Switches may have gone unsampled on purpose since the last sample.
     pub has_rested: bool,
+    /// The nanoseconds since the last sample in which the kernel had stopped the group.
+    pub throttled: u64,
     /// Nanoseconds on the PMU since the timer's period was last chosen.
     ran: u64,
     /// Those of them whose counts had several owners.
@@ -159,7 +161,7 @@ impl Switches {
         }
         let growth = |word: usize| u64::from_le_bytes(words[word]).saturating_sub(self.last[word]);
         let enabled = growth(ENABLED_WORD);
-        let ran = growth(RUNNING_WORD);
+        let ran = growth(RUNNING_WORD).saturating_sub(self.throttled);
         let missed = enabled.saturating_sub(ran);
         let switches = growth(SWITCHES_WORD);
         let sampled_switches = u64::from(is_switch);
@@ -189,6 +191,7 @@ impl Switches {
         }
         attribution.switches += switches;
         self.has_rested = false;
+        self.throttled = 0;
         self.ran += ran;
         for (last, word) in self.last.iter_mut().zip(reading.iter()) {
             *last = word;

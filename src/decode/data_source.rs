@@ -24,6 +24,7 @@ struct DataSource {
     level_mask: u32,
     level_number: u32,
     remote: u32,
+    hops: u32,
     snoop: u32,
     snoop_extension: u32,
     tlb: u32,
@@ -37,6 +38,7 @@ impl DataSource {
             level_mask: field(PERF_MEM_LVL_SHIFT, 14),
             level_number: field(PERF_MEM_LVLNUM_SHIFT, 4),
             remote: field(PERF_MEM_REMOTE_SHIFT, 1),
+            hops: field(PERF_MEM_HOPS_SHIFT, 3),
             snoop: field(PERF_MEM_SNOOP_SHIFT, 5),
             snoop_extension: field(PERF_MEM_SNOOPX_SHIFT, 2),
             tlb: field(PERF_MEM_TLB_SHIFT, 7),
@@ -60,6 +62,8 @@ impl DataSource {
             PERF_MEM_LVLNUM_L2 => Level::L2,
             PERF_MEM_LVLNUM_L3 => Level::L3,
             PERF_MEM_LVLNUM_L2_MHB | PERF_MEM_LVLNUM_LFB => Level::Lfb,
+            // AMD's cores before Zen 4 report their own L3 so.
+            PERF_MEM_LVLNUM_ANY_CACHE if self.level_mask & PERF_MEM_LVL_L3 != 0 => Level::L3,
             PERF_MEM_LVLNUM_ANY_CACHE => Level::Peer,
             PERF_MEM_LVLNUM_RAM => Level::Dram,
             0 | PERF_MEM_LVLNUM_NA => LEVEL_BITS
@@ -73,7 +77,11 @@ impl DataSource {
     /// The level that had the data.
     fn level(&self) -> Level {
         if self.remote == PERF_MEM_REMOTE_REMOTE {
-            return Level::Remote;
+            // No hop away is another core complex of the same node.
+            return match self.hops {
+                PERF_MEM_HOPS_0 => Level::Peer,
+                _ => Level::Remote,
+            };
         }
         let missed = self.level_mask & (PERF_MEM_LVL_HIT | PERF_MEM_LVL_MISS) == PERF_MEM_LVL_MISS;
         // A miss says where the data was not. Only a miss of the last level says where it was.
@@ -126,6 +134,9 @@ mod tests {
             (load(0x82, 0xD), Level::Dram),
             (load(0x102, 0), Level::Remote),
             (load(2, 0xD) | 1 << 37, Level::Remote),
+            (load(2, 0xB) | 1 << 37 | 1 << 43, Level::Peer),
+            (load(2, 0xB) | 1 << 37 | 2 << 43, Level::Remote),
+            (load(0x442, 0xB) | 1 << 43, Level::L3),
             (load(0xC, 1), Level::Unknown),
             (load(1, 0xF), Level::Unknown),
             (load(2, 9), Level::Other),

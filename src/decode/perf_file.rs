@@ -11,6 +11,7 @@ use super::record::{HEADER_LEN, header};
 use super::tracepoint::{self, Format};
 use super::{Reader, TimeConversion, Words};
 use crate::model::{Attr, CpuId, Map, Text, text};
+use crate::syntax::{KernelVersion, number};
 
 pub const MAGIC: &[u8; 8] = b"PERFILE2";
 pub const PIPE_HEADER_LEN: u64 = 16;
@@ -45,7 +46,8 @@ pub mod feature {
     pub const CPUID: u64 = 9;
     pub const EVENT_DESC: u64 = 12;
     pub const PMU_MAPPINGS: u64 = 16;
-    pub const READ: [u64; 8] = [
+    pub const PMU_CAPS: u64 = 31;
+    pub const READ: [u64; 9] = [
         TRACING_DATA,
         BUILD_ID,
         HOSTNAME,
@@ -54,6 +56,7 @@ pub mod feature {
         CPUID,
         EVENT_DESC,
         PMU_MAPPINGS,
+        PMU_CAPS,
     ];
 }
 
@@ -160,7 +163,10 @@ pub struct Metadata {
     pub spe_pmus: Vec<u32>,
     /// By the id that is an attr's `config`.
     pub tracepoints: Map<u64, Format>,
-    cpuid: Option<u64>,
+    /// The least period that SPE is meant for, on the CPU where that is most.
+    pub spe_min_interval: Option<u64>,
+    /// On Arm the id register, and on x86 the vendor, family, model and stepping.
+    pub cpuid: Option<Text>,
     midrs: Map<CpuId, u64>,
 }
 
@@ -194,8 +200,12 @@ impl Metadata {
     pub fn midr(&self, cpu: Option<CpuId>) -> Option<u64> {
         let any = self.midrs.iter().min().map(|(_, midr)| *midr);
         cpu.and_then(|cpu| self.midrs.get(&cpu).copied())
-            .or(self.cpuid)
+            .or_else(|| number(self.cpuid.as_ref()?))
             .or(any)
+    }
+
+    pub fn kernel_version(&self) -> Option<KernelVersion> {
+        KernelVersion::of(self.release.as_ref()?)
     }
 
     /// `None` if there are too many.
@@ -264,6 +274,27 @@ impl Metadata {
             if let Some(pmu) = parameters.next() {
                 self.spe_pmus.push(pmu as u32);
             }
+            // perf writes all ones for a CPU without SPE.
+            let min_interval = parameters.next().filter(|value| *value != u64::MAX);
+            self.spe_min_interval = self.spe_min_interval.max(min_interval);
+        }
+        Some(())
+    }
+
+    /// Each PMU has the names and values of its capabilities, and then its own name.
+    fn add_capabilities(&mut self, reader: &mut Reader) -> Option<()> {
+        for _ in 0..reader.u32()? {
+            let mut min_interval = None;
+            for _ in 0..reader.u32()? {
+                let name = string(reader)?;
+                let value = string(reader)?;
+                if &*name == "min_interval" {
+                    min_interval = number(&value);
+                }
+            }
+            if string(reader)?.starts_with("arm_spe") {
+                self.spe_min_interval = self.spe_min_interval.max(min_interval);
+            }
         }
         Some(())
     }
@@ -318,7 +349,8 @@ impl Metadata {
             feature::HOSTNAME => self.hostname = Some(string(reader)?),
             feature::RELEASE => self.release = Some(string(reader)?),
             feature::ARCH => self.arch = Some(string(reader)?),
-            feature::CPUID => self.cpuid = crate::syntax::number(&string(reader)?),
+            feature::CPUID => self.cpuid = Some(string(reader)?),
+            feature::PMU_CAPS => self.add_capabilities(reader)?,
             feature::EVENT_DESC => self.add_event_names(reader)?,
             feature::PMU_MAPPINGS => {
                 for _ in 0..reader.u32()? {

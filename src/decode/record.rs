@@ -109,7 +109,14 @@ pub enum Record<'a> {
     /// Records of any type that did not fit the ring.
     Lost(u64),
     LostSamples(u64),
-    Throttle,
+    /// The kernel has stopped the event with this id, since it sampled too often.
+    Throttle {
+        time: u64,
+        id: u64,
+    },
+    Unthrottle {
+        time: u64,
+    },
     Aux {
         offset: u64,
         size: u64,
@@ -465,7 +472,13 @@ pub fn parse<'a>(attr: &Attr, bytes: &'a [u8]) -> Option<Record<'a>> {
             Record::Lost(reader.u64()?)
         }
         PERF_RECORD_LOST_SAMPLES => Record::LostSamples(reader.u64()?),
-        PERF_RECORD_THROTTLE => Record::Throttle,
+        PERF_RECORD_THROTTLE => Record::Throttle {
+            time: reader.u64()?,
+            id: reader.u64()?,
+        },
+        PERF_RECORD_UNTHROTTLE => Record::Unthrottle {
+            time: reader.u64()?,
+        },
         PERF_RECORD_AUX => Record::Aux {
             offset: reader.u64()?,
             size: reader.u64()?,

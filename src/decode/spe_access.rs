@@ -40,22 +40,35 @@ const STORE: u8 = 1;
 #[derive(Clone, Copy, Debug)]
 struct Source {
     level: Level,
-    contended: bool,
+    sharing: Sharing,
+}
+
+/// Whether another core's cache had the line.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Sharing {
+    No,
+    Maybe,
+    Yes,
 }
 
 const fn from(level: Level) -> Source {
     Source {
         level,
-        contended: false,
+        sharing: Sharing::No,
     }
 }
 
 const fn contended(level: Level) -> Source {
     Source {
         level,
-        contended: true,
+        sharing: Sharing::Yes,
     }
 }
+
+const OTHER_SOCKET: Source = Source {
+    level: Remote,
+    sharing: Sharing::Maybe,
+};
 
 type Sources = &'static [(usize, Source)];
 
@@ -66,7 +79,7 @@ const COMMON: Sources = &[
     (0xA, contended(Peer)),
     (0xB, from(L3)),
     (0xC, contended(Peer)),
-    (0xD, from(Remote)),
+    (0xD, OTHER_SOCKET),
     (0xE, from(Dram)),
 ];
 const AMPERE_ONE: Sources = &[
@@ -134,6 +147,11 @@ fn sources_of(midr: u64) -> Sources {
         .iter()
         .find(|chips| chips.implementer == implementer && chips.parts.contains(&part))
         .map_or(&[], |chips| chips.sources)
+}
+
+/// Whether a chip's data sources are known, which tell a peer's cache from the others.
+pub fn has_source_table(midr: u64) -> bool {
+    !sources_of(midr).is_empty()
 }
 
 /// How one CPU's records are read.
@@ -216,10 +234,11 @@ impl Dialect {
             Some((BRANCH, _)) => Op::Branch,
             _ => Op::Other,
         };
-        let Source { level, contended } = self.source(op, record).unwrap_or_else(|| Source {
-            level: level_by_events(op, events),
-            contended: has(event::SNOOPED),
-        });
+        let by_events = || match level_by_events(op, events) {
+            level if has(event::SNOOPED) => contended(level),
+            level => from(level),
+        };
+        let Source { level, sharing } = self.source(op, record).unwrap_or_else(by_events);
         let latency = record.get(Field::Total);
         Access {
             op,
@@ -231,7 +250,8 @@ impl Dialect {
             llc_miss: has(event::LLC_MISS) || matches!(level, Dram | Remote),
             remote: level == Remote || has(event::REMOTE),
             mispredicted: has(event::MISPREDICTED),
-            contended: contended || (has(event::SNOOPED) && has(event::MODIFIED)),
+            contended: sharing == Sharing::Yes || (has(event::SNOOPED) && has(event::MODIFIED)),
+            maybe_contended: sharing == Sharing::Maybe,
             address: record.virtual_address(),
             physical: record.physical_address(),
         }

@@ -15,6 +15,7 @@ const SEE_LIST: &str = "`pmuscope list` shows the events of this host";
 
 /// The codes of Arm's common events. A core lists in sysfs those of them that it has.
 const ARM_COMMON_EVENTS: Range<u64> = 1..0x40;
+const ARM_LATER_EVENTS: Range<u64> = 0x39..0x40;
 /// On a hybrid CPU, the upper half of a generic event's `config` names the PMU.
 const PMU_TYPE_SHIFT: u32 = 32;
 
@@ -317,7 +318,10 @@ impl<'a> Resolver<'a> {
             let terms = pmu.alias(alias).unwrap_or_default();
             terms.iter().any(|term| term.value == Some(code))
         };
+        // `caps/slots` came with the names of the later events, in Linux 5.10.
+        let may_be_unlisted = ARM_LATER_EVENTS.contains(&code) && pmu.capability("slots").is_none();
         matches!(self.host.machine.chip, Chip::Arm { .. })
+            && !may_be_unlisted
             && pmu.is_core()
             && ARM_COMMON_EVENTS.contains(&code)
             && !pmu.aliases().iter().any(has_code)

@@ -1,5 +1,6 @@
 //! A snapshot as Prometheus, OTLP, Pyroscope, pprof, folded stacks, a table or a page.
 
+pub mod cachelines;
 pub mod comparison;
 pub mod folded;
 pub mod functions;

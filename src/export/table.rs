@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::summary::{Distribution, Number, Ranking, Summary, busiest};
 use super::units::percent;
-use crate::model::{ContendedLine, Family, Snapshot, printable};
+use crate::model::{Family, Snapshot, printable};
 
 /// Numbers are rounded to six decimals.
 const ROUNDING: f64 = 1e6;
@@ -131,48 +131,6 @@ pub fn write(out: &mut impl Write, snapshot: &Snapshot) -> io::Result<()> {
                 writeln!(out, "\ncgroup {}", printable(path))?;
             }
             out.write_all(&text)?;
-        }
-    }
-    Ok(())
-}
-
-pub fn write_cachelines(out: &mut impl Write, lines: &[ContendedLine]) -> io::Result<()> {
-    if lines.is_empty() {
-        return writeln!(
-            out,
-            "no contended cache line: no sample with a data address hit a modified line or a peer's cache"
-        );
-    }
-    for line in lines {
-        let address_space = match line.pid {
-            None => "physical".into(),
-            Some(0) => "kernel".into(),
-            Some(pid) => format!("pid {pid}"),
-        };
-        writeln!(
-            out,
-            "cache line {:#x} ({address_space}): {} contended hits",
-            line.address, line.contended
-        )?;
-        writeln!(
-            out,
-            "  {:>6} {:>6} {:>9} {:>9}  code",
-            "offset", "op", "samples", "contended"
-        )?;
-        for used in &line.uses {
-            let operation = if used.store { "store" } else { "load" };
-            let code = format!(
-                "{}+{:#x} ({})",
-                used.function.name, used.code, used.function.module
-            );
-            writeln!(
-                out,
-                "  {:>#6x} {operation:>6} {:>9} {:>9}  {}",
-                used.offset,
-                used.samples,
-                used.contended,
-                printable(&code)
-            )?;
         }
     }
     Ok(())

@@ -131,6 +131,7 @@ pub fn coarsen(mut run: FinishedRun, kept: usize) -> FinishedRun {
     run.detail = Detail::Coarse;
     drop_addresses(&mut run);
     drop_measure_labels(&mut run, kept);
+    run.contended_lines.truncate(kept);
     drop_owners(&mut run, kept.saturating_mul(4).max(LEAST_OWNERS));
     let run = Merge::of(&run).finish();
     let run = change_light_stacks(run, kept, drop_callers);

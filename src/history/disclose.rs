@@ -38,6 +38,8 @@ pub fn disclose(mut run: FinishedRun, scopes: &Scopes, directory: &Directory) ->
             owner.0 += first_nearest;
         }
     }
+    run.contended_lines
+        .retain(|line| scopes.disclosure(directory, line.cgroup.as_ref()) == Disclosure::Named);
     let times = &mut run.cgroup_times.cgroups;
     times.retain(|path, _| scopes.disclosure(directory, Some(path)) == Disclosure::Named);
     Merge::of(&run).finish()

@@ -1,8 +1,10 @@
 //! Narrows a profile to a cgroup, a process, a thread or a reason for blocking, and splits it by them.
 
+use std::sync::Arc;
+
 use crate::model::{
-    BlockReason, FinishedRun, Frame, Function, Map, OwnerId, Pid, Profile, Row, Text, Thread,
-    is_within,
+    BlockReason, ContendedLine, FinishedRun, Frame, Function, Map, OwnerId, Pid, Profile, Row, Set,
+    Text, Thread, is_within,
 };
 
 /// The kernel cuts the names of processes and threads to this many bytes.
@@ -61,6 +63,19 @@ impl Filter {
             && self.thread.as_ref().is_none_or(is_the_thread)
     }
 
+    /// A line belongs to no one thread, so it stays if some stack of its process does.
+    fn narrow_lines<'a>(
+        &self,
+        lines: &mut Vec<ContendedLine>,
+        threads: impl Iterator<Item = &'a Arc<Thread>>,
+    ) {
+        lines.retain(|line| is_within(line.cgroup.as_deref().unwrap_or("/"), &self.cgroup));
+        if self.names_tasks() && !lines.is_empty() {
+            let pids: Set<Pid> = threads.map(|thread| thread.pid).collect();
+            lines.retain(|line| line.pid.is_some_and(|pid| pids.contains(&pid)));
+        }
+    }
+
     pub fn narrow_run(&self, run: &mut FinishedRun) {
         let cgroup_of = |owner: OwnerId| run.owners[owner.index()].cgroup.as_deref();
         run.stacks.retain(|one| {
@@ -68,6 +83,8 @@ impl Filter {
         });
         run.measures
             .retain(|one| self.matches(one.owner.and_then(cgroup_of), None));
+        let threads = run.stacks.iter().filter_map(|one| one.thread.as_ref());
+        self.narrow_lines(&mut run.contended_lines, threads);
     }
 
     pub fn narrow(&self, profile: &mut Profile) {
@@ -75,6 +92,8 @@ impl Filter {
         rows.retain(|row| {
             self.allows(row.reason) && self.matches(row.cgroup.as_deref(), row.thread.as_deref())
         });
+        let threads = rows.iter().filter_map(|row| row.thread.as_ref());
+        self.narrow_lines(&mut profile.contended_lines, threads);
     }
 }
 

@@ -10,8 +10,8 @@ use super::coarsen::coarsen;
 use super::filter::Filter;
 use super::merge::{BoundedMerge, Merge};
 use crate::model::{
-    ClockGrowth, Detail, FinishedRun, Frame, Function, Measure, Method, RunTime, SampleOwner,
-    StackSamples, Text, Value,
+    ClockGrowth, ContendedLine, Detail, FinishedRun, Frame, Function, Measure, Method, RunTime,
+    SampleOwner, StackSamples, Text, Value,
 };
 
 const FASTEST_LEVEL: i32 = 1;
@@ -24,6 +24,7 @@ struct Stacks {
     functions: Arc<[Function]>,
     frames: Arc<[Frame]>,
     stacks: Vec<StackSamples>,
+    contended_lines: Vec<ContendedLine>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -82,6 +83,7 @@ impl Interval {
             functions: run.functions.clone(),
             frames: run.frames.clone(),
             stacks: run.stacks.clone(),
+            contended_lines: run.contended_lines.clone(),
         };
         Self {
             method: run.method.clone(),
@@ -132,6 +134,7 @@ impl Interval {
             functions: stacks.functions,
             frames: stacks.frames,
             stacks: stacks.stacks,
+            contended_lines: stacks.contended_lines,
             measures: measures.measures,
             ..FinishedRun::default()
         };

@@ -7,8 +7,8 @@ use indexmap::{IndexMap, IndexSet};
 
 use super::coarsen::coarsen;
 use crate::model::{
-    BlockReason, Family, FinishedRun, Frame, FrameTable, Labels, LevelWaits, Measure, OwnerId,
-    SampleOwner, StackSamples, Thread, Value, Weights, add_weights,
+    BlockReason, ContendedLine, Family, FinishedRun, Frame, FrameTable, Labels, LevelWaits,
+    Measure, OwnerId, SampleOwner, StackSamples, Thread, Value, Weights, add_weights,
 };
 
 /// What a frame takes with its key in the table, its strings and its share of a function.
@@ -136,6 +136,13 @@ impl Merge {
         self.add_stacks(run);
         self.add_measures(run);
         let whole = &mut self.whole;
+        if !run.contended_lines.is_empty() {
+            let lines = whole
+                .contended_lines
+                .drain(..)
+                .chain(run.contended_lines.iter().cloned());
+            whole.contended_lines = ContendedLine::joined(lines);
+        }
         whole.samples += run.samples;
         whole.time.extend(&run.time);
         whole.detail = whole.detail.max(run.detail);

@@ -7,7 +7,7 @@ use rustix::thread::CapabilitySet;
 
 use super::{Host, keyed, read};
 use crate::model::CpuId;
-use crate::syntax::number;
+use crate::syntax::{KernelVersion, number};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Chip {
@@ -55,6 +55,36 @@ impl Chip {
             Some("AuthenticAMD") => Self::Amd { family, model },
             _ => Self::Unknown,
         }
+    }
+
+    /// From a recording's `AuthenticAMD,25,1,1`. Other vendors are unknown.
+    pub fn of_amd_cpuid(cpuid: &str) -> Self {
+        let numbers = cpuid.strip_prefix("AuthenticAMD,").unwrap_or_default();
+        let mut numbers = numbers.split(',').map_while(|number| number.parse().ok());
+        match (numbers.next(), numbers.next()) {
+            (Some(family), Some(model)) => Self::Amd { family, model },
+            _ => Self::Unknown,
+        }
+    }
+
+    pub fn is_zen3(self) -> bool {
+        matches!(self, Self::Amd { family: 0x19, model: 0..=0xF | 0x20..=0x5F })
+    }
+
+    /// Of the cores that have SPE, those before Armv8.5: Neoverse N1 and V1, and Kunpeng 920.
+    fn lacks_e0pd(self) -> bool {
+        matches!(
+            self,
+            Self::Arm {
+                implementer: 0x41,
+                part: 0xd0c | 0xd40,
+                ..
+            } | Self::Arm {
+                implementer: 0x48,
+                part: 0xd01,
+                ..
+            }
+        )
     }
 
     fn arch(self) -> &'static str {
@@ -218,5 +248,16 @@ impl Host {
     pub fn kpti(&self) -> bool {
         read(self.sys.join("devices/system/cpu/vulnerabilities/meltdown"))
             .is_some_and(|state| state.contains("PTI"))
+    }
+
+    /// KASLR turns KPTI on where a core lacks E0PD, and sysfs then still says "Not affected".
+    pub fn may_have_kpti_for_kaslr(&self) -> bool {
+        const OFF: [&str; 5] = ["nokaslr", "kpti=off", "kpti=0", "kpti=no", "kpti=n"];
+        let cmdline = read(self.proc.join("cmdline")).unwrap_or_default();
+        self.machine.chip.lacks_e0pd() && !cmdline.split(' ').any(|word| OFF.contains(&word))
+    }
+
+    pub fn kernel_version(&self) -> Option<KernelVersion> {
+        KernelVersion::of(&read(self.proc.join("sys/kernel/osrelease"))?)
     }
 }

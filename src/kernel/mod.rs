@@ -8,6 +8,7 @@ mod linux;
 mod process_memory;
 mod refusal;
 mod ring;
+mod spin;
 
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -20,6 +21,7 @@ pub use inode::inode_generation;
 pub use linux::{Linux, instant_at, keep_heap_small, monotonic_nanoseconds, release_freed_memory};
 pub use process_memory::{PAGE, Page, ProcessMemory, ProcfsMemory};
 pub use ring::{AuxBuffer, Ring};
+pub use spin::{INSTRUCTIONS_IN_A_ROUND, spin};
 
 use crate::host::{Hierarchy, Host, Tree, Watch};
 use crate::identity::Directory;

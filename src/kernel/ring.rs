@@ -193,13 +193,14 @@ impl AuxBuffer {
         Region::map(event, offset, 0, wanted, store_size).map(Self)
     }
 
-    /// Copies out what was written, with its position in the stream, and frees the room.
-    pub fn drain(&mut self, ring: &Ring) -> (u64, Vec<u8>) {
+    /// Copies out what was written, with its position in the stream, and frees the room. `None` if the head has jumped
+    /// by more than the buffer holds, as when its CPU goes offline. The buffer then holds only old records.
+    pub fn drain(&mut self, ring: &Ring) -> Option<(u64, Vec<u8>)> {
         let head = ring.load(offset_of!(Page, aux_head));
         let tail = ring.load(offset_of!(Page, aux_tail));
         let len = head.wrapping_sub(tail) as usize;
-        let bytes = self.0.pieces(0, tail, len).concat();
+        let bytes = (len <= self.0.len).then(|| self.0.pieces(0, tail, len).concat());
         ring.store(offset_of!(Page, aux_tail), head);
-        (tail, bytes)
+        Some((tail, bytes?))
     }
 }

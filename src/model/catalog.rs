@@ -74,7 +74,7 @@ catalog! {
     TscpuEvents: Counter, "pmuscope_tscpu_events", "{event}", "Events counted by the task-scheduler CPU of an Ascend NPU.";
     SessionSamples: Counter, "pmuscope_session_samples", "{sample}", "Samples taken by a session.";
     SessionActiveSeconds: Counter, "pmuscope_session_active_seconds", "s", "Time that a session's samples cover.";
-    SessionCoverage: Gauge, "pmuscope_session_coverage_ratio", "1", "Share of the time in which a session was on, on the CPU where it rests most.";
+    SessionCoverage: Gauge, "pmuscope_session_coverage_ratio", "1", "Share of the time in which a session was on, on the CPU where that is least.";
     Overhead: Gauge, "pmuscope_overhead_ratio", "1", "Estimated share of the worst CPU's time that a source takes at switches and calls.";
     RestingCpus: Gauge, "pmuscope_resting_cpus", "{cpu}", "CPUs on which a source is on only in slices, to stay within the overhead budget.";
     SessionPeriod: Gauge, "pmuscope_session_period", "{event}", "Events or operations that one sample stands for.";

@@ -1,6 +1,6 @@
 //! Joins runs of one event: those of a session's window, or of several recordings.
 
-use super::{FinishedRun, Frame, FrameTable, OwnerId, StackSamples};
+use super::{ContendedLine, FinishedRun, Frame, FrameTable, OwnerId, StackSamples};
 
 impl FinishedRun {
     /// Adds another run's samples, and what they come with. Its frames go into the table.
@@ -58,6 +58,7 @@ impl FinishedRun {
             whole.add(run, &mut table);
         }
         table.move_into(&mut whole);
+        whole.contended_lines = ContendedLine::joined(whole.contended_lines);
         whole
     }
 }

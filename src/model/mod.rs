@@ -3,6 +3,7 @@
 mod attr;
 mod budget;
 mod catalog;
+mod contention;
 mod frames;
 mod histogram;
 mod mapping;
@@ -22,13 +23,14 @@ use std::sync::Arc;
 pub use attr::{Attr, Flag};
 pub use budget::{FairBudget, Priority};
 pub use catalog::{Family, Kind};
+pub use contention::{ContendedLine, Contention, LineUse, MAX_USES};
 pub use frames::FrameTable;
 pub use histogram::{Histogram, NATIVE_SCALE, Scale};
 pub use mapping::{Device, FileId, Inode, Mapping};
 pub use overhead::Overhead;
 pub use profile::{
-    ContendedLine, FoldedValue, Frame, FrameKind, Function, FunctionWeight, Line, LineUse, Profile,
-    Row, SampleType, Thread, is_within,
+    FoldedValue, Frame, FrameKind, Function, FunctionWeight, Line, Profile, Row, SampleType,
+    Thread, is_within,
 };
 pub use run::{
     CgroupClock, CgroupTimes, ClockGrowth, Counts, CpuTime, Detail, Drops, FinishedRun,

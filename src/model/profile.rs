@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::{BlockReason, Detail, FrameTable, LevelWaits, Pid, Text};
+use super::{BlockReason, ContendedLine, Contention, Detail, FrameTable, LevelWaits, Pid, Text};
 
 /// A function as its labels name it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -163,6 +163,9 @@ pub struct Profile {
     pub rows: Vec<Row>,
     /// Cgroups that were sampled, but that the config excludes. No row names them.
     pub excluded: Vec<Text>,
+    pub contention: Contention,
+    /// The most contended first.
+    pub contended_lines: Vec<ContendedLine>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -194,6 +197,8 @@ impl Profile {
             frames,
             rows,
             excluded: Vec::new(),
+            contention: Contention::Unrelated,
+            contended_lines: Vec::new(),
         }
     }
 
@@ -285,44 +290,5 @@ impl Profile {
 
     pub fn function(&self, frame: u32) -> &Function {
         &self.functions[self.frames[frame as usize].function as usize]
-    }
-}
-
-/// The samples of one instruction at one offset of a cache line.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct LineUse {
-    pub offset: u8,
-    pub function: Function,
-    /// The instruction's offset in its function, or without one, its address in the file.
-    pub code: u64,
-    pub store: bool,
-    pub samples: u64,
-    pub contended: u64,
-}
-
-/// A cache line that was found modified in another core's cache.
-#[derive(Clone, Debug)]
-pub struct ContendedLine {
-    /// The process whose virtual address it is. `None` for a physical one.
-    pub pid: Option<Pid>,
-    pub address: u64,
-    pub contended: u64,
-    pub uses: Vec<LineUse>,
-}
-
-impl ContendedLine {
-    /// Adds it to a list, in which another event may have the same line.
-    pub fn join(self, lines: &mut Vec<Self>) {
-        match lines
-            .iter_mut()
-            .find(|line| (line.pid, line.address) == (self.pid, self.address))
-        {
-            Some(line) => {
-                line.contended += self.contended;
-                line.uses.extend(self.uses);
-                line.uses.sort();
-            }
-            None => lines.push(self),
-        }
     }
 }

@@ -7,8 +7,8 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    BlockReason, ContendedLine, Family, Frame, Function, Labels, LevelWaits, Overhead, Problem,
-    RuntimeProcess, SampleType, Text, Thread, Value,
+    BlockReason, ContendedLine, Contention, Family, Frame, Function, Labels, LevelWaits, Overhead,
+    Problem, RuntimeProcess, SampleType, Text, Thread, Value,
 };
 
 /// What a shared allocation takes beside its content.
@@ -104,6 +104,7 @@ pub struct Method {
     /// Its user stacks are unwound, so one that stops short ends in a gap.
     pub unwinds: bool,
     pub latency: Option<LatencyColumns>,
+    pub contention: Contention,
     pub clock: Option<CgroupClock>,
     /// Counters that start at 0 for every cgroup that was sampled.
     pub zeroed: &'static [Family],
@@ -331,6 +332,8 @@ pub struct FinishedRun {
     pub runtimes: Vec<RuntimeProcess>,
     /// `None` unless its events come at switches or calls.
     pub overhead: Option<Overhead>,
+    /// The share of the time for which its events were on the PMU, where that is least. `None` if that cannot vary.
+    pub pmu_coverage: Option<f64>,
     pub dropped: Drops,
     pub problems: Vec<Problem>,
 }

@@ -67,8 +67,18 @@ pub struct Access {
     pub mispredicted: bool,
     /// The line was modified in another cache, or came from a peer's.
     pub contended: bool,
+    /// It came from another socket, and the chip does not say whether from a cache there. That ranks its line, as in perf.
+    pub maybe_contended: bool,
     pub address: Option<u64>,
     pub physical: Option<u64>,
+}
+
+impl Access {
+    /// Whether it counts towards its cache line's rank among the contended ones.
+    #[inline]
+    pub fn ranks_its_line(&self) -> bool {
+        self.contended || self.maybe_contended
+    }
 }
 
 /// What a blocked thread waits for.

@@ -11,6 +11,7 @@ use super::buffer_sizes::BufferSizes;
 use super::kinds::Kind;
 use super::pipeline::{KnownEvent, MIGRATION, Pipeline, Reader};
 use super::plan::{Output, PlannedEvent};
+use super::pmu_times::{self, PmuTimes};
 use super::source::Refusal;
 use super::stack_copies::{CopyGovernor, CopySize, SHORT_COPY};
 use crate::kernel::{AuxBuffer, Control, Event, NEVER, Node, Ring, Target};
@@ -60,6 +61,8 @@ pub struct CpuEvents {
     pub last_record: u64,
     /// Its sampling events are on only in slices.
     pub is_resting: bool,
+    /// As they were when the last run ended.
+    pmu_times: PmuTimes,
 }
 
 impl CpuEvents {
@@ -118,6 +121,19 @@ impl CpuEvents {
 
     pub fn stop_counting(&self) {
         self.control_first([Control::Disable, Control::Period(1)]);
+    }
+
+    /// The times of the first event since the last call. `None` unless it has a fixed period on a counter of the PMU.
+    pub fn take_pmu_times(&mut self) -> Option<PmuTimes> {
+        let short = self.copies.as_ref().and_then(|copies| copies.short.first());
+        let now = PmuTimes::read(
+            self.sampling
+                .first()
+                .into_iter()
+                .chain(short)
+                .map(AsRef::as_ref),
+        );
+        now.since(std::mem::replace(&mut self.pmu_times, now))
     }
 
     /// The first event's count.
@@ -258,10 +274,14 @@ impl Opener<'_> {
             Some(attr) => Some(self.open_event(attr, None, cpu, None)?),
             None => None,
         };
-        let attr = match planned.output {
-            Output::Ring => planned.attr.sampling(PERF_SAMPLE_CGROUP),
-            Output::Aux { .. } => planned.attr,
-        };
+        let mut attr = planned.attr;
+        if planned.output == Output::Ring {
+            attr = attr.sampling(PERF_SAMPLE_CGROUP);
+            // The number of such samples is a count. A thread's event also waits while the thread is on another CPU.
+            if attr.is_hardware() && attr.fixed_period().is_some() && self.thread.is_none() {
+                attr.read_format = pmu_times::READ_FORMAT.into();
+            }
+        }
         let event = self.open_event(attr, Some(role), cpu, leader.as_deref())?;
         if let Some(filter) = &planned.filter {
             let filtered = event.control(Control::Filter(filter));
@@ -396,6 +416,7 @@ impl Opener<'_> {
         Ok(CpuEvents {
             cpu,
             is_resting: false,
+            pmu_times: PmuTimes::default(),
             copies,
             sampling,
             side_band,

@@ -1,6 +1,7 @@
 //! How a kind reads samples, and where it puts what it finds.
 
 use super::aux_stream::{AuxSetup, AuxStream};
+use super::cachelines::CacheLines;
 use super::kinds::Kind;
 use super::naming::StackResolver;
 use super::pairs::{End, Start, TracedCpus};
@@ -64,6 +65,11 @@ pub trait Decoder {
         None
     }
 
+    /// Whether each of its runs looks for contended cache lines.
+    fn follows_cachelines(&self) -> bool {
+        false
+    }
+
     /// What rewrites its stacks once their frames have names.
     fn stack_resolver(&self) -> Option<StackResolver> {
         None
@@ -75,6 +81,15 @@ pub struct Sampler {
     pub kind: &'static dyn Kind,
     pub method: Method,
     pub decoder: Box<dyn Decoder>,
+}
+
+impl Sampler {
+    /// An empty tally for its next run, which may take so many bytes.
+    pub fn new_tally(&self, bytes: usize) -> Tally {
+        let mut tally = Tally::new(bytes);
+        tally.cachelines = self.decoder.follows_cachelines().then(CacheLines::live);
+        tally
+    }
 }
 
 /// What the thread id 0 stands for.

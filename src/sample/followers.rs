@@ -45,6 +45,8 @@ impl Follower {
 pub struct Followers {
     node: Node,
     followed_by: FollowedBy,
+    /// The scheduler's tracepoints give the ids of the node's pid namespace, which the agent may not be in.
+    knows_kernel_ids: bool,
     /// The oldest first.
     open: VecDeque<Follower>,
     /// Opening the node's first event on any thread waits for every CPU, which is too long for a slice.
@@ -58,12 +60,16 @@ impl Followers {
         Self {
             node: node.clone(),
             followed_by,
+            knows_kernel_ids: !node.host.privilege().pid_namespace,
             open: VecDeque::new(),
             _first_thread_event: node.overhead.has_budget().then(open_idle).flatten(),
         }
     }
 
     fn open_one(&self, tid: Pid, start: &Start) -> io::Result<Follower> {
+        if !self.knows_kernel_ids && matches!(self.followed_by, FollowedBy::SwitchIn) {
+            return Err(io::ErrorKind::Unsupported.into());
+        }
         let mut attr = match &self.followed_by {
             FollowedBy::SwitchIn => {
                 Attr::software(PERF_COUNT_SW_DUMMY).with(&[Flag::ContextSwitch])

@@ -17,6 +17,7 @@ use super::kinds::Needs;
 use super::naming::UnnamedRun;
 use super::pipeline::{Dispatcher, EventTable, MigrationFields, Pipeline};
 use super::plan::{EventPlan, Output, PlannedEvent, Setup, required_field};
+use super::pmu_times::PmuTimes;
 use super::resting::Resting;
 use super::session::Reach;
 use super::source::{Refusal, SampleSource};
@@ -341,12 +342,16 @@ impl LiveEvents {
         self.drain_ring(index, tasks, overflow);
         let cpu = &mut self.cpus[index];
         let Some(aux) = &mut cpu.aux else { return };
-        let (position, bytes) = aux.buffer.drain(&cpu.ring);
-        let stream = self.pipeline.dispatcher.stream(aux.stream);
+        let drained = aux.buffer.drain(&cpu.ring);
+        let stream = aux.stream;
         // This also brings back an event that the kernel disabled for want of room.
         if self.stopped.is_none() {
             let _ = cpu.ring_owner().control(Control::Enable);
         }
+        let Some((position, bytes)) = drained else {
+            return self.pipeline.dispatcher.count_drop(&[], "aux_gap", 1);
+        };
+        let stream = self.pipeline.dispatcher.stream(stream);
         stream.backlog().push(position, Chunk::Bytes(bytes));
         if stream.names_threads() {
             cpu.switches = None;
@@ -443,6 +448,7 @@ impl SampleSource for LiveEvents {
     }
 
     fn poll(&mut self, tasks: &mut Tasks) {
+        tasks.expire_cgroups();
         let mut overflow = Overflow::default();
         let latest_before = self.pipeline.latest();
         // Whatever is older than the moment between the two rounds has been drained by their end.
@@ -510,6 +516,16 @@ impl SampleSource for LiveEvents {
         let mut run = dispatcher.end_runs(end, run_memory, tasks).swap_remove(0);
         run.finished.time.lost = std::mem::take(&mut self.lost);
         run.finished.problems.extend(self.problems());
+        if let Some(times) = self
+            .cpus
+            .iter_mut()
+            .filter_map(CpuEvents::take_pmu_times)
+            .min_by(PmuTimes::by_coverage)
+        {
+            run.time_off += times.missed();
+            run.finished.pmu_coverage = Some(times.coverage());
+            run.finished.problems.extend(times.problem());
+        }
         run
     }
 

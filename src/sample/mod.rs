@@ -19,6 +19,7 @@ mod pairs;
 mod perf_data;
 mod pipeline;
 mod plan;
+mod pmu_times;
 mod recording;
 mod replay;
 mod resting;

@@ -4,13 +4,13 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::cachelines::{CacheLine, CacheLines};
+use super::cachelines::{CacheLines, Touch};
 use super::stack_counts::StackCounts;
 use super::tally::Tally;
 use crate::config::SymbolDepth;
 use crate::model::{
     BlockReason, ContendedLine, FinishedRun, Frame, FrameKind, FrameTable, Function, Line, LineUse,
-    Map, Measure, Method, SAMPLES, Set, StackSamples, Text, Thread, Weights,
+    Map, Measure, Method, SAMPLES, SampleOwner, Set, StackSamples, Text, Thread, Weights,
 };
 use crate::symbols::{
     FileKey, Module, ModuleKey, ModuleNames, ModuleRequest, ModuleStore, NameRequest,
@@ -184,34 +184,52 @@ impl NamedLocations {
         })
     }
 
-    fn contended_lines(&mut self, cachelines: &CacheLines) -> Vec<ContendedLine> {
-        let CacheLines::Following { touches, .. } = cachelines else {
-            return Vec::new();
-        };
-        let mut uses_by_line = Map::<CacheLine, Vec<LineUse>>::default();
-        for (touch, counts) in touches {
-            let index = self.frame(touch.location);
-            let frame = self.table.frame(index);
-            uses_by_line.entry(touch.line).or_default().push(LineUse {
-                offset: touch.offset,
-                function: self.table.function_of(index).clone(),
-                code: frame.offset.unwrap_or(frame.address),
-                store: touch.store,
-                samples: counts.samples,
-                contended: counts.contended,
-            });
+    fn line_use(&mut self, touch: &Touch, variable: Option<Text>) -> LineUse {
+        let index = self.frame(touch.location);
+        let frame = self.table.frame(index);
+        LineUse {
+            offset: touch.offset,
+            function: self.table.function_of(index).clone(),
+            code: frame.offset.unwrap_or(frame.address),
+            store: touch.store,
+            variable,
+            samples: touch.samples,
+            contended: touch.contended,
         }
+    }
+
+    /// Without a store, no variable is named.
+    fn contended_lines(
+        &mut self,
+        cachelines: &CacheLines,
+        owners: &[SampleOwner],
+        store: Option<&ModuleStore>,
+    ) -> Vec<ContendedLine> {
+        let variables = store
+            .map(|store| cachelines.variables(store))
+            .unwrap_or_default();
         let mut lines = Vec::new();
-        for (line, mut uses) in uses_by_line {
+        for (line, counts) in cachelines
+            .lines
+            .iter()
+            .filter(|(_, counts)| !counts.touches.is_empty())
+        {
+            let mut uses = Vec::new();
+            for touch in &counts.touches {
+                let address = line.address + u64::from(touch.offset);
+                let variable = variables.get(&line.pid).and_then(|own| own.get(&address));
+                uses.push(self.line_use(touch, variable.cloned()));
+            }
             uses.sort();
             lines.push(ContendedLine {
                 pid: line.pid,
                 address: line.address,
-                contended: uses.iter().map(|one| one.contended).sum(),
+                cgroup: owners[counts.owner.index()].cgroup.clone(),
+                contended: counts.contended,
                 uses,
             });
         }
-        lines
+        ContendedLine::joined(lines)
     }
 }
 
@@ -225,6 +243,10 @@ impl UnnamedRun {
             modules
                 .entry(location.module)
                 .or_insert_with(|| tables.module(location.module).clone());
+        }
+        if let Some(cachelines) = &mut tally.cachelines {
+            cachelines.end_run();
+            tally.dropped.add("cacheline_limit", cachelines.forgotten);
         }
         let mut finished = FinishedRun {
             method,
@@ -379,7 +401,8 @@ impl UnnamedRun {
             run.measures.extend((resolver.measure)(&run.stacks));
         }
         if let Some(cachelines) = &self.cachelines {
-            run.contended_lines = named.contended_lines(cachelines);
+            let store = (depth != SymbolDepth::None).then_some(store);
+            run.contended_lines = named.contended_lines(cachelines, &run.owners, store);
         }
         named.table.move_into(&mut run);
         run

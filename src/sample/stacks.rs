@@ -213,7 +213,7 @@ fn read_unwound(
 }
 
 #[inline]
-fn read_chain(
+pub fn read_chain(
     chain: Words,
     origin: Origin,
     sample: &Sample,

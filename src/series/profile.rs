@@ -31,6 +31,8 @@ pub fn of_run(session: &Text, run: &FinishedRun) -> Option<Profile> {
         frames: run.frames.clone(),
         rows,
         excluded: Vec::new(),
+        contention: run.method.contention,
+        contended_lines: run.contended_lines.clone(),
     })
 }
 
@@ -47,6 +49,9 @@ pub fn restrict(profile: &mut Profile, scopes: &Scopes, directory: &Directory) {
         }
         *disclosure != Disclosure::LeftOut
     });
+    profile
+        .contended_lines
+        .retain(|line| scopes.disclosure(directory, line.cgroup.as_ref()) == Disclosure::Named);
     for (cgroup, disclosure) in disclosures {
         if disclosure != Disclosure::Named {
             profile.excluded.extend(cgroup);

@@ -35,6 +35,7 @@ struct LastRun {
     profile: Option<Arc<Profile>>,
     named_ratio: Option<f64>,
     complete_ratio: Option<f64>,
+    pmu_coverage: Option<f64>,
     runtimes: Vec<RuntimeProcess>,
 }
 
@@ -200,6 +201,7 @@ impl SessionSeries {
                 .as_ref()
                 .filter(|_| run.method.unwinds)
                 .and_then(Profile::complete_ratio),
+            pmu_coverage: run.pmu_coverage,
             profile: profile.map(Arc::new),
             runtimes: run.runtimes.clone(),
         });
@@ -292,12 +294,9 @@ impl SessionSeries {
             gauge(Family::SessionCompleteStacks, self.labels.clone(), ratio);
         }
         let overhead = self.status.overhead.filter(|_| self.last_run.is_some());
-        if let Some(overhead) = overhead {
-            gauge(
-                Family::SessionCoverage,
-                self.labels.clone(),
-                overhead.coverage,
-            );
+        let pmu_coverage = self.last_run.as_ref().and_then(|run| run.pmu_coverage);
+        if let Some(coverage) = overhead.map(|overhead| overhead.coverage).or(pmu_coverage) {
+            gauge(Family::SessionCoverage, self.labels.clone(), coverage);
         }
         if let Some(method) = &self.status.method {
             let labels = self.labels.and(&[

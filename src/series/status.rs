@@ -1,6 +1,6 @@
 //! The state of a session, from what it has reported.
 
-use crate::model::{Method, Overhead, Problem, SessionEvent, Source, State, Text};
+use crate::model::{Contention, Method, Overhead, Problem, SessionEvent, Source, State, Text};
 
 #[derive(Clone, Debug, Default)]
 enum Phase {
@@ -75,6 +75,11 @@ impl Status {
             Some(method) => format!("{kind}: {} by {}", method.event, method.mechanism),
             None => kind.to_owned(),
         };
+        if let Some(Contention::Unreported(reason)) =
+            self.method.as_ref().map(|method| method.contention)
+        {
+            detail += &format!("; no contended hits: {reason}");
+        }
         if let Some(overhead) = self
             .overhead
             .filter(|_| matches!(self.phase, Phase::Sampling(_)))

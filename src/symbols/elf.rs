@@ -41,6 +41,7 @@ pub enum SymbolKind {
     Function,
     /// It has no type. Assembly names its functions so.
     Label,
+    Variable,
     Other,
 }
 
@@ -186,6 +187,7 @@ fn read_symbols<S: Sym<Endian = Le>>(
         kind: match symbol.st_type() {
             elf::STT_FUNC | elf::STT_GNU_IFUNC => SymbolKind::Function,
             elf::STT_NOTYPE => SymbolKind::Label,
+            elf::STT_OBJECT => SymbolKind::Variable,
             _ => SymbolKind::Other,
         },
         binding: match symbol.st_bind() {

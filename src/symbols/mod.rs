@@ -31,6 +31,7 @@ mod store;
 mod symtab;
 mod table;
 mod unwind_table;
+mod variables;
 
 pub use cfi::{Row, RowContext};
 pub use disassembly::{Instruction, x86_conditional_jumps};
@@ -49,3 +50,4 @@ pub use root::open_regular;
 pub use settings::Settings;
 pub use store::{ModuleStore, UnwindAnswer};
 pub use unwind_table::{Coverage, UnwindTable};
+pub use variables::Variables;

@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::sync::Arc;
-use std::sync::mpsc::SyncSender;
 
 use super::budget::Account;
 use super::demangle::demangle;
@@ -37,11 +36,10 @@ pub struct ProbeFile {
 
 pub type ProbeAnswer = Result<Option<ProbeFile>, Problem>;
 
-pub struct ProbeRequest {
-    pub key: ModuleKey,
+pub struct ProbeRequest<'a> {
+    pub key: &'a ModuleKey,
     pub account: Account,
     pub patterns: Arc<[NameGlob]>,
-    pub reply: SyncSender<ProbeAnswer>,
 }
 
 fn sites_in_file(
@@ -62,7 +60,7 @@ fn sites_in_file(
     })
 }
 
-impl ProbeRequest {
+impl ProbeRequest<'_> {
     /// A pattern need not spell out a C++ function's parameters. Stubs and the cold parts of functions never match.
     fn matches(&self, symbol: &str, name: &str) -> bool {
         let spellings = [
@@ -79,7 +77,7 @@ impl ProbeRequest {
 
     /// `candidates` are open files, one of which may be the one.
     pub fn find(&self, context: &Context, candidates: &[OpenFile]) -> ProbeAnswer {
-        let image = match open::open(context, &self.key, self.account, candidates) {
+        let image = match open::open(context, self.key, self.account, candidates) {
             Opening::Found {
                 file: Some(OpenFile::Elf(image)),
                 ..

@@ -44,7 +44,7 @@ fn is_function(elf: &Elf, symbol: &RawSymbol) -> bool {
         SymbolKind::Function => true,
         // Arm marks code and data with local labels such as `$x`.
         SymbolKind::Label => symbol.binding != Binding::Local || elf.arch == Arch::X86_64,
-        SymbolKind::Other => false,
+        SymbolKind::Variable | SymbolKind::Other => false,
     };
     let section = elf.sections.get(usize::from(symbol.section));
     has_function_type && section.is_some_and(|section| section.executable)

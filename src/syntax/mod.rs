@@ -5,6 +5,7 @@ mod event;
 mod formula;
 mod generic;
 mod glob;
+mod release;
 mod syscall;
 
 pub use cpus::CpuList;
@@ -12,6 +13,7 @@ pub use event::{Body, EventSpec, Modifiers, Term};
 pub use formula::Formula;
 pub use generic::GenericEvent;
 pub use glob::{NameGlob, PathGlob};
+pub use release::KernelVersion;
 pub use syscall::{Syscall, syscall_name, syscall_name_for_32_bits};
 
 /// A decimal or `0x` hexadecimal number.

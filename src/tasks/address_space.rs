@@ -175,6 +175,14 @@ impl AddressSpace {
         None
     }
 
+    /// The nearest mapping of a file's code below an address. A file's static data follows its code.
+    pub fn file_below(&self, address: u64) -> Option<&Arc<Mapping>> {
+        let layers = self.layers.iter();
+        let nearest = layers.filter_map(|layer| layer.regions.range(..=address).next_back());
+        let (_, region) = nearest.max_by_key(|(start, _)| **start)?;
+        Some(&region.file.as_ref()?.mapping)
+    }
+
     /// The mappings of files among its lowest and its highest regions, where a program and its libraries lie.
     pub fn files(&self) -> impl Iterator<Item = &Arc<Mapping>> + Clone {
         const FROM_EACH_END: usize = 1024;

@@ -212,6 +212,17 @@ impl Tasks {
         })
     }
 
+    /// The only file whose static data could lie at an address of a process.
+    pub fn file_for_data(&self, pid: Pid, address: u64) -> Option<ModuleKey> {
+        /// No program's code and static data span more.
+        const MAX_IMAGE: u64 = 4 << 30;
+        let mapping = self.processes.get(&pid)?.space.file_below(address)?;
+        (address - mapping.start < MAX_IMAGE).then(|| ModuleKey::File {
+            mapping: mapping.clone(),
+            lineage: self.lineage(pid),
+        })
+    }
+
     #[inline]
     pub fn locate(&mut self, origin: Origin, mode: CpuMode, address: u64) -> Location {
         let pid = match (mode, origin.task) {

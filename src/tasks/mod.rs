@@ -16,7 +16,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use locate::{MapsReader, RecentRange};
-use process::{Epoch, Mappings, Process, ThreadCgroup, ThreadState};
+use process::{Epoch, Mappings, Process, ThreadState};
 pub use program::{Certainty, Program, RuntimeFrame};
 pub use tables::{Location, ModuleId, ModuleUse, Tables, ThreadId};
 
@@ -63,6 +63,10 @@ pub struct Tasks {
     /// The epoch that began when the session's events were last opened.
     opened_in: Epoch,
     run: u64,
+    /// A thread's cgroup is believed only in the round in which it was looked up.
+    cgroup_round: u64,
+    /// The agent is in a pid namespace of its own, where the kernel's own ids mean other threads, or none.
+    has_own_ids: bool,
     last_program: u64,
     recent: RecentRange,
     /// `None` if the session names no functions, and so needs no address spaces.
@@ -83,6 +87,10 @@ impl Tasks {
     ) -> Self {
         let scope = settings.scope();
         Self {
+            has_own_ids: host
+                .as_ref()
+                .is_some_and(|host| host.privilege().pid_namespace),
+            cgroup_round: 1,
             host,
             tables: Tables::new(tree.clone(), memory.tables),
             tree,
@@ -141,6 +149,11 @@ impl Tasks {
         self.recent = RecentRange::NONE;
     }
 
+    /// Has each thread's cgroup looked up again when it is next needed, since no record reports a move.
+    pub fn expire_cgroups(&mut self) {
+        self.cgroup_round += 1;
+    }
+
     pub fn end_run(&mut self) -> Shortfall {
         self.tables.end_run();
         self.run += 1;
@@ -149,10 +162,7 @@ impl Tasks {
             .retain(|_, process| is_kept(process.epoch, process.last_run));
         self.threads
             .retain(|_, thread| is_kept(thread.epoch, thread.last_run));
-        // Threads may move to other cgroups, which no record reports.
-        for thread in self.threads.values_mut() {
-            thread.cgroup = ThreadCgroup::Unread;
-        }
+        self.expire_cgroups();
         std::mem::take(&mut self.shortfall)
     }
 
@@ -250,6 +260,11 @@ impl Tasks {
         is_chosen
     }
 
+    /// Whether the thread ids in SPE records and in tracepoints' fields can be looked up.
+    pub fn knows_kernel_ids(&self) -> bool {
+        !self.has_own_ids
+    }
+
     /// A thread with its process. The process is 0 if it is not known.
     pub fn task(&mut self, tid: Pid) -> Task {
         if let Some(pid) = self.thread(tid).pid {
@@ -260,19 +275,20 @@ impl Tasks {
         Task { pid, tid }
     }
 
-    /// The cgroup of a thread, or if it is gone, that of the thread that made it.
+    /// The cgroup of a thread. If it is gone, that is the one it last had, or else that of the thread that made it.
     fn cgroup_of(&mut self, tid: Pid, depth: usize) -> Option<Text> {
+        let round = self.cgroup_round;
         let thread = self.thread(tid);
-        let creator = match &thread.cgroup {
-            ThreadCgroup::Known(path) => return Some(path.clone()),
-            ThreadCgroup::Unknown => return None,
-            ThreadCgroup::Unread => thread.creator.filter(|_| depth < MAX_ANCESTORS),
-        };
-        let own = self.tree.of_thread(self.host.as_ref()?, tid);
+        let last = thread.cgroup.clone();
+        if thread.cgroup_round == round {
+            return last;
+        }
+        let creator = thread.creator.filter(|_| depth < MAX_ANCESTORS);
+        let own = self.tree.of_thread(self.host.as_ref()?, tid).or(last);
         let found = own.or_else(|| self.cgroup_of(creator?, depth + 1));
-        self.thread(tid).cgroup = found
-            .clone()
-            .map_or(ThreadCgroup::Unknown, ThreadCgroup::Known);
+        let thread = self.thread(tid);
+        thread.cgroup = found.clone();
+        thread.cgroup_round = round;
         found
     }
 

@@ -81,15 +81,6 @@ impl Process {
     }
 }
 
-/// The cgroup of a thread, as procfs gives it.
-#[derive(Default)]
-pub enum ThreadCgroup {
-    #[default]
-    Unread,
-    Unknown,
-    Known(Text),
-}
-
 #[derive(Default)]
 pub struct ThreadState {
     /// `None` until it is needed, and 0 if it could not be found.
@@ -97,7 +88,9 @@ pub struct ThreadState {
     pub name: Option<Text>,
     /// The thread that made it, whose cgroup serves if this one is gone before it is looked up.
     pub creator: Option<Pid>,
-    pub cgroup: ThreadCgroup,
+    /// As procfs gave it, and in which round. The rounds begin at 1.
+    pub cgroup: Option<Text>,
+    pub cgroup_round: u64,
     pub id: Option<Cached<ThreadId>>,
     pub has_exited: bool,
     pub epoch: Epoch,

@@ -5,7 +5,7 @@ mod changes;
 use perf_event_open_sys::bindings::*;
 use pmuscope::model::{Attr, Flag};
 
-use crate::support::fake::{INTEL_CORE, Machine, Tree};
+use crate::support::fake::{FakeEvent, INTEL_CORE, Machine, Tree};
 use crate::support::*;
 
 /// Two instructions a cycle, at a rate that passes the self-test however slow the test runs.
@@ -60,6 +60,55 @@ fn an_event_that_never_gets_a_counter_has_no_series_and_the_watchdog_is_named() 
         ["cs"]
     );
     assert!(agent.problems().contains("NMI watchdog"));
+}
+
+#[test]
+fn an_arm_event_that_an_old_kernel_cannot_list_is_counted() {
+    let tree = Tree::arm(1, capture::MIDR);
+    let pmu = "sys/bus/event_source/devices/armv8_pmuv3_0";
+    std::fs::remove_file(tree.path(&format!("{pmu}/events/e63"))).unwrap();
+    let state = || {
+        let agent = tree.agent(
+            &Machine::new(6, healthy),
+            &only("name: stalls, events: [r3f]"),
+        );
+        agent.fresh().state("stalls")
+    };
+    assert_eq!(state(), "ok");
+    tree.file(&format!("{pmu}/caps/slots"), "0x00000000");
+    assert_eq!(state(), "unsupported");
+}
+
+#[test]
+fn the_time_in_which_the_kernel_throttles_a_group_is_missed() {
+    let (tree, machine) = (Tree::arm(1, capture::MIDR), Machine::new(6, healthy));
+    let agent = tree.agent(
+        &machine,
+        "limits: {overhead: 100%}\ncounters: [{name: busy, events: [cycles], per: [cpu, cgroup], engine: shared}]\nsessions: []",
+    );
+    let coverage = || agent.fresh().get("coverage_ratio", &[("scope", "cpu")]);
+    assert_eq!(coverage(), 1.0);
+    let is_leader = |event: &FakeEvent| {
+        event.attr.samples(PERF_SAMPLE_READ)
+            && event.attr.config[0] == u64::from(PERF_COUNT_SW_CGROUP_SWITCHES)
+    };
+    let leader = eventually("the group", || {
+        machine
+            .events(is_leader)
+            .pop()
+            .ok_or_else(|| agent.problems())
+    });
+    until("a low coverage", || {
+        for kind in [PERF_RECORD_THROTTLE, PERF_RECORD_UNTHROTTLE] {
+            let fields = leader.fields();
+            let body = records::bytes(&[fields.time, fields.id, fields.id]);
+            leader.write(&fields.other(&leader.attr, kind, 0, &body));
+            if kind == PERF_RECORD_THROTTLE {
+                pause(1000);
+            }
+        }
+        coverage() < 0.5
+    });
 }
 
 #[test]

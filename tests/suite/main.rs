@@ -30,6 +30,7 @@ mod stacks;
 mod symbols;
 mod top;
 mod tscpu;
+mod verify;
 mod waits;
 
 use support::Cgroup;

@@ -1,10 +1,12 @@
 //! Live memory and branch sessions, from sysfs to /metrics, on a fake kernel.
 
+mod sharing;
 mod x86;
 
 use std::sync::Arc;
 
 use perf_event_open_sys::bindings::*;
+use pmuscope::agent::Command;
 use pmuscope::model::Attr;
 
 use crate::session;
@@ -17,6 +19,8 @@ use crate::support::*;
 const WEB: (&str, &str) = ("cgroup", "/system.slice/web.service");
 const DB: (&str, &str) = ("cgroup", "/system.slice/db.service");
 const NODE: (&str, &str) = ("cgroup", "/");
+/// It has neither context packets nor data sources.
+const KUNPENG_920: u64 = 0x481F_D010;
 
 /// Every sample has an identifier, a thread, a time and a CPU.
 const COMMON: u64 = 0x1_0086;
@@ -251,8 +255,7 @@ fn spe_records_reach_metrics_through_wrap_truncation_and_collision() {
 
 #[test]
 fn without_context_packets_the_thread_comes_from_switches_or_from_the_start_of_tracing() {
-    // A Kunpeng 920, which has no data source either.
-    let rig = Rig::spe(0x481F_D010, "", |machine| {
+    let rig = Rig::spe(KUNPENG_920, "", |machine| {
         *machine.running.lock() = Some((10, 11))
     });
     let miss = Spe {
@@ -302,6 +305,81 @@ fn without_context_packets_the_thread_comes_from_switches_or_from_the_start_of_t
     );
 }
 
+/// A load from memory by a thread of the web server.
+fn web_load(ticks: u64) -> Spe {
+    Spe {
+        pc: at("alpha"),
+        latency: 300,
+        source: Some(0xE),
+        context: Some(10),
+        ticks,
+        ..Spe::default()
+    }
+}
+
+#[test]
+fn a_process_that_moves_in_mid_run_counts_for_its_new_cgroup() {
+    let tree = Tree::arm(1, capture::MIDR);
+    tree.spe(0, "0");
+    let rig = Rig::new(tree, "{kind: memory, duration: 1h, every: 1h}", |_| ());
+    rig.trace(0, 0, |ticks| web_load(ticks).times(3));
+    // The records are counted within some polls of being drained.
+    pause(1000);
+    rig.tree.thread(10, 10, DB.1, &work());
+    rig.trace(0, 0, |ticks| web_load(ticks).times(5));
+    rig.agent.commands.send(Command::Pause).unwrap();
+    let metrics = rig.after_samples(8);
+    assert_eq!(
+        [WEB, DB].map(|cgroup| loads(&metrics, cgroup, "dram")),
+        [3.0, 5.0]
+    );
+}
+
+#[test]
+fn a_jump_of_the_aux_head_decodes_nothing_and_is_a_drop() {
+    let rig = Rig::spe(capture::MIDR, "", |_| ());
+    rig.trace(0, 0, |ticks| web_load(ticks).times(100));
+    rig.event(SPE, 0).go_offline();
+    rig.agent
+        .scrape_until("the drop", |metrics| metrics.dropped("aux_gap") == 1.0);
+    rig.trace(0, 0, |ticks| web_load(ticks).times(2));
+    rig.after_samples(102);
+}
+
+#[test]
+fn an_event_that_the_chip_cannot_filter_by_is_filtered_in_the_decoder() {
+    const LLC_MISS: u16 = 1 << 9;
+    let rig = Rig::spe(capture::MIDR, "event_filter: [retired, llc_miss]", |_| ());
+    assert_eq!(rig.opened(0)[0].0.config[1], 0b10);
+    rig.trace(0, 0, |ticks| {
+        let miss = Spe {
+            events: LLC_MISS,
+            ..web_load(ticks)
+        };
+        [
+            web_load(ticks).times(200),
+            miss.times(3),
+            web_load(ticks).times(9),
+            miss.times(1),
+        ]
+        .concat()
+    });
+    rig.after_samples(4);
+}
+
+#[test]
+fn a_context_id_is_not_looked_up_in_another_pid_namespace() {
+    let tree = Tree::arm(1, capture::MIDR);
+    tree.spe(0, "0").in_own_pid_namespace();
+    let rig = Rig::new(tree, &session("memory", ""), |_| ());
+    rig.trace(0, 0, |ticks| web_load(ticks).times(3));
+    let metrics = rig.after_samples(3);
+    assert_eq!(
+        [NODE, WEB].map(|cgroup| loads(&metrics, cgroup, "dram")),
+        [3.0, 0.0]
+    );
+}
+
 #[test]
 fn a_busy_spe_is_a_skipped_run_and_its_events_are_closed_between_runs() {
     let tree = Tree::arm(2, capture::MIDR);
@@ -337,9 +415,15 @@ fn a_host_without_a_mechanism_says_why() {
         "sys/devices/system/cpu/vulnerabilities/meltdown",
         "Mitigation: PTI",
     );
+    let without_kaslr = Tree::arm(1, capture::MIDR);
+    without_kaslr.file("proc/cmdline", "ro nokaslr\n");
+    const NEOVERSE_V2: u64 = 0x410F_D4F0;
     for (tree, reason) in [
-        (kpti, "kpti=off"),
-        (Tree::arm(1, capture::MIDR), "modprobe"),
+        (kpti, "KPTI is on"),
+        (Tree::arm(1, capture::MIDR), "KASLR forces it"),
+        (Tree::arm(1, KUNPENG_920), "KASLR forces it"),
+        (without_kaslr, "its driver is not loaded"),
+        (Tree::arm(1, NEOVERSE_V2), "its driver is not loaded"),
         (Tree::new("0", "flags\t: hypervisor\n"), "virtual machine"),
     ] {
         let rig = Rig::new(tree, "{kind: memory}", |_| ());

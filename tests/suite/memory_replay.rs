@@ -216,6 +216,18 @@ fn a_capture_gives_perf_reports_counts_by_function_thread_and_level() {
 }
 
 #[test]
+fn a_period_below_the_chips_least_is_reported_as_the_driver_raised_it() {
+    for (asked, used) in [(300, 1024.0), (5000, 4864.0)] {
+        let (_folder, path, _) = capture(Capture {
+            new_info: true,
+            period: Some(asked),
+            ..Capture::default()
+        });
+        assert_eq!(replay(&[&path]).get("session_period", &[]), used);
+    }
+}
+
+#[test]
 fn cachelines_show_false_sharing() {
     let (_folder, path, truth) = capture(Capture {
         false_sharing: true,

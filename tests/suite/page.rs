@@ -4,7 +4,7 @@ mod browser;
 mod exploring;
 mod staying_true;
 
-use browser::Browser;
+pub use browser::Browser;
 use serde_json::json;
 
 use crate::support::*;

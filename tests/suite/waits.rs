@@ -1,5 +1,7 @@
 //! `runqueue`, `syscall` and `offcpu` sessions on the real kernel, live and recorded.
 
+mod fake;
+
 use rustix::process::Signal;
 
 use crate::support::*;

@@ -37,6 +37,8 @@ pub struct Capture {
     /// The AUXTRACE_INFO of perf 6.13, with a MIDR for each CPU.
     pub new_info: bool,
     pub false_sharing: bool,
+    /// The period that perf was asked for, if not 4096.
+    pub period: Option<u64>,
 }
 
 /// Records by process, function and level. A store has no level.
@@ -199,7 +201,7 @@ impl Capture {
             | PERF_SAMPLE_CPU
             | PERF_SAMPLE_IDENTIFIER;
         let spe = Attr {
-            period: 4096,
+            period: self.period.unwrap_or(4096),
             ..Attr::new(PMU as u32, 0x6_0000_0001)
         }
         .sampling(fields | PERF_SAMPLE_DATA_SRC)

@@ -35,6 +35,7 @@ pub struct Fields {
     pub time: u64,
     pub cpu: u32,
     pub ip: u64,
+    pub address: u64,
     pub read: Vec<u64>,
     pub callchain: Vec<u64>,
     pub raw: Vec<u8>,
@@ -60,11 +61,12 @@ impl Fields {
         raw.resize(raw.len().next_multiple_of(8), 0);
         let len = raw.len() as u32 - 4;
         raw[..4].copy_from_slice(&len.to_le_bytes());
-        let fields: [(_, &[u8]); 13] = [
+        let fields: [(_, &[u8]); 16] = [
             (PERF_SAMPLE_IDENTIFIER, &self.id.to_le_bytes()),
             (PERF_SAMPLE_IP, &self.ip.to_le_bytes()),
             (PERF_SAMPLE_TID, &pair(self.pid, self.tid).to_le_bytes()),
             (PERF_SAMPLE_TIME, &self.time.to_le_bytes()),
+            (PERF_SAMPLE_ADDR, &self.address.to_le_bytes()),
             (PERF_SAMPLE_CPU, &pair(self.cpu, 0).to_le_bytes()),
             (PERF_SAMPLE_PERIOD, &1000u64.to_le_bytes()),
             (PERF_SAMPLE_READ, &bytes(&self.read)),
@@ -77,6 +79,9 @@ impl Fields {
                 PERF_SAMPLE_BRANCH_STACK,
                 &counted(self.branches.len(), self.branches.as_flattened()),
             ),
+            // As for a kernel thread, there are no registers and no copy of the stack.
+            (PERF_SAMPLE_REGS_USER, &[0; 8]),
+            (PERF_SAMPLE_STACK_USER, &[0; 8]),
             (PERF_SAMPLE_WEIGHT, &self.weight.to_le_bytes()),
             (PERF_SAMPLE_DATA_SRC, &self.data_source.to_le_bytes()),
             (PERF_SAMPLE_CGROUP, &self.cgroup.to_le_bytes()),

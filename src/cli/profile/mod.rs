@@ -22,11 +22,12 @@ use super::output::Output;
 use super::run::{forbid_core_dumps, raise_limits, stop_signal};
 use super::{Failure, Outcome, client};
 use crate::config::{Config, Session, SessionKind, Share, Span, SymbolDepth};
+use crate::export::cachelines::{self, Addresses};
 use crate::export::page::{self, Stacks};
 use crate::export::{folded, functions, pprof, table};
 use crate::history::Split;
 use crate::kernel::Node;
-use crate::model::{self, FinishedRun, Labels, Pid, Snapshot};
+use crate::model::{self, Contention, FinishedRun, Labels, Pid, Snapshot};
 use crate::sample::Assignment;
 use crate::series::{profile_of_run, report_recording};
 
@@ -147,8 +148,23 @@ impl Profile {
             split.apply(&mut profile);
         }
         self.output.write(|out| match self.format {
-            Format::Table if by.is_some() => functions::write_by_root(out, &profile, self.top),
-            Format::Table => functions::write(out, &profile, self.top),
+            Format::Table => {
+                match by {
+                    Some(_) => functions::write_by_root(out, &profile, self.top)?,
+                    None => functions::write(out, &profile, self.top)?,
+                }
+                if profile.contention != Contention::Unrelated {
+                    profile.contended_lines.truncate(self.top);
+                    writeln!(out)?;
+                    cachelines::write(
+                        out,
+                        &profile.contended_lines,
+                        profile.contention,
+                        Addresses::Hidden,
+                    )?;
+                }
+                Ok(())
+            }
             Format::Folded => folded::write(out, &[Arc::new(profile)], "/"),
             Format::Pprof => pprof::write(out, &[Arc::new(profile)], "/"),
             Format::Html => page::write_standalone(out, title, &Stacks::of(&profile)),

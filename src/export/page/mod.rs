@@ -37,6 +37,7 @@ const SCRIPT: &str = concat!(
     include_str!("assets/profile.js"),
     include_str!("assets/flames.js"),
     include_str!("assets/functions.js"),
+    include_str!("assets/cachelines.js"),
     include_str!("assets/overview.js"),
     include_str!("assets/timeline.js"),
     include_str!("assets/measures.js"),

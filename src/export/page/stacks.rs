@@ -4,6 +4,7 @@ use serde::Serialize;
 
 use super::Coverage;
 use super::details::{FunctionView, hottest_functions};
+use crate::export::cachelines::ContentionView;
 use crate::export::comparison::normalization;
 use crate::history::{Comparison, Normalization, Verdict};
 use crate::model::{Profile, Row};
@@ -37,6 +38,7 @@ pub struct Stacks<'a> {
     functions: Vec<(&'a str, &'a str)>,
     details: Vec<FunctionView<'a>>,
     shown: Side<'a>,
+    contention: Option<ContentionView<'a>>,
     comparison: Option<ComparisonView<'a>>,
 }
 
@@ -93,6 +95,7 @@ impl<'a> Stacks<'a> {
             functions: functions.map(|one| (&*one.name, &*one.module)).collect(),
             details: hottest_functions(profile, usize::MAX),
             shown: Side::new(profile, 1.0),
+            contention: ContentionView::of(profile),
             comparison: None,
         }
     }

@@ -8,7 +8,8 @@ use rustix::io::Errno;
 use super::{Kind, Needs, cpu};
 use crate::config::{BranchFilter, Session, SessionKind};
 use crate::decode::record::{CpuMode, Sample};
-use crate::model::{Attr, FoldedValue, Method, Problem, Ranking, SAMPLES, SampleType};
+use crate::host::Chip;
+use crate::model::{Attr, Flag, FoldedValue, Method, Problem, Ranking, SAMPLES, SampleType};
 use crate::sample::decoder::{Decoder, Postponed, Sampler, Sink};
 use crate::sample::plan::{Plan, Setup};
 use crate::sample::recording::Recorded;
@@ -18,6 +19,12 @@ use crate::sample::tally::{WEIGHT, one_sample};
 const SIZE_FACTOR: u64 = 13;
 /// A bit of a branch's flags.
 const MISPREDICTED: u64 = 1;
+/// The flags also say whether the branch was on a path that was speculated and then thrown away.
+const SPECULATION_SHIFT: u32 = 24;
+const SPECULATION_MASK: u64 = 3;
+/// Zen 3 samples branches only by this event, that of taken ones, and only at a fixed period.
+const ZEN3_EVENT: &str = "cpu/event=0xc4,name=branch-brs/";
+const ZEN3_PERIOD: u64 = 1_000_003;
 const PRIVILEGE_LEVELS: u32 =
     PERF_SAMPLE_BRANCH_USER | PERF_SAMPLE_BRANCH_KERNEL | PERF_SAMPLE_BRANCH_HV;
 
@@ -36,15 +43,25 @@ impl Kind for Branch {
     }
 
     fn plan(&self, setup: &Setup) -> Result<Plan, Problem> {
+        let chip = setup.node.host.machine.chip;
         let mut plan = match &setup.settings.event {
             Some(event) => cpu::plan_event(setup, event)?,
+            None if chip.is_zen3() => cpu::plan_generic_event(setup, ZEN3_EVENT)?,
             None => cpu::plan_generic_event(setup, "cycles")?,
         };
         for event in &mut plan.events {
             event.attr.branch_sample_type = branch_sample_type(setup.settings).into();
             event.attr = event.attr.sampling(PERF_SAMPLE_BRANCH_STACK);
+            if chip.is_zen3() && event.attr.fixed_period().is_none() {
+                event.attr = event.attr.without(Flag::Freq);
+                event.attr.period = ZEN3_PERIOD;
+            }
         }
-        plan.sampler = sampler(&plan.sampler.method.event, plan.sampler.method.period);
+        let period = plan
+            .events
+            .first()
+            .and_then(|event| event.attr.fixed_period());
+        plan.sampler = sampler(&plan.sampler.method.event, period, chip);
         plan.bytes_per_second = plan.bytes_per_second.saturating_mul(SIZE_FACTOR);
         Ok(plan.into())
     }
@@ -55,17 +72,18 @@ impl Kind for Branch {
         {
             return Problem::unsupported(
                 "the CPU does not record these branches",
-                "use a CPU with LBR or BRBE, and a `branch_filter` that it has",
+                "use a CPU with LBR, BRS or BRBE, and a `branch_filter` that it has",
             );
         }
         general
     }
 
-    fn take_event(&self, _recorded: &Recorded, attr: &Attr, name: &str) -> Option<Sampler> {
+    fn take_event(&self, recorded: &Recorded, attr: &Attr, name: &str) -> Option<Sampler> {
         // The same hardware can keep a call stack instead, whose entries are not the last branches.
         let is_call_stack = attr.branch_sample_type & u64::from(PERF_SAMPLE_BRANCH_CALL_STACK) != 0;
+        let chip = Chip::of_amd_cpuid(recorded.metadata.cpuid.as_deref().unwrap_or_default());
         (attr.samples(PERF_SAMPLE_BRANCH_STACK) && !is_call_stack)
-            .then(|| sampler(name, attr.fixed_period()))
+            .then(|| sampler(name, attr.fixed_period(), chip))
     }
 }
 
@@ -82,7 +100,9 @@ impl Decoder for BranchDecoder {
         for entry in entries {
             let [from, to, flags] = entry.map(u64::from_le_bytes);
             // The hardware's stack may not be full.
-            if (from, to) == (0, 0) {
+            let is_empty = (from, to) == (0, 0);
+            let speculation = flags >> SPECULATION_SHIFT & SPECULATION_MASK;
+            if is_empty || speculation == u64::from(PERF_BR_SPEC_WRONG_PATH) {
                 continue;
             }
             let mode = if from >> 63 == 1 {
@@ -99,7 +119,7 @@ impl Decoder for BranchDecoder {
     }
 }
 
-fn sampler(event: &str, period: Option<u64>) -> Sampler {
+fn sampler(event: &str, period: Option<u64>, chip: Chip) -> Sampler {
     let ranking = |by, column| Ranking {
         by,
         column,
@@ -109,12 +129,17 @@ fn sampler(event: &str, period: Option<u64>) -> Sampler {
             folded: FoldedValue::Weight,
         },
     };
+    let mut rankings = vec![ranking("taken", SAMPLES)];
+    // Zen 3's records do not say which branches were mispredicted.
+    if !chip.is_zen3() {
+        rankings.push(ranking("mispredicts", WEIGHT));
+    }
     let method = Method {
         kind: Branch.word().word(),
         mechanism: "branch-stack",
         event: event.to_owned(),
         period,
-        rankings: vec![ranking("taken", SAMPLES), ranking("mispredicts", WEIGHT)],
+        rankings,
         busiest: Some(32),
         ..Method::default()
     };

@@ -1,25 +1,32 @@
 //! `memory`: which code waits on memory, at which level and for how long. SPE, IBS and PEBS meet here.
 
 mod events;
+mod hardware;
+mod skid;
 mod spe;
 
 use perf_event_open_sys::bindings::*;
 use strum::VariantArray;
 
+use self::hardware::{
+    Hardware, Mechanism, ibs_contention, recorded_spe_period, spe_contention, zeroed,
+};
 use super::{Kind, Needs};
 use crate::config::{Mode, Operation, RankBy, Session, SessionKind};
 use crate::decode::data_source;
 use crate::decode::record::{CpuMode, Sample};
+use crate::host::Chip;
 use crate::model::{
     Access, Attr, Family, FoldedValue, Labels, LatencyColumns, Level, Method, Op, OwnerId, Problem,
     Ranking, SAMPLES, SampleType, Scale, Weights,
 };
 use crate::sample::aux_stream::{AuxSetup, AuxStream};
 use crate::sample::decoder::{Decoder, Postponed, Sampler, Sink};
+use crate::sample::naming::StackResolver;
 use crate::sample::plan::{Plan, Setup};
 use crate::sample::recording::Recorded;
 use crate::sample::stack_counts::CellId;
-use crate::sample::stacks::Callers;
+use crate::sample::stacks::read_chain;
 use crate::sample::tally::{Slot, Tally};
 use crate::tasks::Location;
 
@@ -41,29 +48,6 @@ const FLAG_FAMILIES: [Family; 5] = [
 /// Then comes a slot for each operation, and then for each operation a block with a slot for each level.
 const FIRST_OPERATION_SLOT: Slot = 8;
 const LEVEL_SLOTS: Slot = 16;
-
-/// The counters that start at 0, since the hardware can always tell.
-const ZEROED_FOR_SPE: &[Family] = &[
-    Family::MemoryTlbWalks,
-    Family::MemoryRemote,
-    Family::MemoryContended,
-    Family::MemorySaturated,
-];
-const ZEROED_FOR_X86: &[Family] = &[
-    Family::MemoryTlbWalks,
-    Family::MemoryRemote,
-    Family::MemoryContended,
-];
-/// SPE ignores the low byte of its period.
-const SPE_PERIOD_BITS: u64 = !0xFF;
-
-#[derive(Clone, Copy, PartialEq, Eq, strum::IntoStaticStr)]
-#[strum(serialize_all = "lowercase")]
-enum Mechanism {
-    Spe,
-    Ibs,
-    Pebs,
-}
 
 pub struct Memory;
 
@@ -93,20 +77,38 @@ impl Kind for Memory {
             Some("ibs_op") => Mechanism::Ibs,
             _ => Mechanism::Pebs,
         };
-        let period = match mechanism {
-            Mechanism::Spe => attr.fixed_period().map(|period| period & SPE_PERIOD_BITS),
-            Mechanism::Ibs | Mechanism::Pebs => attr.fixed_period(),
-        };
+        let mut hardware = Hardware::new(mechanism, name, attr.fixed_period());
+        match mechanism {
+            Mechanism::Spe => {
+                hardware.period = hardware
+                    .period
+                    .and_then(|asked| recorded_spe_period(asked, metadata));
+                // A recording does not say whether the chip has the bit for a snoop.
+                hardware.contention = spe_contention(metadata.midr(None), 0);
+            }
+            Mechanism::Ibs => {
+                let cpuid = metadata.cpuid.as_deref().unwrap_or_default();
+                hardware.contention = ibs_contention(Chip::of_amd_cpuid(cpuid));
+            }
+            Mechanism::Pebs if name.contains("mem-stores") => hardware.operations = vec![Op::Store],
+            Mechanism::Pebs => {}
+        }
         // perf writes 1 where the hardware chose the period itself.
-        let period = period.filter(|period| *period > 1);
+        hardware.period = hardware.period.filter(|period| *period > 1);
         Some(sampler(
-            mechanism,
-            name,
-            period,
+            hardware,
             Op::VARIANTS,
             &recorded.settings(self.word()),
+            Source::Recording,
         ))
     }
+}
+
+/// A live run always looks for contended cache lines, and a recording only on request.
+#[derive(Clone, Copy, PartialEq)]
+enum Source {
+    Live,
+    Recording,
 }
 
 /// One sampled operation, among others that differ from it only in these.
@@ -170,11 +172,12 @@ fn count(
 
 /// Reads IBS and PEBS samples. IBS filters nothing in hardware, so the settings are applied here.
 struct MemoryDecoder {
-    mechanism: Mechanism,
+    hardware: Hardware,
+    source: Source,
     operations: Vec<Op>,
     mode: Mode,
     min_latency: u64,
-    callers: Callers,
+    has_stacks: bool,
     stack: Vec<Location>,
 }
 
@@ -190,8 +193,11 @@ impl MemoryDecoder {
 }
 
 impl Decoder for MemoryDecoder {
-    fn sample(&mut self, _role: usize, sample: &Sample, sink: &mut Sink) -> Result<(), Postponed> {
+    fn sample(&mut self, role: usize, sample: &Sample, sink: &mut Sink) -> Result<(), Postponed> {
         let mut access = data_source::access(sample.data_source.unwrap_or(0), sample.weight);
+        if let Some(op) = self.hardware.operations.get(role) {
+            access.op = *op;
+        }
         access.address = (sample.address != 0).then_some(sample.address);
         access.physical = (sample.physical != 0).then_some(sample.physical);
         if !self.wants(sample, &access) {
@@ -200,7 +206,12 @@ impl Decoder for MemoryDecoder {
         let Some(origin) = sink.origin(sample) else {
             return Ok(());
         };
-        self.callers.read(origin, sample, sink, &mut self.stack)?;
+        let own = sink.tasks.locate(origin, sample.mode, sample.ip);
+        self.stack.clear();
+        self.stack.push(own);
+        if self.has_stacks {
+            read_chain(sample.callchain, origin, sample, sink, &mut self.stack);
+        }
         let sampled = sink.sampled(origin);
         let operation = SampledOperation {
             cell: sink.tally.stacks.cell(sampled, &self.stack),
@@ -212,8 +223,8 @@ impl Decoder for MemoryDecoder {
             &access,
             std::iter::once(operation),
         );
-        if let (Some(lines), Some(location)) = (&mut sink.tally.cachelines, self.stack.first()) {
-            lines.add(sample.task.map_or(0, |task| task.pid), *location, &access);
+        if let Some(lines) = &mut sink.tally.cachelines {
+            lines.add(origin, own, &access, sink.tasks);
         }
         Ok(())
     }
@@ -236,10 +247,24 @@ impl Decoder for MemoryDecoder {
     }
 
     fn aux_stream(&self, setup: AuxSetup) -> Option<Box<dyn AuxStream>> {
-        match self.mechanism {
-            Mechanism::Spe => Some(Box::new(spe::SpeStream::new(setup))),
+        match self.hardware.mechanism {
+            Mechanism::Spe => Some(Box::new(spe::SpeStream::new(
+                setup,
+                self.hardware.required_events,
+            ))),
             Mechanism::Ibs | Mechanism::Pebs => None,
         }
+    }
+
+    fn follows_cachelines(&self) -> bool {
+        self.source == Source::Live
+    }
+
+    fn stack_resolver(&self) -> Option<StackResolver> {
+        self.has_stacks.then_some(StackResolver {
+            rewrite: skid::keep_agreeing_callers,
+            measure: |_| Vec::new(),
+        })
     }
 }
 
@@ -285,31 +310,29 @@ fn op_of(operation: &Operation) -> Op {
 
 /// `default_operations` are those that count unless the settings say.
 fn sampler(
-    mechanism: Mechanism,
-    event: &str,
-    period: Option<u64>,
+    hardware: Hardware,
     default_operations: &[Op],
     settings: &Session,
+    source: Source,
 ) -> Sampler {
     let method = Method {
         kind: Memory.word().word(),
-        mechanism: mechanism.into(),
-        event: event.to_owned(),
-        period,
+        mechanism: hardware.mechanism.into(),
+        event: hardware.event.clone(),
+        period: hardware.period,
+        contention: hardware.contention,
         rankings: rankings(settings),
         latency: Some(LatencyColumns {
             sum: LATENCY,
             count: WITH_LATENCY,
         }),
-        zeroed: match mechanism {
-            Mechanism::Spe => ZEROED_FOR_SPE,
-            Mechanism::Ibs | Mechanism::Pebs => ZEROED_FOR_X86,
-        },
+        zeroed: zeroed(&hardware),
         busiest: Some(24),
         ..Method::default()
     };
     let decoder = MemoryDecoder {
-        mechanism,
+        hardware,
+        source,
         operations: match &settings.operations {
             Some(operations) => operations.iter().map(op_of).collect(),
             None => default_operations.to_vec(),
@@ -319,7 +342,7 @@ fn sampler(
             .min_latency
             .as_ref()
             .map_or(0, |min| min.value.into()),
-        callers: Callers::frame_pointers_if(settings.stacks()),
+        has_stacks: settings.stacks(),
         stack: Vec::new(),
     };
     Sampler {

@@ -2,6 +2,7 @@
 
 mod branch;
 mod cpu;
+mod false_sleeps;
 mod function;
 mod memory;
 mod offcpu;

@@ -5,19 +5,20 @@ mod reasons;
 
 use perf_event_open_sys::bindings::*;
 
+use super::false_sleeps::FalseSleeps;
 use super::sched_switch::{BYTES_PER_SECOND, Leaving, SwitchFields};
 use super::{Kind, Needs};
 use crate::config::SessionKind;
 use crate::decode::record::Sample;
-use crate::decode::tracepoint::Format;
+use crate::decode::tracepoint::{Field, Format};
 use crate::model::{
-    FairBudget, FoldedValue, Map, Method, Pid, Priority, Problem, Ranking, SAMPLES, SampleType,
-    Weights,
+    CpuId, FairBudget, FoldedValue, Map, Method, Pid, Priority, Problem, Ranking, SAMPLES,
+    SampleType, Weights,
 };
 use crate::sample::decoder::{Decoder, Postponed, Sampler, Sink};
 use crate::sample::naming::StackResolver;
 use crate::sample::pairs::{End, FollowedBy, PairPlan, Start, round_at_random};
-use crate::sample::plan::{EventPlan, Plan, Setup};
+use crate::sample::plan::{EventPlan, Plan, Setup, required_field};
 use crate::sample::recording::{Recorded, RecordedSampler};
 use crate::sample::stack_counts::Sampled;
 use crate::sample::stacks::{self, Callers};
@@ -53,9 +54,16 @@ impl Kind for OffCpu {
         switch.attr = stacks::with_stack_copies(attr, setup);
         let callers = Callers::live(&switch.attr, setup);
         let with_copies = COPIES_PER_SECOND * stacks::sample_bytes(&switch.attr);
+        let mut events = vec![switch];
+        let mut wakeups = None;
+        if let Some(false_sleeps) = FalseSleeps::on(setup.node.host.kernel_version()) {
+            let (wakeup, wakeup_format) = setup.tracepoint("sched", "sched_wakeup")?;
+            events.push(wakeup);
+            wakeups = Some(Wakeups::new(&wakeup_format, false_sleeps)?);
+        }
         let plan = EventPlan {
-            sampler: sampler(&format, callers, setup.run_memory)?,
-            events: vec![switch],
+            sampler: sampler(&format, callers, wakeups, setup.run_memory)?,
+            events,
             bytes_per_second: with_copies.max(2 * BYTES_PER_SECOND),
             problems: Vec::new(),
             pairs: Some(PairPlan {
@@ -74,16 +82,48 @@ impl Kind for OffCpu {
             return None;
         }
         let callers = Callers::recorded(attr, recorded);
-        let sampler = sampler(switch.format, callers, recorded.run_memory).ok()?;
-        Some(RecordedSampler::named_for_kind(sampler, vec![switch.event]))
+        let mut events = vec![switch.event];
+        let mut wakeups = None;
+        if let Some(false_sleeps) = FalseSleeps::on(recorded.metadata.kernel_version())
+            && let Some(wakeup) = recorded
+                .tracepoint("sched_wakeup")
+                .or_else(|| recorded.tracepoint("sched_waking"))
+        {
+            events.push(wakeup.event);
+            wakeups = Some(Wakeups::new(wakeup.format, false_sleeps).ok()?);
+        }
+        let sampler = sampler(switch.format, callers, wakeups, recorded.run_memory).ok()?;
+        Some(RecordedSampler::named_for_kind(sampler, events))
     }
 }
 
-fn sampler(format: &Format, callers: Callers, run_memory: usize) -> Result<Sampler, Problem> {
+/// The second event, on the kernels where a sleep may be false.
+struct Wakeups {
+    thread: Field,
+    false_sleeps: FalseSleeps,
+}
+
+impl Wakeups {
+    fn new(format: &Format, false_sleeps: FalseSleeps) -> Result<Self, Problem> {
+        let thread = required_field(format, "pid")?;
+        Ok(Self {
+            thread,
+            false_sleeps,
+        })
+    }
+}
+
+fn sampler(
+    format: &Format,
+    callers: Callers,
+    wakeups: Option<Wakeups>,
+    run_memory: usize,
+) -> Result<Sampler, Problem> {
     let unwinds = callers.are_unwound();
     let decoder = OffCpuDecoder {
         switch: SwitchFields::new(format)?,
         callers,
+        wakeups,
         sleeps: Map::default(),
         budget: FairBudget::new(run_memory / 2),
         spare_stacks: Vec::new(),
@@ -143,6 +183,7 @@ impl Sleep {
 struct OffCpuDecoder {
     switch: SwitchFields,
     callers: Callers,
+    wakeups: Option<Wakeups>,
     sleeps: Map<Pid, Sleep>,
     /// For the sleeps.
     budget: FairBudget,
@@ -186,6 +227,10 @@ impl OffCpuDecoder {
         self.sleeps.insert(tid, sleep);
     }
 
+    fn false_sleeps(&mut self) -> Option<&mut FalseSleeps> {
+        Some(&mut self.wakeups.as_mut()?.false_sleeps)
+    }
+
     fn release(&mut self, sleep: Sleep) {
         self.budget.give_back(sleep.sampled.owner, sleep.bytes());
         if self.spare_stacks.len() < MAX_SPARE_STACKS {
@@ -195,7 +240,15 @@ impl OffCpuDecoder {
 }
 
 impl Decoder for OffCpuDecoder {
-    fn sample(&mut self, _role: usize, sample: &Sample, sink: &mut Sink) -> Result<(), Postponed> {
+    fn sample(&mut self, role: usize, sample: &Sample, sink: &mut Sink) -> Result<(), Postponed> {
+        if role > 0 {
+            if let Some(wakeups) = &mut self.wakeups
+                && let Some(tid) = wakeups.thread.read(sample.raw)
+            {
+                wakeups.false_sleeps.wakeup(tid as Pid);
+            }
+            return Ok(());
+        }
         let Some(switch) = self.switch.read(sample.raw) else {
             return Ok(());
         };
@@ -205,7 +258,14 @@ impl Decoder for OffCpuDecoder {
             }
             _ => None,
         };
-        self.end_pair(switch.next, End::At(sample.time), sink);
+        let end = match self
+            .false_sleeps()
+            .and_then(|sleeps| sleeps.switch(&switch, sample))
+        {
+            Some(_) => End::Void,
+            None => End::At(sample.time),
+        };
+        self.end_pair(switch.next, end, sink);
         // A thread that leaves while thought asleep has woken unseen, at an unknown time.
         if let Some(sleep) = self.sleeps.remove(&switch.previous) {
             sink.tally.dropped.add("open_pairs", 1);
@@ -218,6 +278,9 @@ impl Decoder for OffCpuDecoder {
     }
 
     fn forget_open_pairs(&mut self) -> usize {
+        if let Some(false_sleeps) = self.false_sleeps() {
+            false_sleeps.forget();
+        }
         let sleeps = std::mem::take(&mut self.sleeps);
         let count = sleeps.len();
         for sleep in sleeps.into_values() {
@@ -251,7 +314,16 @@ impl Decoder for OffCpuDecoder {
         self.release(sleep);
     }
 
+    fn note_untraced(&mut self, _cpu: CpuId, _sink: &mut Sink) {
+        if let Some(false_sleeps) = self.false_sleeps() {
+            false_sleeps.note_rest();
+        }
+    }
+
     fn end_run(&mut self, time: u64, sink: &mut Sink) {
+        if let Some(false_sleeps) = self.false_sleeps() {
+            false_sleeps.end_run(sink.cpus);
+        }
         for sleep in self.sleeps.values_mut() {
             sleep.credit(time, sink.tally);
         }

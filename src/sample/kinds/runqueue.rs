@@ -4,7 +4,8 @@
 
 use std::collections::VecDeque;
 
-use super::sched_switch::{BYTES_PER_SECOND, Leaving, Switch, SwitchFields};
+use super::false_sleeps::FalseSleeps;
+use super::sched_switch::{BYTES_PER_SECOND, IDLE_TASK, Leaving, Switch, SwitchFields};
 use super::{Kind, Needs};
 use crate::config::SessionKind;
 use crate::decode::record::Sample;
@@ -15,12 +16,12 @@ use crate::sample::pairs::{End, FollowedBy, PairPlan, Start};
 use crate::sample::plan::{EventPlan, Plan, Setup, required_field};
 use crate::sample::recording::{Recorded, RecordedSampler};
 use crate::sample::tally::{Slot, Tally};
+use crate::syntax::KernelVersion;
 
 const LATENCY: Slot = 0;
 const CAUSED: Slot = 1;
 /// The turns on one CPU that a wait can be traced back through.
 const HISTORY: usize = 256;
-const IDLE_TASK: Pid = 0;
 
 pub struct Runqueue;
 
@@ -41,7 +42,11 @@ impl Kind for Runqueue {
         let (wakeup, wakeup_format) = setup.tracepoint("sched", "sched_wakeup")?;
         let (wakeup_new, wakeup_new_format) = setup.tracepoint("sched", "sched_wakeup_new")?;
         let plan = EventPlan {
-            sampler: sampler(&switch_format, &[&wakeup_format, &wakeup_new_format])?,
+            sampler: sampler(
+                &switch_format,
+                &[&wakeup_format, &wakeup_new_format],
+                setup.node.host.kernel_version(),
+            )?,
             events: vec![switch, wakeup, wakeup_new],
             bytes_per_second: BYTES_PER_SECOND,
             problems: Vec::new(),
@@ -66,13 +71,22 @@ impl Kind for Runqueue {
             wakeup_formats.push(wakeup_new.format);
         }
         Some(RecordedSampler::named_for_kind(
-            sampler(switch.format, &wakeup_formats).ok()?,
+            sampler(
+                switch.format,
+                &wakeup_formats,
+                recorded.metadata.kernel_version(),
+            )
+            .ok()?,
             events,
         ))
     }
 }
 
-fn sampler(switch: &Format, wakeups: &[&Format]) -> Result<Sampler, Problem> {
+fn sampler(
+    switch: &Format,
+    wakeups: &[&Format],
+    kernel: Option<KernelVersion>,
+) -> Result<Sampler, Problem> {
     let fields_of = |format: &&Format| {
         Ok(WakeupFields {
             thread: required_field(format, "pid")?,
@@ -86,6 +100,7 @@ fn sampler(switch: &Format, wakeups: &[&Format]) -> Result<Sampler, Problem> {
             .map(fields_of)
             .collect::<Result<_, Problem>>()?,
         waiting_since: Map::default(),
+        false_sleeps: FalseSleeps::on(kernel),
         cpus: Map::default(),
     };
     let method = Method {
@@ -141,8 +156,8 @@ fn record_wait(waiter: Option<OwnerId>, start: Start, end: u64, tally: &mut Tall
 
 /// The owner of a thread of which there is no sample.
 fn look_up_owner(tid: Pid, cpu: Option<CpuId>, sink: &mut Sink) -> Option<OwnerId> {
-    let task = sink.tasks.task(tid);
-    Some(sink.tasks.origin(Some(task), None, cpu)?.owner)
+    let task = sink.tasks.knows_kernel_ids().then(|| sink.tasks.task(tid));
+    Some(sink.tasks.origin(task, None, cpu)?.owner)
 }
 
 impl CpuHistory {
@@ -217,6 +232,7 @@ struct RunqueueDecoder {
     /// For each role after the switch.
     wakeups: Vec<WakeupFields>,
     waiting_since: Map<Pid, Start>,
+    false_sleeps: Option<FalseSleeps>,
     cpus: Map<Option<CpuId>, CpuHistory>,
 }
 
@@ -242,6 +258,11 @@ impl RunqueueDecoder {
                 sink.tally,
             );
         }
+        if let Some(false_sleeps) = &mut self.false_sleeps
+            && let Some(since) = false_sleeps.switch(switch, sample)
+        {
+            self.start_wait(switch.next, sink.cpus.start(since, sample.cpu), sink.tally);
+        }
         let cpu = self.cpus.entry(sample.cpu).or_default();
         cpu.end_turn(switch.previous, sample, sink);
         cpu.running = Some(Running {
@@ -266,6 +287,9 @@ impl Decoder for RunqueueDecoder {
             let start = sink.cpus.start(sample.time, sample.cpu);
             let start = start.and_then(|start| sink.cpus.moved(start, target));
             self.start_wait(tid as Pid, start, sink.tally);
+            if let Some(false_sleeps) = &mut self.false_sleeps {
+                false_sleeps.wakeup(tid as Pid);
+            }
         }
         Ok(())
     }
@@ -279,6 +303,9 @@ impl Decoder for RunqueueDecoder {
     }
 
     fn forget_open_pairs(&mut self) -> usize {
+        if let Some(false_sleeps) = &mut self.false_sleeps {
+            false_sleeps.forget();
+        }
         let running = self.cpus.drain().filter_map(|(_, cpu)| cpu.running);
         let uncredited = running.filter(|running| running.waited_since.is_some());
         uncredited.count() + self.waiting_since.drain().count()
@@ -307,12 +334,18 @@ impl Decoder for RunqueueDecoder {
     }
 
     fn note_untraced(&mut self, cpu: CpuId, sink: &mut Sink) {
+        if let Some(false_sleeps) = &mut self.false_sleeps {
+            false_sleeps.note_rest();
+        }
         if let Some(mut history) = self.cpus.remove(&Some(cpu)) {
             history.credit_running_task(Some(cpu), sink);
         }
     }
 
     fn end_run(&mut self, _time: u64, sink: &mut Sink) {
+        if let Some(false_sleeps) = &mut self.false_sleeps {
+            false_sleeps.end_run(sink.cpus);
+        }
         for (id, cpu) in &mut self.cpus {
             cpu.credit_running_task(*id, sink);
         }

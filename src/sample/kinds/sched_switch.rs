@@ -6,6 +6,7 @@ use crate::sample::plan::required_field;
 
 /// What one busy CPU is expected to write.
 pub const BYTES_PER_SECOND: u64 = 2 << 20;
+pub const IDLE_TASK: Pid = 0;
 
 /// Why a thread leaves its CPU.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -64,9 +64,9 @@ pub struct Dispatcher {
 
 impl Dispatcher {
     pub fn new(samplers: Vec<Sampler>, run_memory: usize) -> Self {
-        let counting = |sampler| Counting {
+        let counting = |sampler: Sampler| Counting {
+            tally: sampler.new_tally(run_memory),
             sampler,
-            tally: Tally::new(run_memory),
         };
         Self {
             task_zero: TaskZero::default(),
@@ -294,7 +294,7 @@ impl Dispatcher {
                 tasks.records_lost();
             }
             Record::LostSamples(count) => self.count_drop(readers, "lost_samples", count),
-            Record::Throttle => self.count_drop(readers, "throttled", 1),
+            Record::Throttle { .. } => self.count_drop(readers, "throttled", 1),
             Record::Aux { flags, .. } => {
                 for (flag, reason) in AUX_FLAG_REASONS {
                     if flags & u64::from(flag) != 0 {
@@ -304,7 +304,10 @@ impl Dispatcher {
             }
             Record::Cgroup { id, path } => tasks.tree().learn(id, path),
             Record::KernelSymbol => self.kernel_changed = true,
-            Record::Sample(_) | Record::Switch { .. } | Record::Other => {}
+            Record::Sample(_)
+            | Record::Switch { .. }
+            | Record::Unthrottle { .. }
+            | Record::Other => {}
         }
     }
 
@@ -358,7 +361,7 @@ impl Dispatcher {
         }
         let mut runs = Vec::new();
         for Counting { sampler, tally } in &mut self.samplers {
-            let mut tally = std::mem::replace(tally, Tally::new(run_memory));
+            let mut tally = std::mem::replace(tally, sampler.new_tally(run_memory));
             let measures = tally.take_measures(|slot| sampler.decoder.describe(slot));
             let mut run = UnnamedRun::new(sampler.method.clone(), tally, &mut tasks.tables);
             run.finished.measures = measures;

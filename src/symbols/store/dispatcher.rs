@@ -19,9 +19,9 @@ use crate::model::Map;
 use crate::symbols::lookup::{Detail, Loss};
 use crate::symbols::module::{Source, WeakModule};
 use crate::symbols::open::{OpenFile, Opening};
-use crate::symbols::probe_file::ProbeRequest;
 use crate::symbols::read::ReadResult;
 use crate::symbols::settings::Context;
+use crate::symbols::store::search::Search;
 use crate::symbols::{NameRequest, Settings, UnwindTable};
 
 /// How often the clock is looked at while a deadline or a job's turn depends on it.
@@ -45,7 +45,7 @@ pub enum Message {
     Configure(Box<Settings>),
     Open(WeakModule),
     Unwind(Box<UnwindRequest>),
-    Probe(Box<ProbeRequest>),
+    Search(Box<Search>),
     Name {
         request: Arc<NameRequest>,
         detail: Detail,
@@ -69,7 +69,7 @@ enum Task {
     Preload(Source, OpenFile),
     Close(OpenFile),
     Unwind(UnwindRequest),
-    Probe(ProbeRequest),
+    Search(Search),
 }
 
 pub enum Outcome {
@@ -146,7 +146,7 @@ impl Dispatcher {
                 Ok(Message::Configure(settings)) => self.configure(*settings),
                 Ok(Message::Open(module)) => self.queue_open(module),
                 Ok(Message::Unwind(request)) => self.queue_unwind(*request),
-                Ok(Message::Probe(request)) => self.queue_probe(*request),
+                Ok(Message::Search(search)) => self.queue_search(*search),
                 Ok(Message::Name {
                     request,
                     detail,
@@ -202,9 +202,9 @@ impl Dispatcher {
     }
 
     /// It takes its turn with the jobs for lines, which are as slow and as little in a hurry.
-    fn queue_probe(&mut self, request: ProbeRequest) {
-        let claim = Claim::to_find(Stage::Lines, request.account, &request.key);
-        self.queue_if_room(claim, Task::Probe(request));
+    fn queue_search(&mut self, search: Search) {
+        let claim = Claim::to_find(Stage::Lines, Search::ACCOUNT, &search.key);
+        self.queue_if_room(claim, Task::Search(search));
     }
 
     fn queue_if_room(&mut self, claim: Claim, task: Task) {
@@ -260,7 +260,7 @@ impl Dispatcher {
                 self.requests.contains_key(&part.request)
             }
             Task::Open(module, None) => module.upgrade().is_some(),
-            Task::Preload(..) | Task::Close(_) | Task::Unwind(_) | Task::Probe(_) => true,
+            Task::Preload(..) | Task::Close(_) | Task::Unwind(_) | Task::Search(_) => true,
         });
     }
 

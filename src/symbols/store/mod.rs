@@ -9,10 +9,12 @@ mod fair_lru;
 mod open_files;
 mod pending;
 mod queue;
+mod search;
 mod unwind_tables;
 mod workers;
 
 use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
 
@@ -20,11 +22,14 @@ use tokio::sync::watch;
 
 use self::dispatcher::{Dispatcher, Message};
 use self::pending::Answer;
+use self::search::Search;
 pub use self::unwind_tables::UnwindAnswer;
 use self::unwind_tables::{MappedName, Published, UnwindRequest, UnwindTables};
 use super::budget::Account;
+use super::lookup::Loss;
 use super::lookup::{Detail, Findings};
 use super::probe_file::{ProbeAnswer, ProbeRequest};
+use super::variables::{self, Variables};
 use super::{
     Inspection, Module, ModuleKey, ModuleRequest, NameRequest, Names, Settings, UnwindTable,
 };
@@ -117,14 +122,26 @@ impl ModuleStore {
         key: ModuleKey,
         patterns: Arc<[NameGlob]>,
     ) -> mpsc::Receiver<ProbeAnswer> {
-        let (reply, answer) = mpsc::sync_channel(1);
-        let request = ProbeRequest {
-            key,
-            account: Account::Cgroup(None),
-            patterns,
-            reply,
-        };
-        let _ = self.0.inbox.try_send(Message::Probe(Box::new(request)));
+        let (search, answer) = Search::new(key, move |context, candidates, key| {
+            let request = ProbeRequest {
+                key,
+                account: Search::ACCOUNT,
+                patterns,
+            };
+            let found = catch_unwind(AssertUnwindSafe(|| request.find(context, candidates)));
+            found.unwrap_or_else(|_| Err(Loss::Panic.problem(&key.description())))
+        });
+        let _ = self.0.inbox.try_send(Message::Search(Box::new(search)));
+        answer
+    }
+
+    /// The same, for the static variables at some sorted addresses of the process that has this mapping of a file.
+    pub fn find_variables(&self, key: ModuleKey, addresses: Vec<u64>) -> mpsc::Receiver<Variables> {
+        let (search, answer) = Search::new(key, move |context, candidates, key| {
+            variables::find(context, candidates, key, Search::ACCOUNT, &addresses)
+                .unwrap_or_default()
+        });
+        let _ = self.0.inbox.try_send(Message::Search(Box::new(search)));
         answer
     }
 

@@ -18,6 +18,9 @@ use crate::support::records::{Fields, bytes, pair};
 
 pub const NANOSECONDS_A_TICK: u64 = 40;
 
+/// The event bits that the first version of SPE can filter by. Its driver refuses the others.
+const SPE_EVENT_FILTERS: u64 = 0b1010_1010;
+
 pub fn now() -> u64 {
     std::time::Duration::try_from(rustix::time::clock_gettime(
         rustix::time::ClockId::Monotonic,
@@ -193,13 +196,18 @@ impl FakeEvent {
     fn reading(&self) -> Vec<u64> {
         let state = self.state.lock();
         let enabled = state.enabled + state.enabled_since.map_or(0, |since| now() - since);
-        if self.attr.read_format & u64::from(PERF_FORMAT_GROUP) == 0 {
-            return vec![0, enabled];
-        }
         let group = || [&self.attr].into_iter().chain(&state.members);
         let free = self.machine.counters - self.machine.pinned.load(Ordering::Relaxed);
         let fits = group().filter(|attr| attr.is_hardware()).count() <= free;
         let running = if fits { enabled } else { 0 };
+        if self.attr.read_format & u64::from(PERF_FORMAT_GROUP) == 0 {
+            let has_running =
+                self.attr.read_format & u64::from(PERF_FORMAT_TOTAL_TIME_RUNNING) != 0;
+            return [0, enabled]
+                .into_iter()
+                .chain(has_running.then_some(running))
+                .collect();
+        }
         let count = |attr: &Attr| {
             if is_switch(attr) {
                 state.switches
@@ -272,6 +280,13 @@ impl FakeEvent {
             self.announce(&mut state);
         }
         true
+    }
+
+    /// As the driver does when the CPU goes offline: the head jumps by terabytes, over the old data.
+    pub fn go_offline(&self) {
+        let mut state = self.state.lock();
+        state.traced.size = 1 << 42;
+        self.announce(&mut state);
     }
 
     pub fn aux_size(&self) -> usize {
@@ -424,6 +439,9 @@ impl Kernel for FakeKernel {
         let machine = self.0.clone();
         if let Some(errno) = (*machine.refuse.lock())(attr) {
             return Err(io::Error::from_raw_os_error(errno));
+        }
+        if attr.pmu == super::SPE && attr.config[1] & !SPE_EVENT_FILTERS != 0 {
+            return Err(io::Error::from_raw_os_error(libc::EOPNOTSUPP));
         }
         let cpu = match target {
             Target::Cpu(cpu) | Target::Cgroup(_, cpu) => Some(cpu.0),

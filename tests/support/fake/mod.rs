@@ -142,6 +142,12 @@ impl Tree {
         )
     }
 
+    pub fn in_own_pid_namespace(&self) -> &Self {
+        std::fs::create_dir_all(self.path("proc/self/ns")).unwrap();
+        std::os::unix::fs::symlink("pid:[4026532999]", self.path("proc/self/ns/pid")).unwrap();
+        self
+    }
+
     pub fn host(&self) -> Host {
         Host::under(self.0.path())
     }

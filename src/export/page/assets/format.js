@@ -54,3 +54,7 @@ function formatSpan({ from, until, seconds }) {
   }
   return parts.join(", ");
 }
+
+function sentence(text) {
+  return `${text.charAt(0).toUpperCase()}${text.slice(1)}.`;
+}

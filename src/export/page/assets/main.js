@@ -1,6 +1,6 @@
 // Draws the whole page from the view and the answers, whenever either changes.
 
-const PROFILE_PARTS = ["flame", "function", "rankings"];
+const PROFILE_PARTS = ["flame", "function", "rankings", "cachelines"];
 const MEASURE_PARTS = ["blocked", "waits", "histograms", "published", "numbers"];
 
 // A page that was written as one file has its profile in it, and no agent.
@@ -12,10 +12,6 @@ function clear(parts) {
   for (const id of parts) {
     fill(id);
   }
-}
-
-function sentence(text) {
-  return `${text.charAt(0).toUpperCase()}${text.slice(1)}.`;
 }
 
 function describeSide({ weight, unit, span }, total) {
@@ -38,6 +34,7 @@ function drawProfile(profile, view, links) {
   drawFlames(profile, view);
   drawFunction(profile, view);
   drawFunctionTable(profile, view);
+  drawCacheLines(profile, view);
 }
 
 function downloadLinks(session, view) {

@@ -54,11 +54,12 @@ function newFunction(name, module) {
   return { name, module, own: 0, total: 0, samples: 0, baseOwn: 0, baseTotal: 0, timesOnStack: 0, isMatch: false };
 }
 
-function readProfile({ session, functions, details, shown, comparison }) {
+function readProfile({ session, functions, details, shown, comparison, contention }) {
   const profile = {
     session,
     shown,
     comparison,
+    contention,
     functions: functions.map(([name, module]) => newFunction(name, module)),
     root: newNode(null, newFunction("all", ""), false),
     // All but the root, each after its parent.

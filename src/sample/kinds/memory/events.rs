@@ -2,7 +2,10 @@
 
 use perf_event_open_sys::bindings::*;
 
-use super::{Mechanism, SPE_PERIOD_BITS, sampler};
+use super::hardware::{
+    Hardware, LEAST_SPE_PERIOD, Mechanism, SPE_PERIOD_BITS, ibs_contention, spe_contention,
+};
+use super::{Source, sampler};
 use crate::config::{Mode, Operation, RankBy, Session, SpeEvent};
 use crate::decode::spe_access::event;
 use crate::host::{Chip, Host, Pmu};
@@ -19,7 +22,7 @@ const SLOW_LOADS_PER_SECOND: u64 = 100_000_000;
 const LOAD_THRESHOLD: u64 = 30;
 const LEAST_LOAD_THRESHOLD: u64 = 3;
 const SPE_RECORD_BYTES: u64 = 64;
-const X86_SAMPLE_BYTES: u64 = 80;
+const X86_SAMPLE_BYTES: u64 = 88;
 const X86_SAMPLE_BYTES_WITH_STACK: u64 = 320;
 
 fn period(settings: &Session, default: u64) -> u64 {
@@ -74,20 +77,34 @@ fn event_bit(wanted: &SpeEvent) -> u64 {
 /// The driver drops the low byte and raises a small period without a word, so it gets one that it will keep.
 fn spe_period(settings: &Session, pmus: &[&Pmu]) -> u64 {
     let minimums = pmus.iter().filter_map(|pmu| pmu.capability("min_interval"));
-    let least = minimums.max().unwrap_or(0).clamp(256, OPERATION_PERIOD);
+    let least = minimums
+        .max()
+        .unwrap_or(0)
+        .clamp(LEAST_SPE_PERIOD, OPERATION_PERIOD);
     period(settings, OPERATION_PERIOD).clamp(least, u32::MAX.into()) & SPE_PERIOD_BITS
 }
 
-fn spe_terms(settings: &Session) -> Vec<(&'static str, Option<u64>)> {
+fn wanted_events(settings: &Session) -> u64 {
+    let wanted = settings.event_filter.iter().flat_map(|list| list.iter());
+    wanted.map(event_bit).fold(0, |bits, bit| bits | bit)
+}
+
+/// The event bits that all these PMUs can filter by. A kernel that does not say refuses those of later versions of SPE.
+fn filterable_events(pmus: &[&Pmu]) -> u64 {
+    const IN_EVERY_VERSION: u64 =
+        event::RETIRED | event::L1D_REFILL | event::TLB_WALK | event::MISPREDICTED;
+    let of_pmu = |pmu: &&Pmu| pmu.capability("event_filter").unwrap_or(IN_EVERY_VERSION);
+    pmus.iter()
+        .map(of_pmu)
+        .fold(u64::MAX, |bits, own| bits & own)
+}
+
+fn spe_terms(settings: &Session, event_filter: u64) -> Vec<(&'static str, Option<u64>)> {
     let jitter = settings.jitter.as_ref().is_none_or(|jitter| jitter.value);
     let ranks_by_mispredicts = settings
         .rank_by
         .as_ref()
         .is_some_and(|list| list.contains(&RankBy::Mispredicts));
-    let mut event_filter = 0;
-    for wanted in settings.event_filter.iter().flat_map(|list| list.iter()) {
-        event_filter |= event_bit(wanted);
-    }
     let values = [
         ("ts_enable", 1),
         ("jitter", jitter.into()),
@@ -110,9 +127,22 @@ fn spe_terms(settings: &Session) -> Vec<(&'static str, Option<u64>)> {
 fn plan_spe(setup: &Setup, pmus: &[&Pmu]) -> Result<EventPlan, Problem> {
     let settings = setup.settings;
     let period = spe_period(settings, pmus);
+    let filterable = filterable_events(pmus);
+    let terms = spe_terms(settings, wanted_events(settings) & filterable);
+    let first_cpu = pmus
+        .iter()
+        .find_map(|pmu| pmu.cpumask.as_ref()?.iter().next());
+    let hardware = Hardware {
+        required_events: wanted_events(settings) & !filterable,
+        contention: spe_contention(
+            first_cpu.and_then(|cpu| setup.node.host.midr(cpu)),
+            filterable,
+        ),
+        ..Hardware::new(Mechanism::Spe, "arm_spe", Some(period))
+    };
     let mut events = Vec::new();
     for pmu in pmus {
-        let mut attr = with_mode(encode(setup, pmu, &spe_terms(settings))?, settings);
+        let mut attr = with_mode(encode(setup, pmu, &terms)?, settings);
         attr.period = period;
         events.push(PlannedEvent {
             attr,
@@ -127,11 +157,11 @@ fn plan_spe(setup: &Setup, pmus: &[&Pmu]) -> Result<EventPlan, Problem> {
     if settings.stacks() {
         problems.push(Problem::degraded(
             "SPE records have no call stacks",
-            "remove `stacks`",
+            "leave `stacks` out, if a config has it",
         ));
     }
     Ok(EventPlan {
-        sampler: sampler(Mechanism::Spe, "arm_spe", Some(period), &[], settings),
+        sampler: sampler(hardware, &[], settings, Source::Live),
         events,
         bytes_per_second: OPERATIONS_PER_SECOND / period * SPE_RECORD_BYTES,
         problems,
@@ -141,8 +171,8 @@ fn plan_spe(setup: &Setup, pmus: &[&Pmu]) -> Result<EventPlan, Problem> {
 
 /// How IBS or PEBS is to sample.
 struct X86Sampling {
-    mechanism: Mechanism,
-    event: &'static str,
+    /// It gets its period from here.
+    hardware: Hardware,
     period: u64,
     /// What the hardware picks its samples among.
     candidates_per_second: u64,
@@ -151,7 +181,8 @@ struct X86Sampling {
 
 impl X86Sampling {
     fn plan(mut self, settings: &Session) -> EventPlan {
-        let mut fields = PERF_SAMPLE_IP | PERF_SAMPLE_WEIGHT | PERF_SAMPLE_DATA_SRC;
+        let mut fields =
+            PERF_SAMPLE_IP | PERF_SAMPLE_ADDR | PERF_SAMPLE_WEIGHT | PERF_SAMPLE_DATA_SRC;
         let mut sample_bytes = X86_SAMPLE_BYTES;
         if settings.stacks() {
             fields |= PERF_SAMPLE_CALLCHAIN;
@@ -174,13 +205,13 @@ impl X86Sampling {
         if wants(settings, Operation::Branch, false) {
             problems.push(needs_spe("the operation `branch`"));
         }
+        self.hardware.period = Some(self.period);
         EventPlan {
             sampler: sampler(
-                self.mechanism,
-                self.event,
-                Some(self.period),
+                self.hardware,
                 &[Op::Load, Op::Store],
                 settings,
+                Source::Live,
             ),
             events: self.events,
             pairs: None,
@@ -198,8 +229,10 @@ fn plan_ibs(setup: &Setup, pmu: &Pmu) -> Result<EventPlan, Problem> {
         terms.push(("cnt_ctl", Some(1)));
     }
     let sampling = X86Sampling {
-        mechanism: Mechanism::Ibs,
-        event: "ibs_op",
+        hardware: Hardware {
+            contention: ibs_contention(setup.node.host.machine.chip),
+            ..Hardware::new(Mechanism::Ibs, "ibs_op", None)
+        },
         // The driver refuses a period outside these bounds, or with any of its four low bits set.
         period: period(setup.settings, OPERATION_PERIOD).clamp(0x90, 0x7FF_FFF0) & !0xF,
         candidates_per_second: OPERATIONS_PER_SECOND,
@@ -228,6 +261,7 @@ fn plan_pebs(setup: &Setup, pmus: &[&Pmu]) -> Result<EventPlan, Problem> {
     let threshold = min_latency(settings)
         .unwrap_or(LOAD_THRESHOLD)
         .max(LEAST_LOAD_THRESHOLD);
+    let mut hardware = Hardware::new(Mechanism::Pebs, "mem-loads", None);
     let mut events = Vec::new();
     for pmu in pmus {
         if wants(settings, Operation::Load, true) {
@@ -244,14 +278,15 @@ fn plan_pebs(setup: &Setup, pmus: &[&Pmu]) -> Result<EventPlan, Problem> {
                 ));
             }
             events.push(loads);
+            hardware.operations.push(Op::Load);
         }
         if wants(settings, Operation::Store, false) {
             events.push(precise_event(setup, pmu, &[("mem-stores", None)])?);
+            hardware.operations.push(Op::Store);
         }
     }
     let sampling = X86Sampling {
-        mechanism: Mechanism::Pebs,
-        event: "mem-loads",
+        hardware,
         period: period(settings, LOAD_PERIOD),
         candidates_per_second: SLOW_LOADS_PER_SECOND,
         events,
@@ -268,6 +303,10 @@ fn why_none(host: &Host) -> Problem {
         Chip::Arm { .. } if host.kpti() => (
             "KPTI is on, and the SPE driver does not load with it",
             "boot with kpti=off, if this CPU is safe without",
+        ),
+        Chip::Arm { .. } if host.may_have_kpti_for_kaslr() => (
+            "KPTI is most likely on, whatever sysfs says: KASLR forces it on this CPU, and the SPE driver does not load with it",
+            "look for KPTI in `dmesg`, and boot with kpti=off; then run `modprobe arm_spe_pmu`, and enable SPE in the firmware",
         ),
         Chip::Arm { .. } => (
             "there is no arm_spe PMU: its driver is not loaded, or the CPU or firmware lacks SPE",

@@ -54,8 +54,7 @@ fn count_batch(records: &[Record], dialect: &Dialect, origin: Origin, sink: &mut
         *key = Dialect::access_key(record);
         *cell = sink.tally.stacks.cell(sampled, &[location]);
         if let Some(lines) = &mut sink.tally.cachelines {
-            let pid = origin.task.map_or(0, |task| task.pid);
-            lines.add(pid, location, &dialect.access(record));
+            lines.add(origin, location, &dialect.access(record), sink.tasks);
         }
     }
     let mut uncounted = u64::MAX >> (BATCH - records.len());
@@ -83,6 +82,8 @@ pub struct SpeStream {
     running: Option<Task>,
     names_threads: bool,
     dialect: Dialect,
+    /// A record that lacks one of these event bits is left out.
+    required_events: u64,
     time: Option<TimeConversion>,
     decoder: Decoder,
     backlog: Backlog,
@@ -92,13 +93,14 @@ pub struct SpeStream {
 }
 
 impl SpeStream {
-    pub fn new(setup: AuxSetup) -> Self {
+    pub fn new(setup: AuxSetup, required_events: u64) -> Self {
         Self {
             cpu: setup.cpu,
             thread: setup.thread,
             running: None,
             names_threads: false,
             dialect: Dialect::new(setup.midr, setup.counter_bits),
+            required_events,
             time: setup.time,
             decoder: Decoder::default(),
             backlog: Backlog::default(),
@@ -107,14 +109,34 @@ impl SpeStream {
         }
     }
 
+    /// Moves those of the first records that have the required events to the front, and returns how many they are.
+    fn keep_required(&mut self, decoded: usize) -> usize {
+        if self.required_events == 0 {
+            return decoded;
+        }
+        let mut kept = 0;
+        for index in 0..decoded {
+            let events = self.records[index].get(Field::Events).unwrap_or(0);
+            if events & self.required_events == self.required_events {
+                self.records.swap(kept, index);
+                kept += 1;
+            }
+        }
+        kept
+    }
+
     /// Decodes the next batch. Returns false if no whole record has come.
     fn decode_batch(&mut self) -> bool {
         loop {
             let mut bytes = self.backlog.bytes();
-            self.uncounted = 0..self.decoder.fill(&mut bytes, &mut self.records);
+            let decoded = self.decoder.fill(&mut bytes, &mut self.records);
             self.backlog.leave(bytes.len());
+            self.uncounted = 0..self.keep_required(decoded);
             if !self.uncounted.is_empty() {
                 return true;
+            }
+            if decoded > 0 {
+                continue;
             }
             match self.backlog.next_stretch() {
                 Some(Stretch::Continues) => {}
@@ -173,6 +195,7 @@ impl AuxStream for SpeStream {
             self.uncounted.start += count;
             let tid = due[0]
                 .get(Field::Context)
+                .filter(|_| sink.tasks.knows_kernel_ids())
                 .map(|tid| tid as Pid)
                 .or(self.thread);
             self.names_threads |= tid.is_some();

@@ -6,10 +6,10 @@ use super::{Dispatcher, Outcome, Part, Task};
 use crate::symbols::lookup::{Findings, Loss};
 use crate::symbols::module::{Source, WeakModule};
 use crate::symbols::open::{self, OpenFile, Opening};
-use crate::symbols::probe_file::ProbeRequest;
 use crate::symbols::read::{ReadJob, ReadResult};
 use crate::symbols::store::open_files::OpenFiles;
 use crate::symbols::store::queue::{Claim, Stage};
+use crate::symbols::store::search::Search;
 use crate::symbols::store::unwind_tables::UnwindRequest;
 use crate::symbols::store::workers::Job;
 
@@ -32,7 +32,7 @@ impl Dispatcher {
             Task::Open(module, part) => self.open_job(module, part),
             Task::Read(part) => self.lookup_job(claim, part),
             Task::Unwind(request) => self.unwind_job(request),
-            Task::Probe(request) => Some(self.probe_job(request)),
+            Task::Search(search) => Some(self.search_job(search)),
             Task::Preload(source, file) => {
                 let job = self.read_job(source, claim, Some(file));
                 Some(Box::new(move || Outcome::Read {
@@ -84,13 +84,11 @@ impl Dispatcher {
         }))
     }
 
-    fn probe_job(&mut self, request: ProbeRequest) -> Job {
+    fn search_job(&mut self, Search { key, work }: Search) -> Job {
         let context = self.context.clone();
-        let candidates = self.files.candidates(&request.key);
+        let candidates = self.files.candidates(&key);
         Box::new(move || {
-            let found = catch_unwind(AssertUnwindSafe(|| request.find(&context, &candidates)));
-            let failed = |_| Err(Loss::Panic.problem(&request.key.description()));
-            let _ = request.reply.try_send(found.unwrap_or_else(failed));
+            let _ = catch_unwind(AssertUnwindSafe(|| work(&context, &candidates, &key)));
             Outcome::Answered
         })
     }
