@@ -82,10 +82,19 @@ fn an_arm_event_that_an_old_kernel_cannot_list_is_counted() {
 #[test]
 fn the_time_in_which_the_kernel_throttles_a_group_is_missed() {
     let (tree, machine) = (Tree::arm(1, capture::MIDR), Machine::new(6, healthy));
-    let agent = tree.agent(
-        &machine,
-        "limits: {overhead: 100%}\ncounters: [{name: busy, events: [cycles], per: [cpu, cgroup], engine: shared}]\nsessions: []",
-    );
+    let config = "limits: {overhead: 100%}\ncounters: [{name: busy, events: [cycles], engine: shared}]\nsessions: []";
+    let cgroup = tree.cgroup("/system.slice/web.service");
+    // The shared engine starts only once it has seen a switch.
+    let agent = std::thread::scope(|threads| {
+        let starting = threads.spawn(|| tree.agent(&machine, config));
+        while !starting.is_finished() {
+            for event in machine.events(|event| event.is_enabled()) {
+                event.switch_from(cgroup);
+            }
+            pause(1);
+        }
+        starting.join().unwrap()
+    });
     let coverage = || agent.fresh().get("coverage_ratio", &[("scope", "cpu")]);
     assert_eq!(coverage(), 1.0);
     let is_leader = |event: &FakeEvent| {
