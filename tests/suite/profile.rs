@@ -181,7 +181,7 @@ fn other_kinds_tell_where_a_command_waits() {
         first.is_some_and(|line| line.ends_with("napper")),
         "{blocked}"
     );
-    assert!(profile("syscall").contains("clock_nanosleep"));
+    assert_eq!(profile("syscall").matches("clock_nanosleep").count(), 1);
 }
 
 #[test]

@@ -172,7 +172,7 @@ impl Profile {
     }
 
     /// A kind that names no functions has histograms, as in `replay`.
-    fn write_measures(&self, mut run: FinishedRun, settings: &Session) -> Outcome {
+    fn write_measures(&self, mut run: FinishedRun, target: &Target, settings: &Session) -> Outcome {
         let counts = run
             .measures
             .iter()
@@ -182,7 +182,11 @@ impl Profile {
             });
         run.samples = counts.sum();
         run.cgroup_times.cgroups.clear();
-        let report = report_recording(settings.name(), settings, &Config::default(), run);
+        let mut report = report_recording(settings.name(), settings, &Config::default(), run);
+        report.blocks.retain(|block| {
+            let owner = block.owner.as_ref();
+            owner.is_none_or(|owner| target.shows_cgroup(&owner.path))
+        });
         let snapshot = Snapshot::new(Labels::default(), [&report]);
         self.output.write(|out| table::write(out, &snapshot))
     }
@@ -207,7 +211,7 @@ impl Profile {
         };
         match profile_of_run(&settings.name().into(), &run) {
             Some(profile) => self.write_profile(profile, &title),
-            None => self.write_measures(run, settings),
+            None => self.write_measures(run, target, settings),
         }
     }
 

@@ -18,6 +18,15 @@ pub enum Target {
 }
 
 impl Target {
+    /// Whether a cgroup gets a table. Those around a target would only repeat its figures.
+    pub fn shows_cgroup(&self, path: &str) -> bool {
+        match self {
+            Self::Node => true,
+            Self::Cgroup(own) => std::path::Path::new(path).starts_with(own),
+            Self::Process(_) | Self::Command(_) => path == "/",
+        }
+    }
+
     /// A thread's id stands for its process.
     pub fn of_pid(host: &Host, pid: Pid) -> Result<Self, Failure> {
         let process = host.process_of(pid).and_then(|pid| host.process(pid));
