@@ -65,9 +65,18 @@ fn weight(stacks: &[Stack]) -> u64 {
 fn all_sampled(agent: &Agent, session: &str) -> Vec<Stack> {
     agent.process.signal(Signal::USR1);
     until("the pause", || agent.process.perf_descriptors() == 0);
-    pause(1500);
-    let answer = agent.get(&format!("/profiles/{session}?from=now-1h"), &[]);
-    read_pprof(&answer.body, &BTreeMap::new())
+    let read = || {
+        let answer = agent.get(&format!("/profiles/{session}?from=now-1h"), &[]);
+        read_pprof(&answer.body, &BTreeMap::new())
+    };
+    eventually("the last run", || {
+        let before = weight(&read());
+        // A run may wait 2 s for its names.
+        pause(2500);
+        let stacks = read();
+        let is_settled = weight(&stacks) == before;
+        is_settled.then_some(stacks).ok_or_else(String::new)
+    })
 }
 
 #[track_caller]
