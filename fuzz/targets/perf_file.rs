@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use pmuscope::config::Config;
+use pmuscope::export::cachelines::{self, Addresses};
 use pmuscope::export::{folded, page, pprof, prometheus, table};
 use pmuscope::model::{Labels, Snapshot};
 use pmuscope::sample::Replay;
@@ -28,7 +29,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     };
     let mut reports = Vec::new();
     for one in replayed.runs {
-        table::write_cachelines(&mut std::io::sink(), &one.run.contended_lines).unwrap();
+        let (lines, contention) = (&one.run.contended_lines, one.run.method.contention);
+        cachelines::write(&mut std::io::sink(), lines, contention, Addresses::Shown).unwrap();
         reports.push(report_recording(&one.name, &one.settings, &config, one.run));
     }
     let snapshot = Arc::new(Snapshot::new(Labels::default(), &reports));
