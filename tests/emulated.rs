@@ -241,11 +241,8 @@ fn arm64_has_its_own_system_call_names_stacks_and_module_symbols() {
             &[("session", "cpu"), job.label(), ("function", "alpha")]
         ) > 0.5
     );
-    assert!(
-        agent
-            .text("/profiles/offcpu?format=folded")
-            .contains("do_nanosleep")
-    );
+    let blocked = agent.text("/profiles/offcpu?format=folded");
+    assert!(blocked.contains("do_nanosleep"), "{blocked}");
     let line = shell("grep ' [tT] v9fs_mount' /proc/kallsyms | head -n 1");
     assert!(
         pmuscope(&["symbolize", "--kernel", &line[..16]])

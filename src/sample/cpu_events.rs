@@ -305,11 +305,16 @@ impl Opener<'_> {
     ) -> Result<OpenedEvents, Refusal> {
         let mut sampling = Vec::new();
         let mut short = Vec::new();
+        let copies_stack = |event: &PlannedEvent| event.attr.samples(PERF_SAMPLE_STACK_USER);
+        let has_copies = planned.iter().any(|(_, event)| copies_stack(event));
         for (role, event) in planned {
             sampling.extend(self.open_planned(event, *role, cpu)?);
-            if event.attr.samples(PERF_SAMPLE_STACK_USER) {
+            // The two sets take turns, so an event that copies nothing is in both.
+            if has_copies {
                 let mut twin = (*event).clone();
-                twin.attr.stack_user = SHORT_COPY;
+                if copies_stack(event) {
+                    twin.attr.stack_user = SHORT_COPY;
+                }
                 short.extend(self.open_planned(&twin, *role, cpu)?);
             }
         }

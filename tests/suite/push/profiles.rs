@@ -93,11 +93,11 @@ fn assert_spinner_is_named(stacks: &[Stack]) {
         "readelf -n {} | sed -n 's/.*Build ID: //p'",
         work()
     ));
+    // A sample from before the unwind table is read may stop short.
     let alpha = stacks
         .iter()
-        .find(|stack| stack.functions[0] == "alpha")
-        .unwrap();
-    assert!(alpha.functions.contains(&"main".into()), "{alpha:?}");
+        .find(|stack| stack.functions[0] == "alpha" && stack.functions.contains(&"main".into()))
+        .unwrap_or_else(|| panic!("no `alpha` under `main` in {stacks:?}"));
     assert!(alpha.build_ids.contains(build_id.trim()), "{alpha:?}");
     assert_eq!(alpha.sample_type, "cpu:nanoseconds");
 }
