@@ -18,9 +18,10 @@ fn guest() -> Cgroup {
     Cgroup::new()
 }
 
+/// Nothing rests, so that the figures are exact however slow the guest is.
 fn start(top: &Cgroup, engine: &str, counters: &str, sessions: &str) -> Agent {
     Agent::start(&format!(
-        "cgroups: {{include: '{}/*', engine: {engine}}}\ncounters: [{counters}]\nsessions: [{sessions}]",
+        "limits: {{overhead: 100%}}\ncgroups: {{include: '{}/*', engine: {engine}}}\ncounters: [{counters}]\nsessions: [{sessions}]",
         top.path
     ))
 }
