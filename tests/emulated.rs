@@ -18,10 +18,9 @@ fn guest() -> Cgroup {
     Cgroup::new()
 }
 
-/// Nothing rests, so that the figures are exact however slow the guest is.
 fn start(top: &Cgroup, engine: &str, counters: &str, sessions: &str) -> Agent {
     Agent::start(&format!(
-        "limits: {{overhead: 100%}}\ncgroups: {{include: '{}/*', engine: {engine}}}\ncounters: [{counters}]\nsessions: [{sessions}]",
+        "cgroups: {{include: '{}/*', engine: {engine}}}\ncounters: [{counters}]\nsessions: [{sessions}]",
         top.path
     ))
 }
@@ -214,7 +213,12 @@ fn arm64_has_its_own_system_call_names_stacks_and_module_symbols() {
     .map(|kind| format!("{{duration: 1h, every: 1h, kind: {kind}}}"));
     let sessions =
         sessions.join(", ") + ", {name: early, duration: 2s, every: 2s, cpu_budget: 100%}";
-    let (job, agent) = (top.child("job"), start(&top, "auto", "", &sessions));
+    let job = top.child("job");
+    // Nothing rests, so that the count of calls is exact however slow the guest is.
+    let agent = Agent::start(&format!(
+        "limits: {{overhead: 100%}}\ncgroups: {{include: '{}/*'}}\ncounters: []\nsessions: [{sessions}]",
+        top.path
+    ));
     // Here the kernel's symbols take longer to read than one run waits for them.
     agent.scrape_until("the kernel's names", |metrics| {
         let kernel = metrics.by(

@@ -246,9 +246,12 @@ fn a_scraper_that_pauses_between_requests_gets_each_sample_once_whoever_else_ask
         scraped.extend(scrape());
         pause(700);
     }
-    scraped.extend(scrape());
+    // It goes on asking while the last runs are named.
+    agent.process.signal(Signal::USR1);
+    for _ in 0..6 {
+        scraped.extend(scrape());
+    }
     let sampled = all_sampled(&agent, "cpu");
-    scraped.extend(scrape());
     assert_eq!(weight(&scraped), weight(&sampled));
     assert!(by_hand.finish().contains("alpha"));
     scraped.retain(|stack| {
