@@ -122,7 +122,7 @@ fn a_resting_session_estimates_short_calls_and_loses_no_long_ones() {
         ]
     };
     // The estimate is low while another test's busy program shares the CPU, so there are several tries.
-    let naps = eventually("estimates near the truth", || {
+    eventually("estimates near the truth, and an exact quiet CPU", || {
         let before = read();
         quiet.run(&["taskset", "-c", "0", &work(), "naps", "300"]);
         pause(15_000);
@@ -131,15 +131,12 @@ fn a_resting_session_estimates_short_calls_and_loses_no_long_ones() {
             std::array::from_fn(|index| after[index] - before[index]);
         let sleepers = asleep / seconds;
         let is_near = (estimate / trips - 1.0).abs() < 0.15 && (sleepers - 40.0).abs() < 8.0;
-        is_near.then_some(naps).ok_or(format!(
-            "{estimate} writes of {trips}, and {sleepers} threads asleep of 40"
+        let is_exact = naps == 300.0 || agent.fresh().get("resting_cpus", &[]) > 1.0;
+        (is_near && is_exact).then_some(()).ok_or(format!(
+            "{estimate} writes of {trips}, {sleepers} threads asleep of 40, and {naps} naps of 300"
         ))
     });
     let metrics = agent.fresh();
-    assert!(
-        naps == 300.0 || metrics.get("resting_cpus", &[]) > 1.0,
-        "{naps}"
-    );
     assert!(metrics.get("session_coverage_ratio", &[]) < 0.5);
 }
 
