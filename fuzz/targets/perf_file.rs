@@ -35,7 +35,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     }
     let snapshot = Arc::new(Snapshot::new(Labels::default(), &reports));
     table::write(&mut std::io::sink(), &snapshot).unwrap();
-    prometheus::encode(&snapshot, prometheus::Format::Protobuf, false).unwrap();
+    prometheus::write(&mut std::io::sink(), &snapshot, prometheus::Format::Protobuf).unwrap();
     pprof::write(&mut std::io::sink(), &snapshot.profiles, "/").unwrap();
     folded::write(&mut std::io::sink(), &snapshot.profiles, "/").unwrap();
     for profile in &snapshot.profiles {

@@ -120,11 +120,22 @@ impl Responses {
         clients: &[Client],
         write: impl FnOnce(&mut BodyWriter) -> io::Result<()>,
     ) -> Result<Body, RenderError> {
+        self.render_into(Vec::new(), clients, write)
+    }
+
+    /// The same, in the memory of an earlier body.
+    pub fn render_into(
+        &mut self,
+        mut body: Vec<u8>,
+        clients: &[Client],
+        write: impl FnOnce(&mut BodyWriter) -> io::Result<()>,
+    ) -> Result<Body, RenderError> {
+        body.clear();
         self.make_room(0, clients)?;
         let mut writer = BodyWriter {
             responses: self,
             clients,
-            body: Vec::new(),
+            body,
             reserved: 0,
             stopped: None,
         };

@@ -8,13 +8,13 @@ use bytes::Bytes;
 use indexmap::IndexMap;
 use tokio::sync::mpsc;
 
-use super::responses::{Body, Client, RenderError, Responses};
+use super::responses::{Body, BodyWriter, Client, RenderError, Responses};
 use super::server::{Connection, MAX_CONNECTIONS};
 use super::service::ServiceStatus;
 use super::snapshots::{Freshness, Snapshots};
 use super::sources::SourceReader;
 use crate::export::new_counters::NewCounters;
-use crate::export::prometheus::{self, Encoding};
+use crate::export::prometheus::{Encoder, Encoding};
 use crate::model::Snapshot;
 
 /// The bytes of all unread scrapes together. One alone may be larger, since `limits.series` bounds it.
@@ -41,6 +41,7 @@ impl Scrapes {
             snapshots,
             new_counters: sources.live().map(|_| NewCounters::default()),
             responses: Responses::new(BUDGET, usize::MAX, status),
+            encoder: Encoder::default(),
             last: None,
         };
         let thread = super::spawn_thread("scrapes", move || worker.run(requests))?;
@@ -69,6 +70,7 @@ struct Worker {
     /// `None` for a recording, whose counters are shown as they are.
     new_counters: Option<NewCounters>,
     responses: Responses,
+    encoder: Encoder,
     /// Only the newest body is kept, so no scraper is sent a lower count than it has seen.
     last: Option<EncodedSnapshot>,
 }
@@ -102,14 +104,15 @@ impl Worker {
         {
             return Ok(last.body.clone());
         }
-        self.last = None;
+        // Fresh pages would cost more than the encoding.
+        let buffer = self.last.take().and_then(|last| Arc::into_inner(last.body));
         let shown = match &self.new_counters {
             Some(new_counters) => new_counters.at_zero(&snapshot),
             None => snapshot.clone(),
         };
-        let body = self
-            .responses
-            .render(clients, |out| prometheus::write(out, &shown, encoding))?;
+        let write = |out: &mut BodyWriter| self.encoder.write(out, &shown, encoding);
+        let buffer = buffer.unwrap_or_default();
+        let body = self.responses.render_into(buffer, clients, write)?;
         if let Some(new_counters) = &mut self.new_counters {
             new_counters.mark_sent(&snapshot);
         }

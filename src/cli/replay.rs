@@ -188,10 +188,7 @@ impl Replay {
                 )?;
             }
             Format::Table => table::write(out, &snapshot)?,
-            Format::Prometheus => {
-                let text = prometheus::encode(&snapshot, prometheus::Format::Classic, false)?;
-                out.write_all(&text)?;
-            }
+            Format::Prometheus => prometheus::write(out, &snapshot, prometheus::Format::Classic)?,
             Format::Folded => out.write_all(folded::encode(&snapshot.profiles, "/").as_bytes())?,
             Format::Pprof => out.write_all(&pprof::encode(&snapshot.profiles, "/")?)?,
         }

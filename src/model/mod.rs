@@ -40,7 +40,7 @@ pub use run::{
 pub use runtime::{Language, RuntimeFunction, RuntimeProcess};
 pub use sample::{Access, BlockReason, Level, LevelWait, LevelWaits, Op};
 pub use series::{Block, CgroupKind, Labels, Owner, Series, Tier, Totals, Value};
-pub use snapshot::{NodeNames, Report, Snapshot};
+pub use snapshot::{NodeNames, Report, SeriesSlice, Snapshot};
 pub use source::{Problem, Source, State};
 
 pub type Map<K, V> = foldhash::HashMap<K, V>;

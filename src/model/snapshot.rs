@@ -11,6 +11,12 @@ use super::{
 /// A series, with its cgroup if it has one.
 type OwnedSeries<'a> = (Option<&'a Arc<Owner>>, &'a Series);
 
+/// Series of one family and one cgroup.
+pub struct SeriesSlice<'a> {
+    pub owner: Option<&'a Owner>,
+    pub series: &'a [Series],
+}
+
 /// What this machine is called.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct NodeNames {
@@ -156,16 +162,19 @@ impl Snapshot {
     }
 
     /// The families that have series, in the catalog's order.
-    pub fn families(&self) -> Vec<(Family, Vec<OwnedSeries<'_>>)> {
+    pub fn families(&self) -> Vec<(Family, Vec<SeriesSlice<'_>>)> {
         let mut families: Vec<_> = Family::ALL
             .iter()
             .map(|family| (*family, Vec::new()))
             .collect();
-        for (owner, series) in self.series() {
-            let (_, members) = &mut families[series.family as usize];
-            members.push((owner, series));
+        for block in &self.blocks {
+            let owner = block.owner.as_deref();
+            for series in block.series.chunk_by(|a, b| a.family == b.family) {
+                let (_, slices) = &mut families[series[0].family as usize];
+                slices.push(SeriesSlice { owner, series });
+            }
         }
-        families.retain(|(_, series)| !series.is_empty());
+        families.retain(|(_, slices)| !slices.is_empty());
         families
     }
 }
