@@ -226,6 +226,33 @@ fn every_target_gets_its_seeds() {
         seed("elf", &file);
         seed("unwind", &file);
     }
+    let mut random = fastrand::Rng::with_seed(1);
+    for service in 0..8 {
+        for edit_bytes in [0, 2000, 20_000] {
+            let edits = std::iter::repeat_with(|| random.u8(..)).take(edit_bytes);
+            seed(
+                "runtimes",
+                Vec::from_iter([service, 0].into_iter().chain(edits)),
+            );
+        }
+    }
+    for file in ["cgroup", "maps", "mountinfo", "stat", "status"] {
+        let text = std::fs::read(format!("/proc/self/{file}")).unwrap();
+        seed("node_text", text);
+    }
+    let id = "a".repeat(64);
+    for text in [
+        &format!(
+            "/kubepods.slice/kubepods-pod{}.slice/crio-{id}.scope",
+            &id[..32]
+        ),
+        "/machine.slice/machine-qemu\\x2d1\\x2dweb.scope",
+        "application/openmetrics-text;version=1.0.0;q=0.5,gzip;q=1",
+        "now-1h30m",
+        "2026-01-02T03:04:05+06:00",
+    ] {
+        seed("node_text", text);
+    }
     // The header, a load with its name, and a move.
     let header = bytes(&[pair(0x4A69_5444, 1), pair(40, 62), 0, 0, 0]);
     let load = bytes(&[pair(0, 64), 0, 0, 0, 0x1000, 0x20, 1, 0x66]);

@@ -82,9 +82,19 @@ pub fn scrape() {
             })
         }) * 100.0
     };
-    let [plain, gzip] = in_turns(3, [&|| cost("identity"), &|| cost("gzip")]);
-    at_most("a scrape, with its reading", plain, "ms of CPU", 10.0);
-    at_most("with gzip", gzip, "ms of CPU", 10.0);
+    let text = write(agent.folder.path().join("metrics"), agent.text("/metrics"));
+    let ten_times = format!("gzip -1 -c {} >/dev/null", [&*text; 10].join(" "));
+    let [plain, gzip, peer] = in_turns(
+        3,
+        [&|| cost("identity"), &|| cost("gzip"), &|| {
+            crate::sampling::cost(&ten_times) * 100.0
+        }],
+    );
+    show("a scrape, with its reading", plain, "ms of CPU");
+    show("with gzip", gzip, "ms of CPU");
+    show("gzip -1 on the same text", peer, "ms of CPU");
+    at_most("a scrape / gzip -1", plain / peer, "", 0.5);
+    at_most("one with gzip / gzip -1", gzip / peer, "", 0.5);
     agent.reload(&format!(
         "{config}sessions: [{{kind: cpu, frequency: 999, duration: 2s, every: 2s}}]"
     ));
@@ -215,7 +225,8 @@ pub fn large_node() {
                     );
                 }
                 (0, _) => {
-                    (0..milliseconds / 10).for_each(|_| event.write(&pick().sample(&event.attr)))
+                    let samples = (milliseconds * event.attr.period).div_ceil(1000);
+                    (0..samples).for_each(|_| event.write(&pick().sample(&event.attr)))
                 }
                 (2, 1) => (0..milliseconds / 10).for_each(|_| {
                     // Two threads take turns on each CPU, in whichever cgroup is picked.

@@ -48,7 +48,7 @@ pub fn spe_replay() {
     );
     show("4 million SPE records: replay", ours, "s of CPU");
     show("perf report --itrace=M --sort sym", perf, "s of CPU");
-    at_most("replay / perf", ours / perf, "", 0.125);
+    at_most("replay / perf", ours / perf, "", 1.0 / 20.0);
     let small = peak();
     at_most("peak memory", small, "MiB", 48.0);
     capture(40_000_000);
@@ -95,7 +95,7 @@ pub fn stacks() {
         "µs a sample",
     );
     show("perf record -g and perf report", perf, "µs a sample");
-    at_most("agent / perf", ours / perf, "", 1.0 / 3.0);
+    at_most("agent / perf", ours / perf, "", 1.0 / 8.0);
     at_most("samples lost", lost.get(), "", 0.0);
 }
 

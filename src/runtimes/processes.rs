@@ -4,11 +4,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::memory::{Memory, PageCache};
-use super::recognise::{OpenProcess, Recognised, candidates, denied_by_name, unreadable};
+use super::recognise::{
+    OpenMemory, OpenProcess, Recognised, candidates, denied_by_name, open_procfs_memory, unreadable,
+};
 use super::runtime::{Reader, Walk};
 use crate::host::Host;
 use crate::kernel::monotonic_nanoseconds;
-use crate::model::{Language, Map, Pid, RuntimeProcess, Shortfall, State};
+use crate::model::{Language, Map, Pid, Problem, RuntimeProcess, Shortfall, State};
 use crate::tasks::{Location, Origin, Program, Tasks};
 use crate::unwind::{
     Code, Frame, Frames, RuntimeFrames, Stack, Step, TableComing, UnwindReport, Unwinder, UserState,
@@ -69,6 +71,7 @@ struct CacheContent {
 pub struct Runtimes {
     host: Arc<Host>,
     languages: Vec<Language>,
+    open_memory: OpenMemory,
     processes: Map<Pid, Process>,
     pages: PageCache,
     cache_content: Option<CacheContent>,
@@ -126,14 +129,14 @@ impl Process {
         }
     }
 
-    fn open(&mut self, found: &Recognised, host: &Host, pid: Pid, pages: &mut PageCache) {
+    fn note_opening(&mut self, pid: Pid, found: &Recognised, opened: Result<OpenProcess, Problem>) {
         let mut status = RuntimeProcess {
             pid,
             language: found.language(),
             version: found.version(),
             problem: None,
         };
-        match found.open(host, pid, pages) {
+        match opened {
             Ok(process) => {
                 status.version = process.reader.version();
                 self.phase = Phase::Open(Box::new(process));
@@ -189,6 +192,7 @@ impl Runtimes {
         (!languages.is_empty()).then(|| Self {
             host,
             languages: languages.to_vec(),
+            open_memory: open_procfs_memory,
             processes: Map::default(),
             pages: PageCache::new(),
             cache_content: None,
@@ -196,6 +200,14 @@ impl Runtimes {
             last_runtime_sample: None,
             shortfall: Shortfall::default(),
         })
+    }
+
+    /// Reads processes through something other than procfs, as the fuzzer does.
+    pub fn reading_with(self, open_memory: OpenMemory) -> Self {
+        Self {
+            open_memory,
+            ..self
+        }
     }
 
     /// A runtime's memory changes while a sample waits.
@@ -235,7 +247,8 @@ impl Runtimes {
         match found {
             Some(found) => {
                 self.cache_content = None;
-                process.open(&found, &self.host, pid, &mut self.pages);
+                let opened = found.open(&self.host, pid, self.open_memory, &mut self.pages);
+                process.note_opening(pid, &found, opened);
             }
             None if is_final => {
                 let files_mapped = Some(process.program.files_mapped);

@@ -7,7 +7,7 @@ use super::RUNTIMES;
 use super::memory::{PageCache, Source};
 use super::runtime::{Reader, Refusal, Runtime, RuntimeFile};
 use crate::host::Host;
-use crate::kernel::ProcfsMemory;
+use crate::kernel::{ProcessMemory, ProcfsMemory};
 use crate::model::{Arch, Language, Mapping, Pid, Problem, RuntimeProcess, State, Text};
 use crate::symbols::UnwindTable;
 
@@ -58,6 +58,13 @@ impl OpenProcess {
         self.reader.forget();
         self.source.sightings.forget();
     }
+}
+
+/// Opens the memory of a process.
+pub type OpenMemory = fn(&Host, Pid) -> io::Result<Box<dyn ProcessMemory>>;
+
+pub fn open_procfs_memory(host: &Host, pid: Pid) -> io::Result<Box<dyn ProcessMemory>> {
+    Ok(Box::new(ProcfsMemory::open(host, pid)?))
 }
 
 /// A runtime, and where a process has it.
@@ -137,10 +144,11 @@ impl Recognised {
         &self,
         host: &Host,
         pid: Pid,
+        open_memory: OpenMemory,
         pages: &mut PageCache,
     ) -> Result<OpenProcess, Problem> {
-        let memory = ProcfsMemory::open(host, pid).map_err(|error| cannot_open(&error))?;
-        let mut source = Source::new(Box::new(memory));
+        let memory = open_memory(host, pid).map_err(|error| cannot_open(&error))?;
+        let mut source = Source::new(memory);
         let file = RuntimeFile {
             arch: Arch::named(host.machine.arch),
             path: self.mapping.path.clone(),

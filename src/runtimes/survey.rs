@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::memory::PageCache;
-use super::recognise::{Recognised, candidates, denied_by_name};
+use super::recognise::{Recognised, candidates, denied_by_name, open_procfs_memory};
 use crate::host::Host;
 use crate::model::{Language, Mapping, Pid, RuntimeProcess};
 use crate::symbols::{ModuleKey, ModuleStore, UnwindAnswer, UnwindTable};
@@ -39,7 +39,8 @@ fn try_process(
     };
     let mut candidates = candidates(mappings.iter(), languages).into_iter();
     let found = candidates.find_map(recognise)?;
-    let (version, problem) = match found.open(host, pid, &mut PageCache::new()) {
+    let (version, problem) = match found.open(host, pid, open_procfs_memory, &mut PageCache::new())
+    {
         Ok(process) => (process.reader.version(), None),
         Err(problem) => (found.version(), Some(problem)),
     };

@@ -155,13 +155,18 @@ impl Replay<'_> {
         let settings = Settings::of_recording(self.config, self.symfs.clone());
         let host = Arc::new(Host::under("/".as_ref()));
         let store = ModuleStore::start(host, settings).map_err(|error| error.to_string())?;
+        self.run_with(&store)
+    }
+
+    /// Takes its names from a store that is open already.
+    pub fn run_with(&self, store: &ModuleStore) -> Result<Replayed, String> {
         let mut replayed = Replayed::default();
         let mut events = Vec::new();
         for path in self.paths {
             let tree = Arc::new(Tree::of_recording());
-            let runs = self.read(path, &tree, &store, &mut replayed);
+            let runs = self.read(path, &tree, store, &mut replayed);
             for recorded in runs.map_err(|reason| format!("{}: {reason}", path.display()))? {
-                self.name_and_group(recorded, &store, &mut events);
+                self.name_and_group(recorded, store, &mut events);
             }
         }
         let is_only_event = events.len() == 1;

@@ -1,5 +1,6 @@
 //! After each of these the agent serves, no counter has fallen, and what was lost is counted.
 
+mod interruptions;
 mod stalls;
 
 use rustix::process::Signal;

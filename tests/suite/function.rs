@@ -6,10 +6,6 @@ use crate::{config, session};
 
 const LATENCY: &str = "function_latency_seconds";
 
-fn shop() -> String {
-    build("shop", "shop.cpp", r#"c++ -O2 -pthread -o "$out" "$in""#)
-}
-
 fn timing(top: &Cgroup, functions: &str) -> String {
     let keys = format!("cgroups: '{}/*', functions: [{functions}]", top.path);
     config(top, "", &session("function", &keys))

@@ -182,6 +182,11 @@ pub fn changes() -> String {
     build("changes", "changes.c", r#"cc -O1 -o "$out" "$in""#)
 }
 
+/// `fixtures/shop.cpp`, whose functions take known times.
+pub fn shop() -> String {
+    build("shop", "shop.cpp", r#"c++ -O2 -pthread -o "$out" "$in""#)
+}
+
 /// The file addresses and sizes of a program's functions, as `nm` has them.
 pub fn symbol(program: &str, name: &str) -> (u64, u64) {
     let table = run(&["nm", "-S", program]);
