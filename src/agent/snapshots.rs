@@ -19,7 +19,7 @@ use crate::model::{Block, Labels, Report, Series, Snapshot, Tier, Totals};
 
 /// How often problems are logged, and the series limit is looked at.
 const IDLE_TICK: Duration = Duration::from_secs(5);
-/// The same, after a snapshot and while lines are shed.
+/// The same, while lines are shed. A snapshot is let go within this time too.
 const TICK: Duration = Duration::from_secs(1);
 /// The same, until every source has been tried.
 const STARTUP_TICK: Duration = Duration::from_millis(20);
@@ -115,6 +115,7 @@ fn no_answer(_: oneshot::error::RecvError) -> io::Error {
 struct Latest {
     snapshot: Arc<Snapshot>,
     taken: Instant,
+    has_shed: bool,
 }
 
 /// All that a snapshot is made of but the process's usage and the count of shed lines, cut to the series limit.
@@ -146,10 +147,16 @@ impl Worker {
             if Instant::now() >= tick_due {
                 tick_due = Instant::now() + self.tick();
             }
-            match queue.recv_timeout(tick_due.saturating_duration_since(Instant::now())) {
+            // An old snapshot would keep the profiles of past runs in memory.
+            self.latest.take_if(|latest| latest.taken.elapsed() >= TICK);
+            let expiry = self.latest.as_ref().map(|latest| latest.taken + TICK);
+            let due = expiry.map_or(tick_due, |expiry| expiry.min(tick_due));
+            match queue.recv_timeout(due.saturating_duration_since(Instant::now())) {
                 Ok(Request::Snapshot(freshness, reply)) => {
                     let _ = reply.send(self.snapshot(freshness));
-                    tick_due = tick_due.min(Instant::now() + TICK);
+                    if self.latest.as_ref().is_some_and(|latest| latest.has_shed) {
+                        tick_due = tick_due.min(Instant::now() + TICK);
+                    }
                 }
                 Ok(Request::LogProblems(done)) => {
                     self.log_problems(&self.gather());
@@ -164,9 +171,6 @@ impl Worker {
     /// Returns the time until the next one.
     fn tick(&mut self) -> Duration {
         let is_starting = !self.sources.all_tried();
-        // An old snapshot would keep the profiles of past runs in memory.
-        self.latest
-            .take_if(|latest| latest.taken.elapsed() >= Freshness::RECENT.max_age);
         let gathered = self.gather();
         self.log_problems(&gathered);
         self.count_shed_lines(gathered.shed_lines);
@@ -175,7 +179,7 @@ impl Worker {
         }
         if is_starting {
             STARTUP_TICK
-        } else if gathered.shed_lines > 0 || self.latest.is_some() {
+        } else if gathered.shed_lines > 0 {
             TICK
         } else {
             IDLE_TICK
@@ -258,6 +262,7 @@ impl Worker {
         self.latest = Some(Latest {
             snapshot: snapshot.clone(),
             taken: Instant::now(),
+            has_shed: gathered.shed_lines > 0,
         });
         snapshot
     }

@@ -12,7 +12,8 @@ use crate::model::{
 const LEAST_OWNERS: usize = 16;
 
 /// Frames become their functions.
-fn drop_addresses(run: &mut FinishedRun) {
+pub fn drop_addresses(run: &mut FinishedRun) {
+    run.detail = Detail::Coarse;
     let whole_function = |frame: &Frame| Frame {
         kind: frame.kind,
         function: frame.function,
@@ -128,7 +129,6 @@ fn drop_owners(run: &mut FinishedRun, kept: usize) {
 
 /// Leaves `kept` whole stacks, as many functions without callers, and `[other]` in each cgroup.
 pub fn coarsen(mut run: FinishedRun, kept: usize) -> FinishedRun {
-    run.detail = Detail::Coarse;
     drop_addresses(&mut run);
     drop_measure_labels(&mut run, kept);
     run.contended_lines.truncate(kept);

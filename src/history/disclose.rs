@@ -1,12 +1,41 @@
 //! Takes out of a run what the config does not let be seen.
 
+use std::borrow::Cow;
+
+use super::coarsen::drop_addresses;
 use super::merge::Merge;
 use crate::identity::Directory;
-use crate::model::{FinishedRun, OwnerId, SampleOwner};
+use crate::model::{Detail, FinishedRun, OwnerId, SampleOwner, StackSamples};
 use crate::series::{Disclosure, Scopes};
 
+/// All that the history keeps of a run but its stacks, which may be too many to copy.
+fn without_stacks(run: &FinishedRun) -> FinishedRun {
+    FinishedRun {
+        method: run.method.clone(),
+        time: run.time,
+        detail: run.detail,
+        samples: run.samples,
+        owners: run.owners.clone(),
+        functions: run.functions.clone(),
+        frames: run.frames.clone(),
+        measures: run.measures.clone(),
+        cgroup_times: run.cgroup_times.clone(),
+        contended_lines: run.contended_lines.clone(),
+        ..FinishedRun::default()
+    }
+}
+
 /// Stacks keep their cgroups as in a profile. Measures go to the nearest selected cgroup, or else to the node.
-pub fn disclose(mut run: FinishedRun, scopes: &Scopes, directory: &Directory) -> FinishedRun {
+pub fn disclose(
+    whole: &FinishedRun,
+    detail: Detail,
+    scopes: &Scopes,
+    directory: &Directory,
+) -> FinishedRun {
+    let mut run = without_stacks(whole);
+    if detail == Detail::Coarse {
+        drop_addresses(&mut run);
+    }
     let mut disclosures = Vec::new();
     let mut nearest = Vec::new();
     for owner in &mut run.owners {
@@ -20,13 +49,6 @@ pub fn disclose(mut run: FinishedRun, scopes: &Scopes, directory: &Directory) ->
         }
         disclosures.push(disclosure);
     }
-    run.stacks.retain_mut(|samples| {
-        let disclosure = &disclosures[samples.owner.index()];
-        if matches!(disclosure, Disclosure::Excluded { .. }) {
-            samples.thread = None;
-        }
-        *disclosure != Disclosure::LeftOut
-    });
 
     let first_nearest = run.owners.len() as u32;
     run.owners.append(&mut nearest);
@@ -42,5 +64,16 @@ pub fn disclose(mut run: FinishedRun, scopes: &Scopes, directory: &Directory) ->
         .retain(|line| scopes.disclosure(directory, line.cgroup.as_ref()) == Disclosure::Named);
     let times = &mut run.cgroup_times.cgroups;
     times.retain(|path, _| scopes.disclosure(directory, Some(path)) == Disclosure::Named);
-    Merge::of(&run).finish()
+
+    let stacks = whole.stacks.iter().filter(|one| !is_left_out(one.owner));
+    let stacks = stacks.map(|samples| match disclosures[samples.owner.index()] {
+        Disclosure::Excluded { .. } => Cow::Owned(StackSamples {
+            thread: None,
+            ..samples.clone()
+        }),
+        _ => Cow::Borrowed(samples),
+    });
+    let mut merge = Merge::of(&run);
+    merge.add_stacks(&run, stacks);
+    merge.finish()
 }

@@ -1,5 +1,6 @@
 //! One or more runs of a session, merged and compressed.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,11 +20,11 @@ const FASTEST_LEVEL: i32 = 1;
 const OVERHEAD: usize = size_of::<Interval>() + 256;
 
 #[derive(Default, Serialize, Deserialize)]
-struct Stacks {
+struct Stacks<'a> {
     owners: Vec<SampleOwner>,
     functions: Arc<[Function]>,
     frames: Arc<[Frame]>,
-    stacks: Vec<StackSamples>,
+    stacks: Cow<'a, [StackSamples]>,
     contended_lines: Vec<ContendedLine>,
 }
 
@@ -82,7 +83,7 @@ impl Interval {
             owners: run.owners.clone(),
             functions: run.functions.clone(),
             frames: run.frames.clone(),
-            stacks: run.stacks.clone(),
+            stacks: Cow::Borrowed(&run.stacks),
             contended_lines: run.contended_lines.clone(),
         };
         Self {
@@ -133,7 +134,7 @@ impl Interval {
             owners: std::cmp::max_by_key(stacks.owners, measures.owners, Vec::len),
             functions: stacks.functions,
             frames: stacks.frames,
-            stacks: stacks.stacks,
+            stacks: stacks.stacks.into_owned(),
             contended_lines: stacks.contended_lines,
             measures: measures.measures,
             ..FinishedRun::default()

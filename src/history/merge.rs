@@ -1,5 +1,6 @@
 //! Adds runs up, so that each distinct stack and measure is there once.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use foldhash::fast::RandomState;
@@ -8,7 +9,7 @@ use indexmap::{IndexMap, IndexSet};
 use super::coarsen::coarsen;
 use crate::model::{
     BlockReason, ContendedLine, Family, FinishedRun, Frame, FrameTable, Labels, LevelWaits,
-    Measure, OwnerId, SampleOwner, StackSamples, Thread, Value, Weights, add_weights,
+    Measure, OwnerId, SampleOwner, SparseWaits, StackSamples, Thread, Value, Weights, add_weights,
 };
 
 /// What a frame takes with its key in the table, its strings and its share of a function.
@@ -28,7 +29,23 @@ struct StackKey {
 #[derive(Default)]
 struct StackSums {
     weights: Weights,
-    levels: Option<Arc<LevelWaits>>,
+    levels: Option<SparseWaits>,
+}
+
+impl StackSums {
+    fn add(&mut self, samples: &StackSamples) {
+        add_weights(&mut self.weights, &samples.weights);
+        match (&self.levels, &samples.levels) {
+            (_, None) => {}
+            (None, Some(more)) => self.levels = Some(more.clone()),
+            (Some(so_far), Some(more)) => {
+                let mut both = LevelWaits::default();
+                both.add(so_far);
+                both.add(more);
+                self.levels = both.to_sparse();
+            }
+        }
+    }
 }
 
 #[derive(PartialEq, Eq, Hash)]
@@ -80,13 +97,22 @@ impl Merge {
     }
 
     fn thread(&mut self, thread: &Arc<Thread>) -> Arc<Thread> {
-        let (index, _) = self.threads.insert_full(thread.clone());
-        self.threads[index].clone()
+        if let Some(known) = self.threads.get(thread) {
+            return known.clone();
+        }
+        self.threads.insert(thread.clone());
+        thread.clone()
     }
 
-    fn add_stacks(&mut self, run: &FinishedRun) {
+    /// Adds stacks whose frames and owners are those of `run`.
+    pub fn add_stacks<'a>(
+        &mut self,
+        run: &FinishedRun,
+        stacks: impl IntoIterator<Item = Cow<'a, StackSamples>>,
+    ) {
         let mut renumbered = vec![None; run.frames.len()];
-        for samples in &run.stacks {
+        let mut owners = vec![None; run.owners.len()];
+        for samples in stacks {
             let mut renumber = |index: &u32| {
                 *renumbered[*index as usize].get_or_insert_with(|| {
                     let frame = &run.frames[*index as usize];
@@ -102,17 +128,15 @@ impl Merge {
                 stack: samples.stack.iter().map(&mut renumber).collect(),
                 own: renumber(&samples.own),
                 reason: samples.reason,
-                owner: self.owner(run, samples.owner),
+                owner: *owners[samples.owner.index()]
+                    .get_or_insert_with(|| self.owner(run, samples.owner)),
                 thread: samples.thread.as_ref().map(|thread| self.thread(thread)),
             };
             let sums = self.stacks.entry(key).or_insert_with(|| {
                 self.stack_bytes += samples.bytes();
                 StackSums::default()
             });
-            add_weights(&mut sums.weights, &samples.weights);
-            if let Some(levels) = &samples.levels {
-                Arc::make_mut(sums.levels.get_or_insert_default()).add(levels);
-            }
+            sums.add(&samples);
         }
     }
 
@@ -133,7 +157,7 @@ impl Merge {
 
     /// Adds a later run.
     pub fn add(&mut self, run: &FinishedRun) {
-        self.add_stacks(run);
+        self.add_stacks(run, run.stacks.iter().map(Cow::Borrowed));
         self.add_measures(run);
         let whole = &mut self.whole;
         if !run.contended_lines.is_empty() {

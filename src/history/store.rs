@@ -9,13 +9,15 @@ use super::disclose::disclose;
 use crate::config::{self, Config, Session};
 use crate::host::Tree;
 use crate::identity::Directory;
-use crate::model::{Counts, FinishedRun, Map, Owner, Text};
+use crate::model::{Counts, Detail, FinishedRun, Map, Owner, SampleOwner, Text};
 use crate::series::Scopes;
 
 /// One run may take one part in so many of the memory. A merged interval may take less, so that many fit.
 const PARTS_FOR_RUN: usize = 8;
 const PARTS_FOR_MERGED: usize = 32;
 const PARTS_FOR_CGROUPS: usize = 16;
+/// A stack with its weights seldom compresses to less.
+const LEAST_PACKED_STACK_BYTES: usize = 12;
 /// Past this, a session's intervals are merged however small they are. It bounds the time that a request takes.
 const MAX_INTERVALS: usize = 512;
 
@@ -89,7 +91,7 @@ impl Contents {
     /// Adds a recording's one run.
     pub fn add_recording(&mut self, name: &str, scopes: Scopes, run: &FinishedRun) {
         let directory = Directory::new(Arc::new(Tree::of_recording()));
-        let run = disclose(run.clone(), &scopes, &directory);
+        let run = disclose(run, Detail::Whole, &scopes, &directory);
         let session = SessionHistory {
             scopes,
             window: None,
@@ -150,7 +152,12 @@ impl History {
                 Some(old) => {
                     has_new_scopes = true;
                     for interval in old.intervals {
-                        let run = disclose(interval.run(), &session.scopes, &self.directory);
+                        let run = disclose(
+                            &interval.run(),
+                            Detail::Whole,
+                            &session.scopes,
+                            &self.directory,
+                        );
                         let interval = Interval::within(run, usize::MAX);
                         session.intervals.push(Arc::new(interval));
                     }
@@ -168,9 +175,9 @@ impl History {
         self.fit(now);
     }
 
-    fn note_cgroups(&mut self, name: &str, run: &FinishedRun, now: SystemTime) {
+    fn note_cgroups(&mut self, name: &str, owners: &[SampleOwner], now: SystemTime) {
         let scopes = &self.sessions[name].scopes;
-        for owner in &run.owners {
+        for owner in owners {
             let Some(path) = scopes.nearest(&self.directory, owner.cgroup.as_ref()) else {
                 continue;
             };
@@ -198,8 +205,15 @@ impl History {
         if run.counts == Counts::FromTheBeginning {
             session.intervals.clear();
         }
-        let run = disclose(run.clone(), &session.scopes, &self.directory);
-        let interval = Arc::new(Interval::within(run.clone(), max_bytes));
+        // Merging and compressing a run only to find it too large would take several times its memory.
+        let detail = if run.stacks.len() > max_bytes / LEAST_PACKED_STACK_BYTES {
+            Detail::Coarse
+        } else {
+            Detail::Whole
+        };
+        let run = disclose(run, detail, &session.scopes, &self.directory);
+        let owners = run.owners.clone();
+        let interval = Arc::new(Interval::within(run, max_bytes));
         if max_kept_bytes > 0 {
             session
                 .intervals
@@ -208,7 +222,7 @@ impl History {
                 } else {
                     Arc::new(Interval::within(interval.run(), max_kept_bytes))
                 });
-            self.note_cgroups(name, &run, now);
+            self.note_cgroups(name, &owners, now);
         }
         self.fit(now);
         Some(interval)

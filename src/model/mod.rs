@@ -38,7 +38,7 @@ pub use run::{
     SessionEvent, Shortfall, StackSamples, TopLabel, Weights, add_weights,
 };
 pub use runtime::{Language, RuntimeFunction, RuntimeProcess};
-pub use sample::{Access, BlockReason, Level, LevelWait, LevelWaits, Op};
+pub use sample::{Access, BlockReason, Level, LevelWait, LevelWaits, Op, SparseWaits};
 pub use series::{Block, CgroupKind, Labels, Owner, Series, Tier, Totals, Value};
 pub use snapshot::{NodeNames, Report, SeriesSlice, Snapshot};
 pub use source::{Problem, Source, State};

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::{BlockReason, ContendedLine, Contention, Detail, FrameTable, LevelWaits, Pid, Text};
+use super::{BlockReason, ContendedLine, Contention, Detail, FrameTable, Pid, SparseWaits, Text};
 
 /// A function as its labels name it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -128,7 +128,7 @@ pub struct Row {
     pub own: u32,
     pub samples: u64,
     pub weight: u64,
-    pub levels: Option<Arc<LevelWaits>>,
+    pub levels: Option<SparseWaits>,
     pub reason: Option<BlockReason>,
 }
 

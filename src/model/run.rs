@@ -7,8 +7,8 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    BlockReason, ContendedLine, Contention, Family, Frame, Function, Labels, LevelWaits, Overhead,
-    Problem, RuntimeProcess, SampleType, Text, Thread, Value,
+    BlockReason, ContendedLine, Contention, Family, Frame, Function, Labels, Overhead, Problem,
+    RuntimeProcess, SampleType, SparseWaits, Text, Thread, Value,
 };
 
 /// What a shared allocation takes beside its content.
@@ -161,14 +161,15 @@ pub struct StackSamples {
     pub own: u32,
     pub weights: Weights,
     /// `None` unless they are of memory operations.
-    pub levels: Option<Arc<LevelWaits>>,
+    pub levels: Option<SparseWaits>,
     /// `None` unless they are of blocked threads.
     pub reason: Option<BlockReason>,
 }
 
 impl StackSamples {
     pub fn bytes(&self) -> usize {
-        let levels = self.levels.as_deref().map_or(0, size_of_val);
+        let levels = self.levels.as_ref();
+        let levels = levels.map_or(0, |levels| ALLOCATION_OVERHEAD + levels.bytes());
         size_of::<Self>() + ALLOCATION_OVERHEAD + size_of_val(&*self.stack) + levels
     }
 }

@@ -1,5 +1,7 @@
 //! What a sample says about a memory operation.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 use strum::VariantArray;
 
@@ -41,15 +43,37 @@ pub struct LevelWait {
 }
 
 /// By [`Level`], and so the nearest first.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct LevelWaits(pub [LevelWait; Level::VARIANTS.len()]);
 
 impl LevelWaits {
-    pub fn add(&mut self, more: &Self) {
-        for (wait, more) in self.0.iter_mut().zip(more.0) {
+    pub fn add(&mut self, more: &SparseWaits) {
+        for (level, more) in more.0.iter() {
+            let wait = &mut self.0[usize::from(*level)];
             wait.samples = wait.samples.saturating_add(more.samples);
             wait.cycles = wait.cycles.saturating_add(more.cycles);
         }
+    }
+
+    /// `None` if no level has a sample.
+    pub fn to_sparse(&self) -> Option<SparseWaits> {
+        let mut used = [(0, LevelWait::default()); Level::VARIANTS.len()];
+        let mut count = 0;
+        for (level, wait) in (0..).zip(self.0).filter(|(_, wait)| wait.samples > 0) {
+            used[count] = (level, wait);
+            count += 1;
+        }
+        (count > 0).then(|| SparseWaits(used[..count].into()))
+    }
+}
+
+/// The places in [`LevelWaits`] that have samples. Most addresses have only one or two.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SparseWaits(Arc<[(u8, LevelWait)]>);
+
+impl SparseWaits {
+    pub fn bytes(&self) -> usize {
+        size_of_val(&*self.0)
     }
 }
 

@@ -1,5 +1,6 @@
 //! Everything that the agent knows at one moment, cut to the series limit.
 
+use std::cell::LazyCell;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -50,13 +51,8 @@ impl Report {
                 .blocks
                 .iter()
                 .filter_map(|block| block.owner.as_ref());
-            let paths: Set<&str> = owners.map(|owner| &*owner.path).collect();
-            for path in &paths {
-                let mut ancestors = path.rmatch_indices('/').map(|(end, _)| &path[..end]);
-                if let Some(parent) = ancestors.find(|ancestor| paths.contains(ancestor)) {
-                    pairs.insert((*path, parent));
-                }
-            }
+            let paths: Vec<&str> = owners.map(|owner| &*owner.path).collect();
+            pairs.extend(nearest_ancestors(&paths));
         }
         let series = |(cgroup, parent)| {
             let labels = Labels::new(&[("cgroup", cgroup), ("parent", parent)]);
@@ -96,6 +92,21 @@ impl Report {
         }
         shed_lines
     }
+}
+
+/// Each of the paths that lies below another of them, with the nearest such.
+fn nearest_ancestors<'a>(paths: &[&'a str]) -> Vec<(&'a str, &'a str)> {
+    // Most paths have no ancestor that is as long as any of the others, and then none is hashed.
+    let lengths: Set<usize> = paths.iter().map(|path| path.len()).collect();
+    let known = LazyCell::new(|| Set::from_iter(paths.iter().copied()));
+    let nearest = |path: &&'a str| {
+        let ends = path.rmatch_indices('/').map(|(end, _)| end);
+        let mut ancestors = ends
+            .filter(|end| lengths.contains(end))
+            .map(|end| &path[..end]);
+        Some((*path, ancestors.find(|ancestor| known.contains(ancestor))?))
+    };
+    paths.iter().filter_map(nearest).collect()
 }
 
 /// The blocks that may be shed, the first to go first.

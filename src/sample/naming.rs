@@ -10,7 +10,7 @@ use super::tally::Tally;
 use crate::config::SymbolDepth;
 use crate::model::{
     BlockReason, ContendedLine, FinishedRun, Frame, FrameKind, FrameTable, Function, Line, LineUse,
-    Map, Measure, Method, SAMPLES, SampleOwner, Set, StackSamples, Text, Thread, Weights,
+    Map, Measure, Method, SampleOwner, Set, StackSamples, Text, Thread, Weights,
 };
 use crate::symbols::{
     FileKey, Module, ModuleKey, ModuleNames, ModuleRequest, ModuleStore, NameRequest,
@@ -63,6 +63,8 @@ pub struct UnnamedRun {
 pub struct NamedLocations {
     table: FrameTable,
     frames: Map<Location, u32>,
+    /// The stacks of one frame. A run without callers has no others, and many cgroups and threads share each.
+    lone_frames: Map<Location, Arc<[u32]>>,
     /// The modules that did not turn out to be the file whose unwind table was used, so their callers are not known.
     misread: Set<ModuleId>,
 }
@@ -184,6 +186,19 @@ impl NamedLocations {
         })
     }
 
+    fn stack(&mut self, locations: &[Location]) -> Arc<[u32]> {
+        if let [alone] = locations
+            && let Some(known) = self.lone_frames.get(alone)
+        {
+            return known.clone();
+        }
+        let stack: Arc<[u32]> = locations.iter().map(|one| self.frame(*one)).collect();
+        if let [alone] = locations {
+            self.lone_frames.insert(*alone, stack.clone());
+        }
+        stack
+    }
+
     fn line_use(&mut self, touch: &Touch, variable: Option<Text>) -> LineUse {
         let index = self.frame(touch.location);
         let frame = self.table.frame(index);
@@ -280,10 +295,7 @@ impl UnnamedRun {
 
     /// The locations with the most samples of their own, sorted by location.
     fn hottest_locations(&self) -> Vec<Location> {
-        let mut samples = Map::<Location, u64>::default();
-        for cell in self.stacks.cells() {
-            *samples.entry(cell.location).or_default() += cell.weights[SAMPLES];
-        }
+        let samples = self.stacks.own_samples();
         let mut hottest: Vec<_> = samples.keys().copied().collect();
         hottest.sort_by_cached_key(|location| (Reverse(samples[location]), *location));
         hottest.truncate(DISASSEMBLED);
@@ -361,11 +373,13 @@ impl UnnamedRun {
         depth: SymbolDepth,
         deadline: Option<Duration>,
     ) -> FinishedRun {
+        let mut levels = self.stacks.take_levels().into_iter();
         let mut named = self.look_up(store, depth, deadline);
         let mut run = self.finished;
-        run.stacks.reserve_exact(self.stacks.cells().len());
+        let cells = self.stacks.cells();
+        run.stacks.reserve_exact(cells.len());
         let mut locations = Vec::new();
-        for cell in self.stacks.cells() {
+        for cell in cells {
             locations.clear();
             locations.push(cell.location);
             locations.extend_from_slice(cell.callers);
@@ -386,13 +400,10 @@ impl UnnamedRun {
             run.stacks.push(StackSamples {
                 owner: cell.sampled.owner,
                 thread: self.threads[cell.sampled.thread.0 as usize].clone(),
-                stack: locations
-                    .iter()
-                    .map(|location| named.frame(*location))
-                    .collect(),
+                stack: named.stack(&locations),
                 own: named.frame(own),
                 weights: cell.weights,
-                levels: cell.levels.copied().map(Arc::new),
+                levels: levels.next().flatten(),
                 reason,
             });
         }

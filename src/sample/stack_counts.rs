@@ -6,10 +6,11 @@
 use std::hash::{Hash, Hasher};
 
 use foldhash::fast::RandomState;
-use indexmap::{IndexMap, IndexSet};
+use indexmap::IndexSet;
 
 use crate::model::{
-    FairBudget, LevelWaits, OwnerId, Priority, Set, Shortfall, Weights, add_weights,
+    FairBudget, LevelWaits, Map, OwnerId, Priority, SAMPLES, Set, Shortfall, SparseWaits, Weights,
+    add_weights,
 };
 use crate::tasks::{Location, ThreadId};
 
@@ -56,14 +57,15 @@ pub struct Cell<'a> {
     pub location: Location,
     pub callers: &'a [Location],
     pub weights: Weights,
-    pub levels: Option<&'a LevelWaits>,
 }
 
 #[derive(Clone, Copy, Default)]
 pub struct CellId(usize);
 
 pub struct StackCounts {
-    cells: IndexMap<Key, Weights, RandomState>,
+    cells: Map<Key, u32>,
+    /// By cell.
+    weights: Vec<Weights>,
     /// By cell, up to the last one that has a memory operation with a latency.
     levels: Vec<LevelWaits>,
     callers: IndexSet<Box<[Location]>, RandomState>,
@@ -77,7 +79,8 @@ impl StackCounts {
     pub fn new(bytes: usize) -> Self {
         let fixed: [&[Location]; 2] = [&[], &[Location::GAP]];
         Self {
-            cells: IndexMap::default(),
+            cells: Map::default(),
+            weights: Vec::new(),
             levels: Vec::new(),
             callers: fixed.into_iter().map(Box::from).collect(),
             locations: Set::default(),
@@ -98,20 +101,20 @@ impl StackCounts {
             _ => self.callers.get_index_of(callers).map(|index| index as u32),
         };
         if let Some(callers) = known_callers
-            && let Some(index) = self.cells.get_index_of(&Key {
+            && let Some(index) = self.cells.get(&Key {
                 sampled,
                 callers,
                 location,
             })
         {
-            return CellId(index);
+            return CellId(*index as usize);
         }
         self.new_cell(sampled, location, callers, known_callers)
     }
 
     #[inline]
     pub fn weights(&mut self, cell: CellId) -> &mut Weights {
-        &mut self.cells[cell.0]
+        &mut self.weights[cell.0]
     }
 
     #[inline]
@@ -199,10 +202,11 @@ impl StackCounts {
 
     fn insert(&mut self, key: Key) -> CellId {
         self.locations.insert(key.location);
-        let entry = self.cells.entry(key);
-        let index = entry.index();
-        entry.or_default();
-        CellId(index)
+        let index = self.cells.entry(key).or_insert_with(|| {
+            self.weights.push(Weights::default());
+            self.weights.len() as u32 - 1
+        });
+        CellId(*index as usize)
     }
 
     pub fn take_shortfall(&mut self) -> Shortfall {
@@ -213,24 +217,37 @@ impl StackCounts {
         &self.locations
     }
 
+    /// Takes out the waits of the cells, in the order of [`Self::cells`]. The last cells may have no entry.
+    pub fn take_levels(&mut self) -> Vec<Option<SparseWaits>> {
+        let levels = std::mem::take(&mut self.levels);
+        levels.iter().map(LevelWaits::to_sparse).collect()
+    }
+
+    /// In the order in which they were made.
     pub fn cells(&self) -> impl ExactSizeIterator<Item = Cell<'_>> {
-        self.cells
-            .iter()
-            .enumerate()
-            .map(|(index, (key, weights))| Cell {
-                sampled: key.sampled,
-                location: key.location,
-                callers: &self.callers[key.callers as usize],
-                weights: *weights,
-                levels: self.levels.get(index),
-            })
+        let mut cells = Vec::from_iter(self.cells.iter().map(|(key, index)| (*index, key)));
+        cells.sort_unstable_by_key(|(index, _)| *index);
+        cells.into_iter().map(|(index, key)| Cell {
+            sampled: key.sampled,
+            location: key.location,
+            callers: &self.callers[key.callers as usize],
+            weights: self.weights[index as usize],
+        })
+    }
+
+    /// The samples that each location has as the innermost frame.
+    pub fn own_samples(&self) -> Map<Location, u64> {
+        let mut samples = Map::default();
+        for (key, index) in &self.cells {
+            *samples.entry(key.location).or_default() += self.weights[*index as usize][SAMPLES];
+        }
+        samples
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::SAMPLES;
     use crate::sample::tally::one_sample;
     use crate::tasks::ModuleId;
 

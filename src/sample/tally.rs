@@ -67,16 +67,27 @@ impl Tally {
     }
 
     #[inline]
-    pub fn histogram(&mut self, mut owner: OwnerId, slot: Slot, scale: Scale) -> &mut Histogram {
+    pub fn histogram(&mut self, owner: OwnerId, slot: Slot, scale: Scale) -> &mut Histogram {
+        self.histogram_and_stacks(owner, slot, scale).0
+    }
+
+    /// For samples that count in both.
+    #[inline]
+    pub fn histogram_and_stacks(
+        &mut self,
+        mut owner: OwnerId,
+        slot: Slot,
+        scale: Scale,
+    ) -> (&mut Histogram, &mut StackCounts) {
         if let Some(index) = self.histograms.get_index_of(&(owner, slot)) {
-            return &mut self.histograms[index];
+            return (&mut self.histograms[index], &mut self.stacks);
         }
         if !self.admits(owner, HISTOGRAM_BYTES) {
             owner = OwnerId::NODE;
         }
-        self.histograms
-            .entry((owner, slot))
-            .or_insert_with(|| Histogram::new(scale))
+        let entry = self.histograms.entry((owner, slot));
+        let histogram = entry.or_insert_with(|| Histogram::new(scale));
+        (histogram, &mut self.stacks)
     }
 
     #[inline]

@@ -69,7 +69,7 @@ fn file_and_line(frame: &Frame) -> Option<String> {
 
 fn levels(rows: &[&Row]) -> Vec<LevelView> {
     let mut waits = LevelWaits::default();
-    for levels in rows.iter().filter_map(|row| row.levels.as_deref()) {
+    for levels in rows.iter().filter_map(|row| row.levels.as_ref()) {
         waits.add(levels);
     }
     let all = Level::VARIANTS.iter().zip(waits.0);

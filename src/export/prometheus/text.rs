@@ -23,6 +23,7 @@ pub fn write(
     labels: &mut LabelCache,
     dialect: Dialect,
 ) -> io::Result<()> {
+    let node_labels = labels.text(&snapshot.labels).to_vec();
     let mut shared_labels = Vec::new();
     for (family, slices) in snapshot.families() {
         write_head(output.piece, family, dialect)?;
@@ -33,7 +34,7 @@ pub fn write(
             if let Some(owner) = slice.owner {
                 shared_labels.extend_from_slice(labels.text(&owner.labels));
             }
-            shared_labels.extend_from_slice(labels.text(&snapshot.labels));
+            shared_labels.extend_from_slice(&node_labels);
             for series in slice.series {
                 let mut lines = Lines {
                     out: output.piece,

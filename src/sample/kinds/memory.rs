@@ -25,7 +25,7 @@ use crate::sample::decoder::{Decoder, Postponed, Sampler, Sink};
 use crate::sample::naming::StackResolver;
 use crate::sample::plan::{Plan, Setup};
 use crate::sample::recording::Recorded;
-use crate::sample::stack_counts::CellId;
+use crate::sample::stack_counts::{CellId, StackCounts};
 use crate::sample::stacks::read_chain;
 use crate::sample::tally::{Slot, Tally};
 use crate::tasks::Location;
@@ -118,13 +118,21 @@ struct SampledOperation {
     latency: u64,
 }
 
+/// No weight is over 32 bits, so one run's sums need no check for overflow.
+#[inline]
+fn add_to_cell(stacks: &mut StackCounts, cell: CellId, weights: Weights) {
+    for (total, more) in stacks.weights(cell).iter_mut().zip(weights) {
+        *total = total.wrapping_add(more);
+    }
+}
+
 /// Counts operations that are all like `access`.
 #[inline]
 fn count(
     tally: &mut Tally,
     owner: OwnerId,
     access: &Access,
-    operations: impl Iterator<Item = SampledOperation> + Clone,
+    operations: impl Iterator<Item = SampledOperation>,
 ) {
     let has_latency = access.latency.is_some() && matches!(access.op, Op::Load | Op::Store);
     let mut weights = Weights::default();
@@ -134,13 +142,23 @@ fn count(
     weights[MISPREDICTS] = access.mispredicted.into();
     weights[WITH_LATENCY] = has_latency.into();
     let mut count = 0;
-    for operation in operations.clone() {
-        weights[LATENCY] = if has_latency { operation.latency } else { 0 };
-        // No weight is over 32 bits, so one run's sums need no check for overflow.
-        for (total, more) in tally.stacks.weights(operation.cell).iter_mut().zip(weights) {
-            *total = total.wrapping_add(more);
+    if has_latency {
+        let slot = LEVEL_SLOTS * (1 + access.op as Slot) + access.level as Slot;
+        let (histogram, stacks) = tally.histogram_and_stacks(owner, slot, Scale::Cycles);
+        for SampledOperation { cell, latency } in operations {
+            weights[LATENCY] = latency;
+            add_to_cell(stacks, cell, weights);
+            histogram.record(latency, 1);
+            let wait = &mut stacks.levels(cell).0[access.level as usize];
+            wait.samples += 1;
+            wait.cycles += latency;
+            count += 1;
         }
-        count += 1;
+    } else {
+        for operation in operations {
+            add_to_cell(&mut tally.stacks, operation.cell, weights);
+            count += 1;
+        }
     }
     tally.samples += count;
     tally.count(owner, FIRST_OPERATION_SLOT + access.op as Slot, count);
@@ -154,18 +172,6 @@ fn count(
     for (slot, is_set) in (0..).zip(flags) {
         if is_set {
             tally.count(owner, slot, count);
-        }
-    }
-    if has_latency {
-        let slot = LEVEL_SLOTS * (1 + access.op as Slot) + access.level as Slot;
-        let histogram = tally.histogram(owner, slot, Scale::Cycles);
-        for operation in operations.clone() {
-            histogram.record(operation.latency, 1);
-        }
-        for operation in operations {
-            let wait = &mut tally.stacks.levels(operation.cell).0[access.level as usize];
-            wait.samples += 1;
-            wait.cycles += operation.latency;
         }
     }
 }

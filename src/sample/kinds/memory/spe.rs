@@ -18,7 +18,7 @@ use crate::tasks::Origin;
 const BATCH: usize = u64::BITS as usize;
 
 /// The places of the bits that are set.
-fn set_bits(mut bits: u64) -> impl Iterator<Item = usize> + Clone {
+fn set_bits(mut bits: u64) -> impl Iterator<Item = usize> {
     std::iter::from_fn(move || {
         let place = NonZero::new(bits)?.trailing_zeros();
         bits &= bits - 1;
