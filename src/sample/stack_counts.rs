@@ -129,7 +129,7 @@ impl StackCounts {
         if self.levels.is_empty() {
             CELL_BYTES
         } else {
-            CELL_BYTES + 2 * size_of::<LevelWaits>()
+            CELL_BYTES + size_of::<LevelWaits>()
         }
     }
 
