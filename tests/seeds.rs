@@ -131,6 +131,7 @@ fn every_target_gets_its_seeds() {
             context_packets: flag,
             new_info: flag,
             false_sharing: true,
+            period: None,
         }
         .write(&folder.path().join("spe"));
         seed(

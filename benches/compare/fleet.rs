@@ -169,7 +169,7 @@ fn large_tree(program: &str) -> (Tree, Vec<(String, u64)>) {
 
 pub fn large_node() {
     if std::env::var_os("PMUSCOPE_ALONE").is_none() {
-        // In a process of its own, so that its memory is the agent's and the fake kernel's only.
+        // In a process of its own, so that its memory is the agent's, and what the fake kernel took before.
         let own = std::env::current_exe().unwrap().display().to_string();
         return print!(
             "{}",
@@ -188,6 +188,8 @@ pub fn large_node() {
         Machine::new(6, |_| 100.0),
         fastrand::Rng::with_seed(1),
     );
+    let own_memory = |line| figure(&std::fs::read_to_string("/proc/self/status").unwrap(), line);
+    let fake_kernel_memory = own_memory("RssAnon:");
     let (ready, agent) = (AtomicBool::new(false), std::sync::OnceLock::new());
     let mut running: Vec<u64> = (1..=128).map(|cpu| 2 * cpu).collect();
     // Each CPU runs four containers in turn, and each container has its own few hot functions and a long tail.
@@ -298,32 +300,16 @@ pub fn large_node() {
         "",
         20_000.0,
     );
-    show(
-        "CPU",
-        100.0 * (agent_cpu_seconds() - before) / 300.0,
-        "% of a core",
-    );
-    show(
-        "peak memory, with the fake kernel's",
-        figure(
-            &std::fs::read_to_string("/proc/self/status").unwrap(),
-            "VmHWM:",
-        ) / 1024.0,
-        "MiB",
-    );
+    let cpu = 100.0 * (agent_cpu_seconds() - before) / 300.0;
+    at_most("CPU", cpu, "% of a core", 3.0);
+    let memory = (own_memory("VmHWM:") - fake_kernel_memory) / 1024.0;
+    at_most("peak memory, with its rings", memory, "MiB", 128.0);
     show(
         "new series an hour, at the pace of minutes 3 to 5",
         (seen.len() - at_first.unwrap()) as f64 * 20.0,
         "",
     );
-    println!(
-        "  {}",
-        agent
-            .scrape()
-            .by("reason", "dropped_total", &[])
-            .iter()
-            .map(|(reason, count)| format!("dropped {reason}: {count}"))
-            .collect::<Vec<_>>()
-            .join(", ")
-    );
+    for (reason, count) in agent.scrape().by("reason", "dropped_total", &[]) {
+        show(&format!("dropped: {reason}"), count, "");
+    }
 }

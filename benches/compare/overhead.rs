@@ -8,10 +8,10 @@ use crate::support::ping_pong::{PingPong, writes};
 use crate::support::*;
 use crate::{at_most, show};
 
-const ROUNDS: usize = 15;
+const ROUNDS: usize = 25;
 /// For the agent to open or close its events, and to begin resting.
 const SETTLING_MILLISECONDS: u64 = 300;
-const ROUND_MILLISECONDS: u64 = 700;
+const ROUND_MILLISECONDS: u64 = 300;
 const DEFAULT_CPU: &str =
     "{kind: cpu, frequency: 19, duration: 10s, every: 10s, window: 1m, stacks: true}";
 /// The default config's `runqueue` session is on for this share of the time.
@@ -86,7 +86,11 @@ pub fn overhead() {
 
     let port = free_port().to_string();
     let (server_cgroup, client_cgroup) = (top.child("server"), top.child("client"));
+    // Left to the scheduler, the two share a CPU in some rounds and not in others, which outweighs the agent.
     let server = server_cgroup.start(&[
+        "taskset",
+        "-c",
+        "0",
         "redis-server",
         "--bind",
         "127.0.0.1",
@@ -100,7 +104,9 @@ pub fn overhead() {
     until("redis", || {
         std::net::TcpStream::connect(format!("127.0.0.1:{port}")).is_ok()
     });
-    let client = format!("exec redis-benchmark -p {port} -t get -c 4 -n 2000000000 -q >/dev/null");
+    let client = format!(
+        "exec taskset -c 1 redis-benchmark -p {port} -t get -c 4 -n 2000000000 -q >/dev/null"
+    );
     let _client = client_cgroup.start(&["sh", "-c", &client]);
     let function = "function, processes: redis-server, functions: zmalloc";
     beside("redis", &top, 1.02, &[function], &|| writes(&server));

@@ -7,7 +7,7 @@ mod order;
 
 use std::ops::Range;
 
-use perf_event_open_sys::bindings::PERF_RECORD_COMM;
+use perf_event_open_sys::bindings::{PERF_RECORD_COMM, PERF_RECORD_SAMPLE};
 
 pub use changes::{Change, MIGRATION, MigrationFields};
 pub use dispatch::{Dispatcher, RecordingFacts};
@@ -38,6 +38,9 @@ fn unfilled_stack(attr: &Attr, bytes: &[u8]) -> Range<usize> {
 pub struct Pipeline {
     pub events: EventTable,
     pub dispatcher: Dispatcher,
+    /// Every record of a task up to this time has been pushed. It stays 0 if samples must keep their order among
+    /// themselves.
+    pub tasks_known_until: u64,
     order: Order,
 }
 
@@ -46,6 +49,7 @@ impl Pipeline {
         Self {
             events,
             dispatcher,
+            tasks_known_until: 0,
             order: Order::default(),
         }
     }
@@ -63,7 +67,8 @@ impl Pipeline {
             return None;
         };
         let event = &self.events.events[index];
-        if let (PERF_RECORD_COMM, _) = record::header(bytes)?
+        let (kind, _) = record::header(bytes)?;
+        if kind == PERF_RECORD_COMM
             && let Some(Record::Comm {
                 task, exec: true, ..
             }) = record::parse(&event.attr, bytes)
@@ -72,6 +77,19 @@ impl Pipeline {
         }
         // perf gives the records that it makes up one of these two times.
         let time = record::time(&event.attr, bytes).filter(|time| ![0, u64::MAX].contains(time));
+        // A sample that waits for no other record is decoded where it lies, which spares copying its stack.
+        if let Some(time) = time
+            && kind == PERF_RECORD_SAMPLE
+            && time <= self.tasks_known_until
+            && time < self.order.first_side_band()
+            && self
+                .dispatcher
+                .apply(time, event, bytes, true, tasks)
+                .is_ok()
+        {
+            self.order.latest = self.order.latest.max(time);
+            return Some(time);
+        }
         match time {
             Some(time) => self
                 .order

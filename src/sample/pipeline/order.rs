@@ -2,6 +2,9 @@
 
 use std::ops::Range;
 
+use perf_event_open_sys::bindings::PERF_RECORD_SAMPLE;
+
+use crate::decode::record;
 use crate::sample::decoder::Postponed;
 
 /// Past this, the older half is released without waiting for stragglers.
@@ -31,6 +34,12 @@ pub struct Order {
     entries: Vec<Entry>,
     /// The time of the newest record so far.
     pub latest: u64,
+    /// The time of the oldest waiting record that is no sample.
+    first_side_band: Option<u64>,
+}
+
+fn is_sample(record: &[u8]) -> bool {
+    matches!(record::header(record), Some((PERF_RECORD_SAMPLE, _)))
 }
 
 impl Order {
@@ -52,6 +61,15 @@ impl Order {
         room[..unused.start].copy_from_slice(&record[..unused.start]);
         room[unused.end..].copy_from_slice(&record[unused.end..]);
         self.latest = self.latest.max(time);
+        if !is_sample(record) {
+            self.first_side_band = Some(self.first_side_band().min(time));
+        }
+    }
+
+    /// `u64::MAX` if only samples wait.
+    #[inline]
+    pub fn first_side_band(&self) -> u64 {
+        self.first_side_band.unwrap_or(u64::MAX)
     }
 
     /// If too much is waiting, the time up to which it should be released.
@@ -79,6 +97,9 @@ impl Order {
         });
         let postponed_time = postponed.map(|index| self.entries[index].time);
         self.entries.drain(..postponed.unwrap_or(due));
+        let mut waiting = self.entries.iter();
+        let side_band = waiting.find(|entry| !is_sample(&self.bytes[entry.range()]));
+        self.first_side_band = side_band.map(|entry| entry.time);
         self.compact();
         postponed_time
     }
@@ -102,6 +123,24 @@ mod tests {
 
     fn record_at(time: u64) -> Vec<u8> {
         vec![time as u8; 8 + time as usize % 40]
+    }
+
+    #[test]
+    fn the_oldest_waiting_record_that_is_no_sample_is_known() {
+        let mut order = Order::default();
+        for (time, kind) in [
+            (5, PERF_RECORD_SAMPLE),
+            (30, 1),
+            (20, 1),
+            (25, PERF_RECORD_SAMPLE),
+        ] {
+            let header = u64::from(kind) | 8 << 48;
+            order.push(time, 0, &header.to_le_bytes(), 0..0);
+        }
+        for (released, first) in [(0, 20), (20, 30), (30, u64::MAX)] {
+            order.release(released, |_, _, _| Ok(()));
+            assert_eq!(order.first_side_band(), first);
+        }
     }
 
     #[test]

@@ -1,15 +1,15 @@
-//! A session's events on this kernel: it opens them on every CPU, and drains their buffers into the pipeline.
+//! A session's events on this kernel: it opens them on every CPU, and runs the pipeline on their records.
+
+mod drain;
 
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use perf_event_open_sys::bindings::{
-    PERF_AUX_FLAG_PARTIAL, PERF_AUX_FLAG_TRUNCATED, PERF_RECORD_AUX, PERF_RECORD_LOST,
-    PERF_RECORD_SAMPLE, PERF_SAMPLE_CGROUP,
-};
+use perf_event_open_sys::bindings::PERF_SAMPLE_CGROUP;
 
-use super::aux_stream::{Chunk, Untimed};
+use self::drain::PollTime;
+use super::aux_stream::Untimed;
 use super::buffer_sizes::BufferSizes;
 use super::cpu_events::{COMMON_FIELDS, CpuEvents, Opener, RecordClock};
 use super::decoder::TaskZero;
@@ -21,12 +21,10 @@ use super::pmu_times::PmuTimes;
 use super::resting::Resting;
 use super::session::Reach;
 use super::source::{Refusal, SampleSource};
-use super::stack_copies::CopySize;
 use super::wakeups::SampleWakeups;
-use crate::decode::record::{self, Record};
 use crate::host::Host;
 use crate::kernel::{Control, Event, Trial, monotonic_nanoseconds};
-use crate::model::{Attr, CpuId, Flag, Method, Overhead, Problem, State};
+use crate::model::{CpuId, Flag, Method, Overhead, Problem, State};
 use crate::overhead::Step;
 use crate::syntax::CpuList;
 use crate::tasks::Tasks;
@@ -34,29 +32,9 @@ use crate::tasks::Tasks;
 /// Files are opened within this time of their first sample, so that even a short process is still there.
 const POLL_INTERVAL_WITH_CODE: Duration = Duration::from_millis(100);
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
-/// How long after taking its time a record may still be unwritten, in nanoseconds.
-const LATENESS: u64 = 2_000_000;
 /// A sample may wait this long for an unwind table, in nanoseconds. The rings are drained all the while.
 const PATIENCE: u64 = 400_000_000;
 const POLL_INTERVAL_WHILE_WAITING: Duration = Duration::from_millis(3);
-
-/// What one poll found of buffers that had no room. Each time is when the first of them filled up.
-#[derive(Default)]
-struct Overflow {
-    ring: Option<u64>,
-    aux: Option<u64>,
-}
-
-fn note_earliest(earliest: &mut Option<u64>, time: u64) {
-    *earliest = Some(earliest.map_or(time, |other| other.min(time)));
-}
-
-/// When the buffers were last drained, by both clocks.
-#[derive(Clone, Copy)]
-struct PollTime {
-    monotonic: u64,
-    record: u64,
-}
 
 /// The flags for events on so many threads, as far as the kernel allows them.
 fn thread_flags(
@@ -274,90 +252,6 @@ impl LiveEvents {
         }
     }
 
-    fn drain_ring(&mut self, index: usize, tasks: &mut Tasks, overflow: &mut Overflow) {
-        let cpu = &mut self.cpus[index];
-        if let Some(copies) = &mut cpu.copies {
-            copies.side_band_ring.drain(|bytes| {
-                self.pipeline.push(bytes, tasks);
-            });
-        }
-        let mut samples = 0;
-        let mut lost = 0;
-        let was_full = cpu.ring.drain(|bytes| {
-            match record::header(bytes) {
-                Some((PERF_RECORD_SAMPLE, _)) => samples += 1,
-                Some((PERF_RECORD_LOST, _)) => {
-                    if let Some(Record::Lost(count)) = record::parse(&Attr::default(), bytes) {
-                        lost += count;
-                    }
-                }
-                _ => {}
-            }
-            if let Some(time) = self.pipeline.push(bytes, tasks) {
-                cpu.last_record = time;
-            }
-            if let Some(aux) = &cpu.aux
-                && let Some((PERF_RECORD_AUX, _)) = record::header(bytes)
-                && let Some(Record::Aux {
-                    offset,
-                    size,
-                    flags,
-                }) = record::parse(&Attr::default(), bytes)
-            {
-                if flags & u64::from(PERF_AUX_FLAG_PARTIAL) != 0 {
-                    let stream = self.pipeline.dispatcher.stream(aux.stream);
-                    stream.backlog().break_at(offset.saturating_add(size));
-                }
-                if flags & u64::from(PERF_AUX_FLAG_TRUNCATED) != 0 {
-                    note_earliest(&mut overflow.aux, cpu.last_record);
-                }
-            }
-        });
-        if was_full {
-            note_earliest(&mut overflow.ring, cpu.last_record);
-        }
-        if let Some(resting) = &mut self.resting {
-            resting.governor.note_events(cpu.cpu, samples + lost);
-        }
-        let Some(copies) = &mut cpu.copies else {
-            return;
-        };
-        if copies.governor.size == CopySize::Short {
-            self.pipeline
-                .dispatcher
-                .count_drop(&[], "short_stack_copies", samples);
-        }
-        let is_busy = was_full || cpu.is_resting;
-        let change = copies.governor.note(samples, is_busy, Instant::now());
-        if let Some(size) = change.filter(|_| self.stopped.is_none()) {
-            cpu.copy_stacks(size);
-        }
-    }
-
-    /// Drains a CPU's ring and its AUX buffer, which the hardware hands over only when it is stopped.
-    fn drain_ring_and_aux(&mut self, index: usize, tasks: &mut Tasks, overflow: &mut Overflow) {
-        if self.cpus[index].aux.is_some() {
-            let _ = self.cpus[index].ring_owner().control(Control::Disable);
-        }
-        self.drain_ring(index, tasks, overflow);
-        let cpu = &mut self.cpus[index];
-        let Some(aux) = &mut cpu.aux else { return };
-        let drained = aux.buffer.drain(&cpu.ring);
-        let stream = aux.stream;
-        // This also brings back an event that the kernel disabled for want of room.
-        if self.stopped.is_none() {
-            let _ = cpu.ring_owner().control(Control::Enable);
-        }
-        let Some((position, bytes)) = drained else {
-            return self.pipeline.dispatcher.count_drop(&[], "aux_gap", 1);
-        };
-        let stream = self.pipeline.dispatcher.stream(stream);
-        stream.backlog().push(position, Chunk::Bytes(bytes));
-        if stream.names_threads() {
-            cpu.switches = None;
-        }
-    }
-
     /// Rests and resumes CPUs, as the budget calls for. All records up to `drained` are in the pipeline.
     fn govern(&mut self, drained: u64, tasks: &mut Tasks) {
         let Some(resting) = &mut self.resting else {
@@ -370,26 +264,6 @@ impl LiveEvents {
             }
             resting.take_step(&step, &mut self.cpus, &mut self.pipeline.dispatcher);
         }
-    }
-
-    /// Counts the time since a buffer filled up as lost.
-    fn note_overflow(&mut self, overflow: &Overflow) {
-        let monotonic = self.stopped.unwrap_or_else(monotonic_nanoseconds);
-        let elapsed = monotonic.saturating_sub(self.last_poll.monotonic);
-        let latest = self.pipeline.latest();
-        // perf's clock cannot be read. It is at least the last record's time, and runs as fast as the other.
-        let now = latest.max(self.last_poll.record.saturating_add(elapsed));
-        if let Some(since) = overflow.ring {
-            self.pipeline.dispatcher.note_gap(since..now);
-        }
-        if let Some(since) = overflow.ring.into_iter().chain(overflow.aux).min() {
-            self.lost += Duration::from_nanos(now.saturating_sub(since).min(elapsed));
-        }
-        let record = match self.clock {
-            RecordClock::Monotonic => monotonic,
-            RecordClock::Perf => latest,
-        };
-        self.last_poll = PollTime { monotonic, record };
     }
 }
 
@@ -449,36 +323,11 @@ impl SampleSource for LiveEvents {
 
     fn poll(&mut self, tasks: &mut Tasks) {
         tasks.expire_cgroups();
-        let mut overflow = Overflow::default();
-        let latest_before = self.pipeline.latest();
-        // Whatever is older than the moment between the two rounds has been drained by their end.
-        for index in 0..self.cpus.len() {
-            self.drain_ring(index, tasks, &mut overflow);
-        }
-        let between_rounds = match self.clock {
-            RecordClock::Monotonic => monotonic_nanoseconds(),
-            RecordClock::Perf => self.pipeline.latest(),
-        };
-        for index in 0..self.cpus.len() {
-            self.drain_ring_and_aux(index, tasks, &mut overflow);
-        }
-        if let Some(resting) = &mut self.resting {
-            resting.followers.drain(&mut self.pipeline.dispatcher);
-        }
-        self.note_overflow(&overflow);
-        self.released = between_rounds.saturating_sub(LATENESS).max(latest_before);
-        // A record that is still unwritten is of a mapping whose call has not returned, and so that no sample is in.
-        if self
-            .sample_wakeups
-            .as_ref()
-            .is_some_and(SampleWakeups::is_in_a_hurry)
-        {
-            self.released = self.released.max(between_rounds);
-        }
+        let drained = self.drain(tasks);
         if self.stopped.is_some() {
             return self.pipeline.release(u64::MAX, Untimed::Count, tasks);
         }
-        self.govern(between_rounds, tasks);
+        self.govern(drained, tasks);
         let impatient_until = self.released.saturating_sub(PATIENCE);
         let waiting =
             self.pipeline
