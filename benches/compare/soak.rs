@@ -2,6 +2,8 @@
 
 use std::time::Instant;
 
+use rustix::process::Signal;
+
 use crate::support::profile_store::ProfileStore;
 use crate::support::runtimes::Service;
 use crate::support::*;
@@ -67,7 +69,7 @@ struct Workload {
     _cgroup: Cgroup,
 }
 
-/// The three runtimes make and free code all the time. They yield the CPU to whatever else wants it.
+/// The three runtimes make and free code all the time.
 fn start_workloads(top: &Cgroup) -> Vec<Workload> {
     let shop = shop();
     let services = [
@@ -82,7 +84,7 @@ fn start_workloads(top: &Cgroup) -> Vec<Workload> {
     let start = |(name, command): (&str, Vec<&str>)| {
         let cgroup = top.child(name);
         Workload {
-            process: cgroup.start(&[&["chrt", "--idle", "0"], &*command].concat()),
+            process: cgroup.start(&command),
             _cgroup: cgroup,
         }
     };
@@ -128,8 +130,8 @@ fn run_a_new_binary_in_a_new_cgroup(top: &Cgroup, folder: &std::path::Path, roun
 
 pub fn soak() {
     assert!(
-        ["c++", "javac", "node", "chrt"].map(have) == [true; 4],
-        "this needs a C++ compiler, a JDK, Node.js and chrt"
+        ["c++", "javac", "node"].map(have) == [true; 3],
+        "this needs a C++ compiler, a JDK and Node.js"
     );
     let (top, folder) = (Cgroup::new(), folder());
     let receivers = Receivers {
@@ -146,7 +148,12 @@ pub fn soak() {
     while start.elapsed().as_secs() < 60 * MINUTES {
         run_a_new_binary_in_a_new_cgroup(&top, folder.path(), round);
         round += 1;
-        pause(180);
+        // The workloads take turns, and so are stopped and resumed in the middle of runs.
+        let process = &workloads[round % workloads.len()].process;
+        process.signal(Signal::CONT);
+        pause(50);
+        process.signal(Signal::STOP);
+        pause(130);
         if start.elapsed().as_secs() as usize * READINGS_A_MINUTE / 60 <= readings.len() {
             continue;
         }

@@ -14,6 +14,8 @@ use crate::decode::{TimeConversion, record};
 
 /// The size of an MMAP record with the longest path. Only a sample with a copy of the stack is larger.
 const LARGEST_RECORD: usize = 4608;
+/// Room is freed in steps of this many bytes, since each takes a cache line from the CPU that writes.
+const FREED_AT_ONCE: u64 = 16 << 10;
 
 /// Memory that is mapped from an event.
 struct Region {
@@ -118,12 +120,21 @@ impl Ring {
         self.word(offset).store(value, Ordering::Release);
     }
 
-    /// Hands over each waiting record, then frees their room. Says whether the ring was so full that some may be
+    /// Gives the kernel the room up to `tail`, and returns how full the ring was just before.
+    fn free(&self, tail: u64) -> u64 {
+        let head = self.load(offset_of!(Page, data_head));
+        let filled = head.wrapping_sub(self.load(offset_of!(Page, data_tail)));
+        self.store(offset_of!(Page, data_tail), tail);
+        filled
+    }
+
+    /// Hands over each waiting record, and frees their room. Says whether the ring was so full that some may be
     /// missing, which the kernel reports only with its next record.
     pub fn drain(&mut self, mut each: impl FnMut(&[u8])) -> bool {
         let head = self.load(offset_of!(Page, data_head));
-        let start = self.load(offset_of!(Page, data_tail));
-        let mut tail = start;
+        let mut tail = self.load(offset_of!(Page, data_tail));
+        let mut freed = tail;
+        let mut most_filled = 0;
         let mut largest = LARGEST_RECORD;
         while tail < head {
             // Records are multiples of 8 bytes, so a header never wraps.
@@ -143,10 +154,13 @@ impl Ring {
             }
             tail += size as u64;
             largest = largest.max(size);
+            // The kernel goes on writing, and `each` may be slow.
+            if tail - freed >= FREED_AT_ONCE {
+                most_filled = most_filled.max(self.free(tail));
+                freed = tail;
+            }
         }
-        // The kernel has gone on writing, and has had no more room than when this began.
-        let filled = self.load(offset_of!(Page, data_head)).wrapping_sub(start) as usize;
-        self.store(offset_of!(Page, data_tail), head);
+        let filled = most_filled.max(self.free(head)) as usize;
         let size = self.region.len - self.page;
         size.saturating_sub(filled) < largest.min(size / 4)
     }

@@ -1,10 +1,10 @@
 //! A cgroup's CPU time, shared out among its functions as counters that add up over pods and days.
 
-use std::collections::BTreeMap;
 use std::time::{Duration, Instant, SystemTime};
 
 use super::Now;
 use super::functions::FunctionShare;
+use super::retiring::Retiring;
 use crate::config::Session;
 use crate::model::{ClockGrowth, Family, FinishedRun, Function, Labels, Series};
 
@@ -58,7 +58,6 @@ struct Counter {
     labels: Labels,
     seconds: f64,
     start: SystemTime,
-    last_in_top: Instant,
 }
 
 impl Counter {
@@ -67,7 +66,6 @@ impl Counter {
             labels: labels.of_function(function),
             seconds: 0.0,
             start: now.wall,
-            last_in_top: now.instant,
         }
     }
 
@@ -80,7 +78,7 @@ impl Counter {
 pub struct CpuSeconds {
     /// The labels that come before `function` and `module`.
     labels: Labels,
-    functions: BTreeMap<Function, Counter>,
+    functions: Retiring<Function, Counter>,
     other: Counter,
     unsampled: Counter,
 }
@@ -92,20 +90,20 @@ impl CpuSeconds {
     pub fn new(labels: &Labels, now: Now) -> Self {
         Self {
             labels: labels.clone(),
-            functions: BTreeMap::new(),
+            functions: Retiring::default(),
             other: Counter::new(labels, &Function::placeholder(Function::OTHER), now),
             unsampled: Counter::new(labels, &Function::placeholder(Function::UNSAMPLED), now),
         }
     }
 
     pub fn has_counter(&self, function: &Function) -> bool {
-        self.functions.contains_key(function)
+        self.functions.is_published(function)
     }
 
     /// How many functions would have counters after these shares were added.
     pub fn function_lines_with(&self, shares: &[FunctionShare]) -> usize {
         let is_new = |one: &&FunctionShare| one.is_published && !self.has_counter(one.function);
-        self.functions.len() + shares.iter().filter(is_new).count()
+        self.functions.published().len() + shares.iter().filter(is_new).count()
     }
 
     /// Credits each function that is published or still has a counter. `[other]` gets the rest.
@@ -113,11 +111,8 @@ impl CpuSeconds {
         let mut rest = if shares.is_empty() { 1.0 } else { 0.0 };
         for one in shares {
             if one.is_published {
-                let counter = self
-                    .functions
-                    .entry(one.function.clone())
-                    .or_insert_with(|| Counter::new(&self.labels, one.function, now));
-                counter.last_in_top = now.instant;
+                let new_counter = || Counter::new(&self.labels, one.function, now);
+                self.functions.keep(one.function, now.instant, new_counter);
             }
             match self.functions.get_mut(one.function) {
                 Some(counter) => counter.seconds += one.share * used.sampled,
@@ -130,12 +125,13 @@ impl CpuSeconds {
 
     /// Ends the counters of functions that left the top longer ago than `retention`.
     pub fn retire(&mut self, now: Instant, retention: Duration) {
-        self.functions
-            .retain(|_, counter| now - counter.last_in_top <= retention);
+        self.functions.retire(now, retention);
     }
 
     pub fn function_series(&self) -> impl Iterator<Item = Series> {
-        self.functions.values().map(Counter::series)
+        self.functions
+            .published()
+            .map(|(_, counter)| counter.series())
     }
 
     pub fn remainder_series(&self) -> Vec<Series> {

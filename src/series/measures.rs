@@ -1,8 +1,8 @@
 //! The counters and histograms of one cgroup, CPU or device, summed over runs.
 
-use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use super::retiring::Retiring;
 use super::top::{NewSeriesBudget, TopN};
 use crate::model::{
     FinishedRun, Function, Labels, Map, Measure, Series, Text, TopLabel, Totals, Value,
@@ -16,17 +16,12 @@ pub fn weight(measure: &Measure) -> f64 {
     }
 }
 
-/// The series of one value of the run's [`TopLabel`], such as one system call.
-struct NamedTotals {
-    totals: Totals,
-    last_in_top: Instant,
-}
-
 #[derive(Default)]
 pub struct Measures {
     pub totals: Totals,
     top: TopN<Text>,
-    named: BTreeMap<Text, NamedTotals>,
+    /// The series of each value of the run's [`TopLabel`], such as one system call.
+    named: Retiring<Text, Totals>,
 }
 
 impl Measures {
@@ -57,9 +52,9 @@ impl Measures {
             other_share.total_cmp(share).then(name.cmp(other_name))
         });
         // Only a change of members costs budget. The first ones are what the config asks for.
-        let mut vacancies = label.values.saturating_sub(self.named.len());
+        let mut vacancies = label.values.saturating_sub(self.named.published().len());
         self.top.update(&shares, label.values, |name, heat| {
-            if self.named.contains_key(name) {
+            if self.named.is_published(name) {
                 true
             } else if vacancies > 0 {
                 vacancies -= 1;
@@ -68,18 +63,12 @@ impl Measures {
                 budget.spend(lines, heat)
             }
         });
-        for name in weights.keys().filter(|name| self.top.contains(name)) {
-            self.named.entry(name.clone()).or_insert(NamedTotals {
-                totals: Totals::default(),
-                last_in_top: now,
-            });
+        let published = self.named.published().map(|(name, _)| name);
+        let names = Vec::from_iter(weights.keys().chain(published).cloned());
+        for name in names.iter().filter(|name| self.top.contains(name)) {
+            self.named.keep(name, now, Totals::default);
         }
-        self.named.retain(|name, series| {
-            if self.top.contains(name) {
-                series.last_in_top = now;
-            }
-            now - series.last_in_top <= retention
-        });
+        self.named.retire(now, retention);
     }
 
     /// `labels` are those that come before each measure's own.
@@ -92,7 +81,7 @@ impl Measures {
                 && let Some(name) = measure.labels.get(label.key)
             {
                 match self.named.get_mut(name) {
-                    Some(named) => totals = &mut named.totals,
+                    Some(named) => totals = named,
                     None => own_labels = labels.and(&[(label.key, Function::OTHER)]),
                 }
             }
@@ -107,7 +96,10 @@ impl Measures {
     }
 
     pub fn series(&self) -> impl Iterator<Item = Series> {
-        let named = self.named.values().flat_map(|named| named.totals.series());
+        let named = self
+            .named
+            .published()
+            .flat_map(|(_, totals)| totals.series());
         self.totals.series().chain(named)
     }
 }

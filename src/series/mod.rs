@@ -8,6 +8,7 @@ mod cpu_seconds;
 mod functions;
 mod measures;
 mod profile;
+mod retiring;
 mod runtimes;
 mod scopes;
 mod session;

@@ -166,6 +166,8 @@ fn running_out_of_locked_memory_names_the_remedy() {
         "prlimit",
         "--memlock=0:0",
         "setpriv",
+        // The kernel's allowance is for each real user, and other tests' agents may have all of root's.
+        "--ruid=64123",
         "--bounding-set=-ipc_lock",
     ];
     let agent = Launch {

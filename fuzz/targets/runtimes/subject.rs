@@ -12,7 +12,8 @@ use pmuscope::model::{Arch, Attr, Flag, Mapping, Pid};
 use pmuscope::unwind::register_mask;
 use rustix::process::{Signal, kill_process};
 
-const WARM_UP: Duration = Duration::from_secs(3);
+/// The CPU time in which a service starts, and has its hot code compiled.
+const WARM_UP: Duration = Duration::from_secs(5);
 const SAMPLING: Duration = Duration::from_millis(300);
 const PERIOD_NANOSECONDS: u64 = 3_000_000;
 const STACK_BYTES: u32 = 16 << 10;
@@ -38,6 +39,16 @@ fn attr() -> Attr {
             .with(&[Flag::ExcludeKernel])
             .sampling(fields)
     }
+}
+
+/// That of the threads that run now.
+fn cpu_time(host: &Host, pid: Pid) -> Duration {
+    let of_thread = |thread| {
+        let text = std::fs::read_to_string(host.process_file(thread, "schedstat")).ok()?;
+        Some(Duration::from_nanos(text.split(' ').next()?.parse().ok()?))
+    };
+    assert!(host.process(pid).is_some_and(|process| !process.zombie));
+    host.threads(pid).into_iter().filter_map(of_thread).sum()
 }
 
 fn sample_threads(host: &Host, pid: Pid) -> Vec<Vec<u8>> {
@@ -72,7 +83,9 @@ impl Subject {
             .current_dir(fixtures)
             .spawn()
             .unwrap();
-        std::thread::sleep(WARM_UP);
+        while cpu_time(host, process.id()) < WARM_UP {
+            std::thread::sleep(SAMPLING);
+        }
         let records = sample_threads(host, process.id());
         assert!(!records.is_empty(), "{command} gave no sample");
         kill_process(rustix::process::Pid::from_child(&process), Signal::STOP).unwrap();

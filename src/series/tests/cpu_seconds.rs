@@ -97,6 +97,21 @@ fn functions_that_take_turns_in_a_top_of_one_keep_their_totals_for_five_minutes(
 }
 
 #[test]
+fn a_function_that_returns_just_after_its_counter_has_ended_goes_on_from_its_total() {
+    let mut session = Session::new("top: 1, duration: 1s, every: 1s");
+    session.add(Run::cpu().sampled("/a", "rare", 900));
+    for (absence, total) in [(0, 1.0), (301, 0.1)] {
+        for wait in [301, absence] {
+            session.wait(wait);
+            session.add(Run::cpu().sampled("/a", "usual", 1000));
+            assert!(!session.seconds("/a").contains_key("rare"));
+        }
+        session.add(Run::cpu().sampled("/a", "rare", 100));
+        assert_eq!(session.seconds("/a")["rare"], total);
+    }
+}
+
+#[test]
 fn a_reload_keeps_the_totals() {
     let mut session = Session::new("top: 5");
     session.add(Run::cpu().sampled("/a", "spin", 1000));
