@@ -25,7 +25,7 @@ impl Default for NewCounters {
 
 impl NewCounters {
     /// The snapshot with the counters at 0 that are newer than any that was sent. Other blocks are shared.
-    pub fn at_zero(&self, snapshot: &Snapshot) -> Arc<Snapshot> {
+    pub fn at_zero(&self, snapshot: &Arc<Snapshot>) -> Arc<Snapshot> {
         let is_new = |series: &Series| {
             // A start that lies ahead of the clock counts as young, or the counter would fall to 0 later.
             let age = || snapshot.time.duration_since(series.start);
@@ -34,17 +34,18 @@ impl NewCounters {
                 && age().unwrap_or_default() < MAX_AGE
         };
         let mut shown = snapshot.clone();
-        for block in &mut shown.blocks {
+        for (index, block) in snapshot.blocks.iter().enumerate() {
             if !block.series.iter().any(is_new) {
                 continue;
             }
-            for series in &mut Arc::make_mut(block).series {
+            let own_block = &mut Arc::make_mut(&mut shown).blocks[index];
+            for series in &mut Arc::make_mut(own_block).series {
                 if is_new(series) {
                     series.value = Value::Number(0.0);
                 }
             }
         }
-        Arc::new(shown)
+        shown
     }
 
     pub fn mark_sent(&mut self, snapshot: &Snapshot) {
@@ -66,7 +67,7 @@ mod tests {
     }
 
     /// Each counter is at 5, in a block of its own.
-    fn snapshot(time: u64, counters: &[(Family, u64)]) -> Snapshot {
+    fn snapshot(time: u64, counters: &[(Family, u64)]) -> Arc<Snapshot> {
         let mut snapshot = Snapshot::new(Labels::default(), []);
         snapshot.time = at(time);
         snapshot.blocks.clear();
@@ -75,10 +76,10 @@ mod tests {
             let block = Block::unowned(Tier::Detail, vec![series]);
             snapshot.blocks.push(Arc::new(block));
         }
-        snapshot
+        Arc::new(snapshot)
     }
 
-    fn send(counters: &mut NewCounters, snapshot: &Snapshot) -> Vec<f64> {
+    fn send(counters: &mut NewCounters, snapshot: &Arc<Snapshot>) -> Vec<f64> {
         let shown = counters.at_zero(snapshot);
         counters.mark_sent(snapshot);
         let values = shown.series().filter_map(|(_, series)| series.number());

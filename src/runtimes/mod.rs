@@ -14,7 +14,7 @@ mod sightings;
 mod survey;
 mod v8;
 
-pub use processes::Runtimes;
+pub use processes::{Runtimes, Urgency};
 use runtime::Runtime;
 pub use survey::survey;
 

@@ -11,7 +11,7 @@ use super::runtime::{Reader, Walk};
 use crate::host::Host;
 use crate::kernel::monotonic_nanoseconds;
 use crate::model::{Language, Map, Pid, Problem, RuntimeProcess, Shortfall, State};
-use crate::tasks::{Location, Origin, Program, Tasks};
+use crate::tasks::{Location, ModuleId, Origin, Program, Tasks};
 use crate::unwind::{
     Code, Frame, Frames, RuntimeFrames, Stack, Step, TableComing, UnwindReport, Unwinder, UserState,
 };
@@ -30,8 +30,21 @@ const LONGEST_RETRY: Duration = Duration::from_secs(10);
 const STARTING_TRIES: u32 = 8;
 /// Samples are wanted at once for this long after the last one of a runtime.
 const HURRY_FOR: Duration = Duration::from_secs(60);
+/// And soon for this long after a program's first sample, since programs that come and go may be short.
+const EXPECT_PROGRAMS_FOR: Duration = Duration::from_secs(10);
 /// A process has failed if more than half of a run's samples did, and at least this many.
 const LEAST_FAILURES: u32 = 4;
+
+/// How soon a sample should be decoded after it is taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Urgency {
+    /// A runtime's memory changes while it waits.
+    AtOnce,
+    /// Its process may end before its files are opened.
+    Soon,
+    /// The same programs have been running for a while.
+    Low,
+}
 
 enum Phase {
     /// No runtime was found when it had mapped so many files.
@@ -77,6 +90,9 @@ pub struct Runtimes {
     cache_content: Option<CacheContent>,
     cache_bytes: usize,
     last_runtime_sample: Option<Instant>,
+    /// The highest id of a sampled program, and when it was first sampled.
+    newest_program: u64,
+    newest_program_met: Instant,
     shortfall: Shortfall,
 }
 
@@ -198,6 +214,8 @@ impl Runtimes {
             cache_content: None,
             cache_bytes: 0,
             last_runtime_sample: None,
+            newest_program: 0,
+            newest_program_met: Instant::now(),
             shortfall: Shortfall::default(),
         })
     }
@@ -210,10 +228,15 @@ impl Runtimes {
         }
     }
 
-    /// A runtime's memory changes while a sample waits.
-    pub fn wants_samples_at_once(&self) -> bool {
-        self.last_runtime_sample
-            .is_some_and(|last| last.elapsed() < HURRY_FOR)
+    pub fn urgency(&self, now: Instant) -> Urgency {
+        let last = self.last_runtime_sample;
+        if last.is_some_and(|last| now - last < HURRY_FOR) {
+            Urgency::AtOnce
+        } else if now - self.newest_program_met < EXPECT_PROGRAMS_FOR {
+            Urgency::Soon
+        } else {
+            Urgency::Low
+        }
     }
 
     /// Looks for a runtime in a process, and opens the process if it has one.
@@ -318,6 +341,10 @@ impl Runtimes {
         process.program = program;
         process.last_sampled = Instant::now();
         process.this_run.samples += 1;
+        if program.id > self.newest_program {
+            self.newest_program = program.id;
+            self.newest_program_met = process.last_sampled;
+        }
         if process.wants_opening() {
             self.search(pid, origin, unwinder, tasks)?;
         }
@@ -348,7 +375,6 @@ impl Runtimes {
         else {
             return searched.and(unwinder.unwind(tasks, origin, user, None, frames));
         };
-        self.last_runtime_sample = Some(*last_sampled);
         // Pages that were read after the sample was taken are as good as any that could be read now.
         let content = self.cache_content.as_ref();
         if !content.is_some_and(|content| content.program == program.id && time <= content.since) {
@@ -366,6 +392,10 @@ impl Runtimes {
         };
         reading.reader.begin();
         let unwound = unwinder.unwind(tasks, origin, user, Some(&mut reading), frames);
+        // A program may link a runtime that it never runs, as perf and gdb do with Python.
+        if reading.has_failed || frames.iter().any(|one| one.module == ModuleId::RUNTIME) {
+            self.last_runtime_sample = Some(*last_sampled);
+        }
         if reading.has_failed && unwound.is_ok() {
             this_run.failures += 1;
             self.shortfall.dropped.add("runtime_read", 1);

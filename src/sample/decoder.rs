@@ -9,6 +9,7 @@ use super::stack_counts::Sampled;
 use super::tally::{Slot, Tally};
 use crate::decode::record::{Sample, Task};
 use crate::model::{CgroupId, CpuId, Family, Labels, Method, Pid};
+use crate::runtimes::Urgency;
 use crate::tasks::{Origin, Tasks};
 use crate::unwind::UnwindReport;
 
@@ -55,9 +56,8 @@ pub trait Decoder {
         UnwindReport::default()
     }
 
-    /// Whether it reads something that changes while a sample waits in its ring.
-    fn wants_samples_at_once(&self) -> bool {
-        false
+    fn urgency(&self) -> Urgency {
+        Urgency::Soon
     }
 
     /// A reader for one AUX buffer, if its events write to one.

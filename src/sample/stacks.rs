@@ -1,5 +1,7 @@
 //! The stack of a sample: what its event must record for it, and how it is read.
 
+use std::time::Instant;
+
 use perf_event_open_sys::bindings::*;
 
 use super::decoder::{Postponed, Sink};
@@ -9,7 +11,7 @@ use crate::config::{SymbolDepth, Unwind};
 use crate::decode::Words;
 use crate::decode::record::{CpuMode, Sample};
 use crate::model::{Arch, Attr};
-use crate::runtimes::Runtimes;
+use crate::runtimes::{Runtimes, Urgency};
 use crate::tasks::{Location, ModuleId, Origin, Tasks};
 use crate::unwind::{self, Loading, MAX_DEPTH, UnwindReport, Unwinder, UserState};
 
@@ -118,12 +120,12 @@ impl Callers {
         matches!(self, Self::Unwound(_))
     }
 
-    pub fn want_samples_at_once(&self) -> bool {
+    pub fn urgency(&self) -> Urgency {
         let Self::Unwound(unwinding) = self else {
-            return false;
+            return Urgency::Soon;
         };
         let runtimes = unwinding.runtimes.as_ref();
-        runtimes.is_some_and(Runtimes::wants_samples_at_once)
+        runtimes.map_or(Urgency::Soon, |runtimes| runtimes.urgency(Instant::now()))
     }
 
     pub fn end_run(&mut self, tasks: &Tasks) -> UnwindReport {

@@ -11,6 +11,7 @@ use crate::kernel::Target;
 use crate::model::{
     Attr, CgroupClock, CpuTime, Flag, FoldedValue, Method, Problem, Ranking, SampleType,
 };
+use crate::runtimes::Urgency;
 use crate::sample::decoder::{Decoder, Postponed, Sampler, Sink};
 use crate::sample::plan::{EventPlan, Plan, PlannedEvent, Setup};
 use crate::sample::recording::Recorded;
@@ -86,8 +87,8 @@ impl Decoder for CpuDecoder {
         self.callers.end_run(tasks)
     }
 
-    fn wants_samples_at_once(&self) -> bool {
-        self.callers.want_samples_at_once()
+    fn urgency(&self) -> Urgency {
+        self.callers.urgency()
     }
 }
 

@@ -21,7 +21,8 @@ use super::pmu_times::PmuTimes;
 use super::resting::Resting;
 use super::session::Reach;
 use super::source::{Refusal, SampleSource};
-use super::wakeups::SampleWakeups;
+use super::stacks::sample_bytes;
+use super::wakeups::{POLL_INTERVAL_WITH_CODE, SampleWakeups};
 use crate::host::Host;
 use crate::kernel::{Control, Event, Trial, monotonic_nanoseconds};
 use crate::model::{CpuId, Flag, Method, Overhead, Problem, State};
@@ -29,8 +30,6 @@ use crate::overhead::Step;
 use crate::syntax::CpuList;
 use crate::tasks::Tasks;
 
-/// Files are opened within this time of their first sample, so that even a short process is still there.
-const POLL_INTERVAL_WITH_CODE: Duration = Duration::from_millis(100);
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// A sample may wait this long for an unwind table, in nanoseconds. The rings are drained all the while.
 const PATIENCE: u64 = 400_000_000;
@@ -129,9 +128,16 @@ impl LiveEvents {
         let sampled_cpus = online.within(narrowed.as_ref());
         let sizes = BufferSizes::of(&plan, host, sampled_cpus.0.len());
         let now = monotonic_nanoseconds();
-        let wakes_at_each_sample = plan.events.iter().any(|event| event.attr.wakeup == 1);
-        let sample_wakeups = wakes_at_each_sample
-            .then(|| SampleWakeups::new(online.0.len(), sizes.ring, plan.bytes_per_second));
+        let waking = plan.events.iter().find(|event| event.attr.wakeup == 1);
+        let sample_wakeups = waking.map(|event| {
+            let record = sample_bytes(&event.attr);
+            let samples_per_second = plan.bytes_per_second / record;
+            SampleWakeups::new(
+                online.0.len(),
+                sizes.ring as u64 / record,
+                samples_per_second,
+            )
+        });
         let mut live = Self {
             host: host.clone(),
             method: plan.sampler.method.clone(),
@@ -303,22 +309,16 @@ impl SampleSource for LiveEvents {
     }
 
     fn poll_interval(&self) -> Duration {
-        let interval = if self.is_waiting {
-            POLL_INTERVAL_WHILE_WAITING
-        } else if self.needs.code {
-            POLL_INTERVAL_WITH_CODE
-        } else {
-            POLL_INTERVAL
+        let mut interval = match &self.sample_wakeups {
+            Some(wakeups) => wakeups.poll_interval(),
+            None if self.needs.code => POLL_INTERVAL_WITH_CODE,
+            None => POLL_INTERVAL,
         };
-        let for_samples = self
-            .sample_wakeups
-            .as_ref()
-            .map(SampleWakeups::poll_interval);
+        if self.is_waiting {
+            interval = interval.min(POLL_INTERVAL_WHILE_WAITING);
+        }
         let for_rests = self.resting.as_ref().and_then(Resting::time_to_wait);
-        for_samples
-            .into_iter()
-            .chain(for_rests)
-            .fold(interval, Duration::min)
+        for_rests.map_or(interval, |wait| wait.min(interval))
     }
 
     fn poll(&mut self, tasks: &mut Tasks) {
@@ -335,10 +335,7 @@ impl SampleSource for LiveEvents {
         self.is_waiting = waiting.is_some();
         self.released = waiting.unwrap_or(self.released);
         if let Some(wakeups) = &mut self.sample_wakeups {
-            wakeups.note_poll(
-                self.pipeline.dispatcher.wants_samples_at_once(),
-                Instant::now(),
-            );
+            wakeups.note_poll(self.pipeline.dispatcher.urgency(), Instant::now());
         }
     }
 

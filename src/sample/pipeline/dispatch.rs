@@ -10,6 +10,7 @@ use perf_event_open_sys::bindings::{
 use super::{Change, KnownEvent, MIGRATION, MigrationFields, Reader};
 use crate::decode::record::{self, CpuMode, Record, Sample};
 use crate::model::{CpuId, FileId, Map, Mapping, Pid};
+use crate::runtimes::Urgency;
 use crate::sample::aux_stream::{AuxSetup, AuxStream, Untimed};
 use crate::sample::cachelines::CacheLines;
 use crate::sample::decoder::{Decoder, Postponed, Sampler, Sink, TaskZero};
@@ -106,9 +107,8 @@ impl Dispatcher {
         &mut *self.samplers[0].sampler.decoder
     }
 
-    pub fn wants_samples_at_once(&self) -> bool {
-        let mut samplers = self.samplers.iter();
-        samplers.any(|counting| counting.sampler.decoder.wants_samples_at_once())
+    pub fn urgency(&mut self) -> Urgency {
+        self.first_decoder().urgency()
     }
 
     pub fn watch_cachelines(&mut self, lines: &CacheLines) {
