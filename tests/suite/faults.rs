@@ -11,6 +11,10 @@ use crate::{config, session};
 const GROUPS: &str =
     "{name: shared, events: [cpu-clock, faults]}, {name: kernel, engine: kernel, events: [faults]}";
 
+/// An option of setpriv. The kernel's allowance for rings is each real user's, and other tests' agents may have all of
+/// root's.
+const OWN_LOCKED_MEMORY: &str = "--ruid=64123";
+
 /// Checks that new work is still counted by both engines, and named.
 #[track_caller]
 fn assert_whole(agent: &Agent, top: &Cgroup) -> Metrics {
@@ -120,6 +124,7 @@ fn rings_shrink_to_the_locked_memory_that_is_left() {
         "prlimit",
         "--memlock=262144:262144",
         "setpriv",
+        OWN_LOCKED_MEMORY,
         "--bounding-set=-ipc_lock",
     ];
     let agent = Launch {
@@ -166,8 +171,7 @@ fn running_out_of_locked_memory_names_the_remedy() {
         "prlimit",
         "--memlock=0:0",
         "setpriv",
-        // The kernel's allowance is for each real user, and other tests' agents may have all of root's.
-        "--ruid=64123",
+        OWN_LOCKED_MEMORY,
         "--bounding-set=-ipc_lock",
     ];
     let agent = Launch {

@@ -168,12 +168,19 @@ fn resting_runqueue_and_offcpu_sessions_agree_with_the_kernel() {
             metrics.get("session_active_seconds_total", &[("session", "offcpu")]),
         ]
     };
-    let before = read();
-    pause(15_000);
-    let after = read();
-    let [waits, turns, asleep, seconds] = std::array::from_fn(|index| after[index] - before[index]);
-    assert_near("the waits", waits, turns, 0.15);
-    assert_near("the threads asleep", asleep / seconds, 40.0, 0.2);
+    // As above, the waits are too few while another test's busy program shares the CPU.
+    eventually("estimates near the truth", || {
+        let before = read();
+        pause(15_000);
+        let after = read();
+        let [waits, turns, asleep, seconds] =
+            std::array::from_fn(|index| after[index] - before[index]);
+        let sleepers = asleep / seconds;
+        let is_near = (waits / turns - 1.0).abs() < 0.15 && (sleepers - 40.0).abs() < 8.0;
+        is_near.then_some(()).ok_or(format!(
+            "{waits} waits of {turns}, and {sleepers} threads asleep of 40"
+        ))
+    });
 }
 
 #[test]

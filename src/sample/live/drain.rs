@@ -92,6 +92,8 @@ impl LiveEvents {
         let cpu = &mut self.cpus[index];
         let mut samples = 0;
         let mut lost = 0;
+        // The samples are those taken until now, however long it takes to decode them.
+        let now = Instant::now();
         let was_full = cpu.ring.drain(|bytes| {
             match record::header(bytes) {
                 Some((PERF_RECORD_SAMPLE, _)) => samples += 1,
@@ -137,7 +139,7 @@ impl LiveEvents {
                 .count_drop(&[], "short_stack_copies", samples);
         }
         let is_busy = was_full || cpu.is_resting;
-        let change = copies.governor.note(samples, is_busy, Instant::now());
+        let change = copies.governor.note(samples, is_busy, now);
         if let Some(size) = change.filter(|_| self.stopped.is_none()) {
             cpu.copy_stacks(size);
         }
