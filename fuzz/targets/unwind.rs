@@ -1,15 +1,16 @@
 //! An ELF file's unwind tables, walked from many addresses over a stack that is the file's own bytes.
 #![no_main]
 
-use std::sync::{Arc, LazyLock};
+mod one_process;
 
-use pmuscope::config::{Config, Session};
+use std::sync::LazyLock;
+
+use pmuscope::config::Config;
 use pmuscope::decode::Words;
 use pmuscope::decode::record::Task;
-use pmuscope::host::{Host, Tree};
+use pmuscope::host::Host;
 use pmuscope::model::{Arch, Mapping};
 use pmuscope::symbols::{ModuleStore, Settings};
-use pmuscope::tasks::{TaskMemory, Tasks};
 use pmuscope::unwind::{Loading, MAX_DEPTH, Unwinder, UserState, register_mask};
 
 const STACK_START: u64 = 0x100;
@@ -26,19 +27,12 @@ static STORE: LazyLock<ModuleStore> = LazyLock::new(|| {
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, bytes).unwrap();
-    let memory = TaskMemory {
-        processes: 1 << 20,
-        tables: 1 << 20,
-    };
-    let tree = Arc::new(Tree::of_recording());
-    let mut tasks = Tasks::new(None, tree, &Session::default(), memory);
-    tasks.follow_mappings();
     let mapping = Mapping {
         end: 0x10000,
         path: file.path().into(),
         ..Mapping::default()
     };
-    tasks.map(1, mapping);
+    let mut tasks = one_process::tasks(1, &[mapping]);
     let task = Task { pid: 1, tid: 1 };
     let origin = tasks.origin(Some(task), None, None).unwrap();
 

@@ -5,18 +5,20 @@
 #![no_main]
 
 mod damage;
+#[path = "../one_process.rs"]
+mod one_process;
 mod subject;
 
 use std::sync::{Arc, OnceLock};
 
-use pmuscope::config::{Config, Session};
+use pmuscope::config::Config;
 use pmuscope::decode::Words;
-use pmuscope::host::{Host, Tree};
+use pmuscope::host::Host;
 use pmuscope::kernel::monotonic_nanoseconds;
 use pmuscope::model::Language;
 use pmuscope::runtimes::Runtimes;
 use pmuscope::symbols::{ModuleStore, Settings};
-use pmuscope::tasks::{ModuleId, TaskMemory, Tasks};
+use pmuscope::tasks::ModuleId;
 use pmuscope::unwind::{Loading, MAX_DEPTH, Unwinder, UserState, register_mask};
 
 use self::damage::Edit;
@@ -45,16 +47,7 @@ static BENCH: OnceLock<Bench> = OnceLock::new();
 
 /// Walks a few samples, and returns how many frames of the runtime it found.
 fn walk(bench: &Bench, subject: &Subject, first_sample: usize, edits: &[Edit]) -> usize {
-    let memory = TaskMemory {
-        processes: 1 << 20,
-        tables: 1 << 20,
-    };
-    let tree = Arc::new(Tree::of_recording());
-    let mut tasks = Tasks::new(None, tree, &Session::default(), memory);
-    tasks.follow_mappings();
-    for mapping in &subject.mappings {
-        tasks.map(subject.pid(), mapping.clone());
-    }
+    let mut tasks = one_process::tasks(subject.pid(), &subject.mappings);
     let mask = register_mask(arch()).unwrap();
     let mut unwinder = Unwinder::new(bench.store.clone(), arch(), mask, Loading::AtOnce).unwrap();
     let runtimes = Runtimes::new(bench.host.clone(), &LANGUAGES).unwrap();
