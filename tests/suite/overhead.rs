@@ -20,6 +20,35 @@ fn is_resting(metrics: &Metrics) -> bool {
     metrics.sum("resting_cpus", &[]) > 0.0
 }
 
+/// An agent whose budget is a third of what its session takes on this host.
+fn resting_agent(top: &Cgroup, kind: &str) -> Agent {
+    let unbounded = config(top, "", &session(kind, ""));
+    let agent = Agent::traced(&unbounded);
+    let budget = agent.after_run(kind).get("overhead_ratio", &[]) / 3.0;
+    agent.reload(&format!("{unbounded}limits: {{overhead: {budget}}}"));
+    agent.scrape_until("a rest", is_resting);
+    agent
+}
+
+/// Forty threads on the ping-pong's CPU. Many of their sleeps outlast a slice.
+fn start_sleepers(cgroup: &Cgroup) -> [Process; 40] {
+    [(); 40].map(|()| cgroup.start(&["taskset", "-c", "1", &blocked(), "sleep"]))
+}
+
+/// `read` gives totals, each with its true value. They must grow alike, to within a tenth.
+#[track_caller]
+fn assert_estimates_near_the_truth<const N: usize>(read: impl Fn() -> [(f64, f64); N]) {
+    let before = read();
+    // The slices are placed at random, so an unlucky estimate gets more of them.
+    eventually("estimates near the truth", || {
+        pause(8000);
+        let ratio = |(now, then): (&(f64, f64), (f64, f64))| (now.0 - then.0) / (now.1 - then.1);
+        let ratios = Vec::from_iter(read().iter().zip(before).map(ratio));
+        let are_near = ratios.iter().all(|ratio| (0.9..1.1).contains(ratio));
+        are_near.then_some(()).ok_or(format!("{ratios:?}"))
+    });
+}
+
 #[test]
 fn either_engine_rests_on_a_busy_cpu_and_its_counts_stay_near_the_truth() {
     need!("root", "taskset");
@@ -98,88 +127,68 @@ fn a_resting_session_estimates_short_calls_and_loses_no_long_ones() {
     need!("root", "taskset", "unshare");
     let (_alone, top) = (alone(), Cgroup::new());
     let (beside, quiet) = (top.child("beside"), top.child("quiet"));
-    let budget = "limits: {overhead: 3%}";
-    let agent = Agent::traced(&(config(&top, "", &session("syscall", "")) + budget));
-    let ping_pong = PingPong::start(&top, 1);
-    // Each of these calls is several times as long as a slice.
-    let sleep = ["taskset", "-c", "1", &blocked(), "sleep"];
-    let _sleepers = [(); 40].map(|()| beside.start(&sleep));
-    agent.scrape_until("a rest", is_resting);
-    let read = || {
+    let (ping_pong, sleepers) = (PingPong::slow(&top, 1), start_sleepers(&beside));
+    let agent = resting_agent(&top, "syscall");
+    let writes = [ping_pong.cgroups[1].label(), ("syscall", "write")];
+    let sleeps = [beside.label(), ("syscall", "clock_nanosleep")];
+    assert_estimates_near_the_truth(|| {
         let metrics = agent.after_run("syscall");
-        let calls = |cgroup: &Cgroup, call, part| {
-            metrics.sum(
-                &format!("syscall_latency_seconds_{part}"),
-                &[cgroup.label(), ("syscall", call)],
-            )
-        };
+        let asleep = sleepers.len() as f64 * metrics.get("session_active_seconds_total", &[]);
         [
-            calls(&ping_pong.cgroups[1], "write", "count"),
-            ping_pong.trips(),
-            calls(&beside, "clock_nanosleep", "sum"),
-            metrics.get("session_active_seconds_total", &[]),
-            calls(&quiet, "clock_nanosleep", "count"),
+            (
+                metrics.sum("syscall_latency_seconds_count", &writes),
+                ping_pong.trips(),
+            ),
+            (metrics.sum("syscall_latency_seconds_sum", &sleeps), asleep),
         ]
-    };
-    // The estimate is low while another test's busy program shares the CPU, so there are several tries.
-    eventually("estimates near the truth, and an exact quiet CPU", || {
-        let before = read();
-        quiet.run(&["taskset", "-c", "0", &work(), "naps", "300"]);
-        pause(15_000);
-        let after = read();
-        let [estimate, trips, asleep, seconds, naps] =
-            std::array::from_fn(|index| after[index] - before[index]);
-        let sleepers = asleep / seconds;
-        let is_near = (estimate / trips - 1.0).abs() < 0.15 && (sleepers - 40.0).abs() < 8.0;
-        let is_exact = naps == 300.0 || agent.fresh().get("resting_cpus", &[]) > 1.0;
-        (is_near && is_exact).then_some(()).ok_or(format!(
-            "{estimate} writes of {trips}, {sleepers} threads asleep of 40, and {naps} naps of 300"
-        ))
     });
-    let metrics = agent.fresh();
-    assert!(metrics.get("session_coverage_ratio", &[]) < 0.5);
+    assert!(agent.fresh().get("session_coverage_ratio", &[]) < 0.5);
+
+    let naps = || {
+        let labels = [quiet.label(), ("syscall", "clock_nanosleep")];
+        let metrics = agent.after_run("syscall");
+        metrics.sum("syscall_latency_seconds_count", &labels)
+    };
+    // Whatever else runs on this machine can make that CPU rest for a moment.
+    eventually("an exact count on the quiet CPU", || {
+        let before = naps();
+        quiet.run(&["taskset", "-c", "0", &work(), "naps", "300"]);
+        let counted = naps() - before;
+        (counted == 300.0).then_some(()).ok_or(counted.to_string())
+    });
 }
 
 #[test]
-fn resting_runqueue_and_offcpu_sessions_agree_with_the_kernel() {
+fn a_resting_runqueue_session_counts_as_many_waits_as_the_kernel() {
+    need!("root", "taskset", "unshare");
+    let (_alone, top) = (alone(), Cgroup::new());
+    let ping_pong = PingPong::slow(&top, 1);
+    let agent = resting_agent(&top, "runqueue");
+    assert_estimates_near_the_truth(|| {
+        let metrics = agent.after_run("runqueue");
+        let waits = metrics.sum(
+            "runqueue_latency_seconds_count",
+            &[ping_pong.cgroups[1].label()],
+        );
+        [(waits, switches(&ping_pong.processes[1]))]
+    });
+}
+
+#[test]
+fn a_resting_offcpu_session_sees_sleepers_asleep_all_the_time() {
     need!("root", "taskset", "unshare");
     let (_alone, top) = (alone(), Cgroup::new());
     let beside = top.child("beside");
-    let sessions = [session("runqueue", ""), session("offcpu", "")].join(", ");
-    let agent = Agent::traced(&(config(&top, "", &sessions) + "limits: {overhead: 6%}"));
-    let ping_pong = PingPong::start(&top, 1);
-    let sleep = ["taskset", "-c", "1", &blocked(), "sleep"];
-    let _sleepers = [(); 40].map(|()| beside.start(&sleep));
-    agent.scrape_until("both to rest", |metrics| {
-        metrics.sum("resting_cpus", &[]) >= 2.0
-    });
-    let read = || {
+    let (_ping_pong, sleepers) = (PingPong::slow(&top, 1), start_sleepers(&beside));
+    let agent = resting_agent(&top, "offcpu");
+    assert_estimates_near_the_truth(|| {
         let metrics = agent.after_run("offcpu");
-        [
-            metrics.sum(
-                "runqueue_latency_seconds_count",
-                &[ping_pong.cgroups[1].label()],
-            ),
-            switches(&ping_pong.processes[1]),
-            metrics.sum(
-                "offcpu_seconds_total",
-                &[beside.label(), ("reason", "sleep")],
-            ),
-            metrics.get("session_active_seconds_total", &[("session", "offcpu")]),
-        ]
-    };
-    // As above, the waits are too few while another test's busy program shares the CPU.
-    eventually("estimates near the truth", || {
-        let before = read();
-        pause(15_000);
-        let after = read();
-        let [waits, turns, asleep, seconds] =
-            std::array::from_fn(|index| after[index] - before[index]);
-        let sleepers = asleep / seconds;
-        let is_near = (waits / turns - 1.0).abs() < 0.15 && (sleepers - 40.0).abs() < 8.0;
-        is_near.then_some(()).ok_or(format!(
-            "{waits} waits of {turns}, and {sleepers} threads asleep of 40"
-        ))
+        let asleep = metrics.sum(
+            "offcpu_seconds_total",
+            &[beside.label(), ("reason", "sleep")],
+        );
+        let seconds = metrics.get("session_active_seconds_total", &[]);
+        [(asleep, sleepers.len() as f64 * seconds)]
     });
 }
 

@@ -71,7 +71,7 @@ fn with_samples_in(function: &str) -> impl Fn(&Stacks) -> bool {
 #[test]
 fn a_program_without_frame_pointers_shows_its_true_paths_however_it_is_linked() {
     need!("root", "unshare");
-    let rig = Rig::new();
+    let (_alone, rig) = (alone(), Rig::new());
     for (name, options) in [
         ("dynamic", ""),
         ("static", "-static"),

@@ -74,7 +74,6 @@ fn a_3_ms_sleep_is_3_ms_of_its_call_and_off_cpu_time_in_its_caller() {
         "/profiles/offcpu?format=folded&cgroup={}",
         job.path
     ));
-    // While another test floods the CPU with switches, a stack's copy is too short to reach `main`.
     assert!(folded.contains("main;napper;"), "{folded}");
     let naps = folded
         .lines()

@@ -16,6 +16,7 @@ pub mod runtimes;
 pub mod servers;
 pub mod stacks;
 mod terminal;
+mod turns;
 
 use std::fs::File;
 use std::io::Write;
@@ -29,6 +30,8 @@ pub use metrics::{Metrics, Sample, with_every_switch};
 pub use process::{Cgroup, Process};
 pub use prometheus::Prometheus;
 pub use terminal::Terminal;
+pub use turns::alone;
+use turns::share_the_machine;
 
 /// Ends a test that lacks something, and says so. With `PMUSCOPE_NO_SKIP` set, that is a failure.
 #[macro_export]
@@ -80,6 +83,7 @@ pub fn binary() -> String {
 
 /// A folder that any user can read.
 pub fn folder() -> tempfile::TempDir {
+    share_the_machine();
     tempfile::Builder::new()
         .permissions(std::os::unix::fs::PermissionsExt::from_mode(0o755))
         .tempdir()
@@ -93,6 +97,7 @@ pub fn write(path: impl AsRef<Path>, content: impl AsRef<[u8]>) -> String {
 }
 
 pub fn output(words: &[&str]) -> Output {
+    share_the_machine();
     Command::new(words[0]).args(&words[1..]).output().unwrap()
 }
 
@@ -143,6 +148,8 @@ fn scratch(name: &str) -> PathBuf {
 
 /// Builds a fixture once, by a command in which `$in` is its source and `$out` the result.
 pub fn build(name: &str, source: &str, command: &str) -> String {
+    // Before the lock below, for which a test that is alone may wait.
+    share_the_machine();
     let source = repository("tests/fixtures").join(source);
     let out = scratch(&format!(
         "{:08x}/{name}",
@@ -200,13 +207,6 @@ pub fn symbol(program: &str, name: &str) -> (u64, u64) {
         u64::from_str_radix(fields[0], 16).unwrap(),
         u64::from_str_radix(fields[1], 16).unwrap(),
     )
-}
-
-/// Held by a test that compares the agent with a workload's own clock, so that no two share the CPUs.
-pub fn alone() -> File {
-    let file = File::create(scratch("alone.lock")).unwrap();
-    file.lock().unwrap();
-    file
 }
 
 /// Tries until there is an answer. The limit only ends a test that would hang.

@@ -11,6 +11,15 @@ pub struct PingPong {
 impl PingPong {
     /// Its cgroups are `ping` and `pong`, below `top`.
     pub fn start(top: &Cgroup, cpu: u32) -> Self {
+        Self::served_by("ping", top, cpu)
+    }
+
+    /// Each trip takes 300 µs. A build without optimization keeps up with tracing that.
+    pub fn slow(top: &Cgroup, cpu: u32) -> Self {
+        Self::served_by("slow-ping", top, cpu)
+    }
+
+    fn served_by(first_mode: &str, top: &Cgroup, cpu: u32) -> Self {
         let pipes = folder();
         let place = pipes.path().display();
         shell(&format!("mkfifo {place}/a {place}/b"));
@@ -22,7 +31,7 @@ impl PingPong {
             );
             cgroups[index].start(&["sh", "-c", &relay])
         };
-        let processes = [start(0, "ping", "a", "b"), start(1, "pong", "b", "a")];
+        let processes = [start(0, first_mode, "a", "b"), start(1, "pong", "b", "a")];
         until("the first trip", || writes(&processes[1]) > 10.0);
         Self {
             processes,

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use pmuscope::host::{Hierarchy, Host};
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::{assert_near, figure, pause};
+use super::{assert_near, figure, pause, share_the_machine};
 
 pub struct Process(pub Child);
 
@@ -32,6 +32,7 @@ impl Process {
     }
 
     pub fn of(command: &mut Command) -> Self {
+        share_the_machine();
         Self(command.spawn().unwrap())
     }
 

@@ -169,8 +169,8 @@ fn the_timeline_picks_a_span_and_spans_cgroups_and_threads_are_told_apart() {
     let has = |function: &str| browser.texts("#flame button").contains(&function.into());
     browser.wait_for("#flame button", "delta");
     browser.drag(".timeline", 0.7, 0.99);
-    browser.wait_for("#flame button", "beta");
-    assert!(!has("delta") && browser.address().contains("until=20"));
+    until("only the span's functions", || has("beta") && !has("delta"));
+    assert!(browser.address().contains("until=20"));
 
     browser.evaluate("document.querySelector('[name=by]').focus()");
     browser.press("t");
