@@ -8,33 +8,35 @@ use crate::support::stacks::WITHOUT_FRAME_POINTERS;
 use crate::support::*;
 use crate::{at_most, in_turns, show};
 
-/// At the lower one, the start and the kernel's symbols are a large part of what both cost.
-const FREQUENCIES: [u32; 2] = [999, 4999];
+const FREQUENCY: u32 = 999;
+/// In the short run, the start and the kernel's symbols are half of what the agent costs.
+const SHORT_SECONDS: u64 = 10;
+const SECONDS: u64 = 30;
 
 /// Compares the two on whatever runs in a cgroup, which perf follows by its process.
-fn beside_perf(what: &str, cgroup: &Cgroup, pid: u32, frequency: u32) {
+fn beside_perf(what: &str, cgroup: &Cgroup, pid: u32, length: u64) {
     let folder = folder();
     let path = folder.path().join("perf.data").display().to_string();
     let whole = Cell::new(0.0);
     let ours = || {
         let session = format!(
-            "event: cpu-clock, frequency: {frequency}, stacks: true, processes: [{pid}], cgroups: ['{}']",
+            "event: cpu-clock, frequency: {FREQUENCY}, stacks: true, processes: [{pid}], cgroups: ['{}']",
             cgroup.path
         );
-        let (seconds, metrics, _) = one_run(&session, || pause(10_000));
+        let (seconds, metrics, _) = one_run(&session, || pause(1000 * length));
         whole.set(metrics.get("session_complete_stack_ratio", &[]));
         seconds / metrics.get("session_samples_total", &[]) * 1e6
     };
     let perf = || {
         let seconds = cost(&format!(
-            "perf record -N -q --call-graph dwarf,16384 -e cpu-clock -F {frequency} -p {pid} -o {path} sleep 10
+            "perf record -N -q --call-graph dwarf,16384 -e cpu-clock -F {FREQUENCY} -p {pid} -o {path} sleep {length}
              perf report -f -i {path} --no-inline --stdio >/dev/null 2>&1"
         ));
         seconds / replay(&[&path]).get("session_samples_total", &[]) * 1e6
     };
     let [ours, perf] = in_turns(3, [&ours, &perf]);
     show(
-        &format!("{what} at {frequency} Hz: agent, from its start"),
+        &format!("{what} for {length} s: agent, from its start"),
         ours,
         "µs a sample",
     );
@@ -51,14 +53,12 @@ pub fn unwinding() {
     assert!(have("php"), "this needs php");
     let cgroup = Cgroup::new();
     let server = Server::php(&cgroup);
-    for frequency in FREQUENCIES {
-        beside_perf("php", &cgroup, server.process.pid(), frequency);
+    for length in [SHORT_SECONDS, SECONDS] {
+        beside_perf("php", &cgroup, server.process.pid(), length);
     }
     drop(server);
 
     let command = format!(r#"cc {WITHOUT_FRAME_POINTERS} -o "$out" "$in""#);
     let deep = cgroup.start(&[&build("paths", "paths.c", &command), "recurse", "600"]);
-    for frequency in FREQUENCIES {
-        beside_perf("94 frames", &cgroup, deep.pid(), frequency);
-    }
+    beside_perf("94 frames", &cgroup, deep.pid(), SECONDS);
 }

@@ -21,6 +21,11 @@ pub fn header(bytes: &[u8]) -> Option<(u32, usize)> {
     Some((word as u32, (word >> 48) as usize))
 }
 
+#[inline]
+pub fn is_sample(bytes: &[u8]) -> bool {
+    matches!(header(bytes), Some((PERF_RECORD_SAMPLE, _)))
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum CpuMode {
     #[default]
@@ -286,13 +291,13 @@ fn registers<'a>(reader: &mut Reader<'a>, mask: u64) -> Option<Words<'a>> {
     reader.words(if present { mask.count_ones().into() } else { 0 })
 }
 
+/// Parses a whole record that is a sample, into a blank one. That is too large to be moved for each of millions.
 #[inline]
-fn sample<'a>(attr: &Attr, misc: u32, reader: &mut Reader<'a>) -> Option<Sample<'a>> {
-    let mut sample = Sample {
-        mode: CpuMode::of(misc),
-        period: 1,
-        ..Sample::default()
-    };
+pub fn read_sample<'a>(attr: &Attr, bytes: &'a [u8], sample: &mut Sample<'a>) -> Option<()> {
+    let reader = &mut Reader(bytes);
+    let (_kind, misc, _size) = (reader.u32()?, reader.u16()?, reader.u16()?);
+    sample.mode = CpuMode::of(misc.into());
+    sample.period = 1;
     sample.id = field(attr, reader, PERF_SAMPLE_IDENTIFIER)?;
     sample.ip = field(attr, reader, PERF_SAMPLE_IP)?;
     if attr.samples(PERF_SAMPLE_TID) {
@@ -348,7 +353,7 @@ fn sample<'a>(attr: &Attr, misc: u32, reader: &mut Reader<'a>) -> Option<Sample<
     if attr.samples(PERF_SAMPLE_CGROUP) {
         sample.cgroup = Some(CgroupId(reader.u64()?));
     }
-    Some(sample)
+    Some(())
 }
 
 fn inode(reader: &mut Reader) -> Option<Inode> {
@@ -459,7 +464,11 @@ pub fn parse<'a>(attr: &Attr, bytes: &'a [u8]) -> Option<Record<'a>> {
     let misc = u32::from(reader.u16()?);
     let _size = reader.u16()?;
     Some(match kind {
-        PERF_RECORD_SAMPLE => Record::Sample(sample(attr, misc, reader)?),
+        PERF_RECORD_SAMPLE => {
+            let mut sample = Sample::default();
+            read_sample(attr, bytes, &mut sample)?;
+            Record::Sample(sample)
+        }
         PERF_RECORD_MMAP | PERF_RECORD_MMAP2 => mmap(kind, misc, reader)?,
         PERF_RECORD_COMM => Record::Comm {
             task: Task::read(reader)?,

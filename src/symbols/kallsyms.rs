@@ -1,7 +1,7 @@
 //! The running kernel's functions: its own, its modules' and BPF programs.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader};
+use std::io::Read;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
@@ -13,6 +13,8 @@ use crate::model::Problem;
 
 /// kallsyms gives no sizes. Outside the kernel's own text and its modules, nothing is taken to be longer than this.
 const MAX_DYNAMIC_FUNCTION: u64 = 256 << 10;
+/// So many bytes of it are read at a time.
+const PIECE: u64 = 64 << 10;
 const SYSTEM_CALL_PREFIXES: [&str; 2] = ["__x64_sys_", "__arm64_sys_"];
 /// How long kallsyms is trusted for BPF programs, when no change was reported.
 const DYNAMIC_CODE_AGE: Duration = Duration::from_secs(10);
@@ -61,17 +63,15 @@ struct Row<'a> {
 
 impl<'a> Row<'a> {
     fn parse(line: &'a [u8]) -> Option<Self> {
-        let mut address: u64 = 0;
-        let mut rest = line;
-        while let [digit, after @ ..] = rest
-            && let Some(value) = char::from(*digit).to_digit(16)
-        {
-            address = address << 4 | u64::from(value);
-            rest = after;
-        }
+        let (digits, rest) = line.split_at(memchr::memchr(b' ', line)?);
         let [b' ', kind, b' ', name @ ..] = rest else {
             return None;
         };
+        // The kernel writes nothing but hex digits there. A letter has bit 6 set, and its low bits count from 1.
+        let value = |digit: &u8| u64::from((digit & 0xf) + 9 * (digit >> 6));
+        let address = digits
+            .iter()
+            .fold(0, |high, digit| high << 4 | value(digit));
         Some(Self {
             address,
             kind: *kind,
@@ -153,36 +153,54 @@ impl Kallsyms {
 
     /// Returns the addresses of all symbols, functions or not.
     fn add_rows(&mut self, file: File, memory: &Reservation) -> Option<Vec<u64>> {
-        let mut reader = BufReader::with_capacity(64 << 10, file);
-        let mut line = Vec::new();
         let mut addresses = Vec::new();
         let mut last_function = None;
-        while reader.read_until(b'\n', &mut line).is_ok_and(|len| len > 0) {
-            if let Some(row) = Row::parse(&line) {
-                memory.take(size_of_val(&row.address))?;
-                addresses.push(row.address);
-                match row.name {
-                    b"_text" => self.image_start = row.address,
-                    b"_stext" => self.text.start = row.address,
-                    b"_etext" => self.text.end = row.address,
-                    name if row.is_function() => {
-                        // Aliases follow one another.
-                        let this = (row.address, row.obscurity());
-                        let alias = last_function.filter(|(address, _)| *address == row.address);
-                        if alias.is_none_or(|alias| this < alias) {
-                            if alias.is_some() {
-                                self.table.entries.pop();
-                            }
-                            last_function = Some(this);
-                            self.table.add(row.address, 0, name, memory)?;
-                        }
-                    }
-                    _ => {}
+        // The rows that have been read and not yet added, of which the last may be cut short.
+        let mut rows = Vec::new();
+        while (&file)
+            .take(PIECE)
+            .read_to_end(&mut rows)
+            .is_ok_and(|len| len > 0)
+        {
+            let mut start = 0;
+            for end in memchr::memchr_iter(b'\n', &rows) {
+                if let Some(row) = Row::parse(&rows[start..end]) {
+                    memory.take(size_of_val(&row.address))?;
+                    addresses.push(row.address);
+                    self.add_row(row, &mut last_function, memory)?;
                 }
+                start = end + 1;
             }
-            line.clear();
+            rows.drain(..start);
         }
         Some(addresses)
+    }
+
+    fn add_row(
+        &mut self,
+        row: Row,
+        last_function: &mut Option<(u64, Obscurity)>,
+        memory: &Reservation,
+    ) -> Option<()> {
+        match row.name {
+            b"_text" => self.image_start = row.address,
+            b"_stext" => self.text.start = row.address,
+            b"_etext" => self.text.end = row.address,
+            name if row.is_function() => {
+                // Aliases follow one another.
+                let this = (row.address, row.obscurity());
+                let alias = last_function.filter(|(address, _)| *address == row.address);
+                if alias.is_none_or(|alias| this < alias) {
+                    if alias.is_some() {
+                        self.table.entries.pop();
+                    }
+                    *last_function = Some(this);
+                    self.table.add(row.address, 0, name, memory)?;
+                }
+            }
+            _ => {}
+        }
+        Some(())
     }
 
     /// A function ends at the next symbol, or with the text or module that it lies in.
@@ -287,6 +305,19 @@ mod tests {
             let table = table.unwrap().unwrap().table;
             let name = table.name(table.entry(0x1000).unwrap(), None);
             assert_eq!(name.as_deref(), Some(known));
+        }
+    }
+
+    #[test]
+    fn rows_that_lie_across_two_pieces_keep_their_addresses_and_names() {
+        let address = |index: u64| 0xffff_ffff_8100_0000 + 16 * index;
+        let row = |index| format!("{:016x} t function_{index}\n", address(index));
+        let rows: String = (0..5000).map(row).collect();
+        assert!(rows.len() as u64 > 2 * PIECE);
+        let table = load(&rows).unwrap().unwrap().table;
+        for index in 0..5000 {
+            let name = table.name(table.entry(address(index)).unwrap(), None);
+            assert_eq!(name.as_deref(), Some(&*format!("function_{index}")));
         }
     }
 

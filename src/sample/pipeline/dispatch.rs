@@ -217,10 +217,13 @@ impl Dispatcher {
             self.gap_end = self.gap_end.max(gap.end);
             self.forget_open_pairs();
         }
+        let mut sample = Sample::default();
+        if record::is_sample(bytes)
+            && record::read_sample(&event.attr, bytes, &mut sample).is_some()
+        {
+            return self.apply_sample(time, &event.readers, &sample, may_postpone, tasks);
+        }
         match record::parse(&event.attr, bytes) {
-            Some(Record::Sample(sample)) => {
-                return self.apply_sample(time, &event.readers, &sample, may_postpone, tasks);
-            }
             // Samples with copies of the stack have a ring to themselves, so no record of a task was lost with them.
             Some(Record::Lost(count)) if event.attr.samples(PERF_SAMPLE_STACK_USER) => {
                 self.count_drop(&event.readers, "lost_records", count);

@@ -2,9 +2,7 @@
 
 use std::ops::Range;
 
-use perf_event_open_sys::bindings::PERF_RECORD_SAMPLE;
-
-use crate::decode::record;
+use crate::decode::record::is_sample;
 use crate::sample::decoder::Postponed;
 
 /// Past this, the older half is released without waiting for stragglers.
@@ -38,10 +36,6 @@ pub struct Order {
     first_side_band: Option<u64>,
 }
 
-fn is_sample(record: &[u8]) -> bool {
-    matches!(record::header(record), Some((PERF_RECORD_SAMPLE, _)))
-}
-
 impl Order {
     /// A record's header limits it to 16 bits of length. Its `unused` part is not copied, and comes out as anything.
     #[inline]
@@ -58,7 +52,9 @@ impl Order {
             self.bytes.resize(place.end, 0);
         }
         let room = &mut self.bytes[place];
-        room[..unused.start].copy_from_slice(&record[..unused.start]);
+        if unused.start > 0 {
+            room[..unused.start].copy_from_slice(&record[..unused.start]);
+        }
         room[unused.end..].copy_from_slice(&record[unused.end..]);
         self.latest = self.latest.max(time);
         if !is_sample(record) {

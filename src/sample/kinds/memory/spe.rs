@@ -159,16 +159,24 @@ impl SpeStream {
     /// How many of the uncounted records are due, and are like the first in their thread and in having a time.
     fn due_alike(&self, until: u64, untimed: Untimed) -> usize {
         let records = &self.records[self.uncounted.clone()];
-        let context = records[0].get(Field::Context);
-        let first_has_time = self.time_of(&records[0]).is_some();
-        let is_due_alike = |record: &&Record| {
-            let is_due = match self.time_of(record) {
-                Some(time) => first_has_time && time < until,
-                None => !first_has_time && untimed == Untimed::Count,
-            };
-            is_due && record.get(Field::Context) == context
+        let likeness = |record: &Record| {
+            (
+                record.get(Field::Context),
+                record.get(Field::Time).is_some(),
+            )
         };
-        records.iter().take_while(is_due_alike).count()
+        let first = likeness(&records[0]);
+        let alike = records.iter().take_while(|one| likeness(one) == first);
+        let alike = &records[..alike.count()];
+        let is_due = |record: &Record| match self.time_of(record) {
+            Some(time) => time < until,
+            None => untimed == Untimed::Count,
+        };
+        // One CPU's records are in time order, and nearly always all are due.
+        if alike.last().is_some_and(is_due) {
+            return alike.len();
+        }
+        alike.iter().take_while(|one| is_due(one)).count()
     }
 }
 
