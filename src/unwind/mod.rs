@@ -122,7 +122,6 @@ impl Unwinder {
             start: first.get(self.abi.stack_pointer).unwrap_or(0),
             bytes: user.stack,
         };
-        copy.prefetch();
         let mut walk = Walk {
             stack: Stack {
                 abi: self.abi,

@@ -183,15 +183,6 @@ pub struct StackCopy<'a> {
 }
 
 impl StackCopy<'_> {
-    /// Brings its top into this CPU's cache, all at once. The walk would wait for each frame in turn.
-    #[inline]
-    pub fn prefetch(&self) {
-        const TOP_BYTES: usize = 2048;
-        const CACHE_LINE: usize = 64;
-        let lines = self.bytes.iter().take(TOP_BYTES).step_by(CACHE_LINE);
-        std::hint::black_box(lines.fold(0, |all, byte| all | byte));
-    }
-
     /// `None` outside the copy.
     #[inline]
     pub fn word(&self, address: u64) -> Option<u64> {
