@@ -54,12 +54,17 @@ pub fn runtimes() {
         Vec::from_iter(running.map(|(service, cgroup)| cgroup.start(&service.words(&["split"]))));
     let agent = Agent::traced(&format!("cgroups: {{include: '{}/*'}}\n", top.path));
     let meter = meter(&agent.process);
-    let used = load(&meter, || scrape_each(&agent, 15, 8));
+    let [first, second] = [(); 2].map(|()| load(&meter, || scrape_each(&agent, 15, 4)));
     at_most(
         "all three, the default config, over 2 minutes",
-        used,
+        (first + second) / 2.0,
         "% of a core",
         0.5,
+    );
+    show(
+        "in the second, once their tables are read",
+        second,
+        "% of a core",
     );
     at_most("peak memory", agent.process.mebibytes("VmHWM"), "MiB", 64.0);
     let metrics = agent.fresh();
