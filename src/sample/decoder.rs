@@ -129,7 +129,8 @@ impl Sink<'_> {
         if self.task_zero == TaskZero::Idle && task.is_some_and(|task| task.tid == 0) {
             return None;
         }
-        self.tasks.origin(task, cgroup, cpu)
+        let origin = self.tasks.origin(task, cgroup, cpu)?;
+        (!self.tasks.is_outside_cgroups(origin.owner)).then_some(origin)
     }
 
     #[inline]

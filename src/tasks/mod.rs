@@ -24,7 +24,7 @@ use crate::config::{self, Per};
 use crate::decode::record::Task;
 use crate::host::{Host, Tree};
 use crate::model::{CgroupId, CpuId, Map, OwnerId, Pid, Shortfall, Text, Thread};
-use crate::syntax::CpuList;
+use crate::syntax::{CpuList, PathGlob};
 
 const MAX_ANCESTORS: usize = 32;
 /// A task whose exit may have been missed is forgotten when it has not been met for this many runs.
@@ -52,6 +52,7 @@ pub struct Tasks {
     tree: Arc<Tree>,
     wanted_processes: Vec<config::Process>,
     wanted_cpus: Option<CpuList>,
+    wanted_cgroups: Option<Vec<PathGlob>>,
     per_cpu: bool,
     processes: Map<Pid, Process>,
     threads: Map<Pid, ThreadState>,
@@ -96,6 +97,7 @@ impl Tasks {
             tree,
             wanted_processes: scope.processes,
             wanted_cpus: scope.cpus,
+            wanted_cgroups: scope.cgroups,
             per_cpu: settings.per(Per::Cpu),
             processes: Map::default(),
             threads: Map::default(),
@@ -292,7 +294,7 @@ impl Tasks {
         found
     }
 
-    /// Whom a sample counts for. `None` if the session leaves it out.
+    /// Whom a sample counts for. `None` if the session's `cpus` or `processes` leave it out.
     #[inline]
     pub fn origin(
         &mut self,
@@ -322,6 +324,13 @@ impl Tasks {
             OwnerId::NODE
         });
         Some(Origin { task, owner })
+    }
+
+    /// Whether the session's `cgroups` leave an owner out, so that nothing of its samples would be published.
+    #[inline]
+    pub fn is_outside_cgroups(&mut self, owner: OwnerId) -> bool {
+        let globs = self.wanted_cgroups.as_ref();
+        globs.is_some_and(|globs| self.tables.is_outside(owner, globs))
     }
 
     /// The id of a sample's thread, under the names that it has now.

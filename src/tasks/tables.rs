@@ -1,5 +1,6 @@
 //! Small ids for the owners, modules and threads that samples have hit, so that counting a sample copies no text.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use foldhash::fast::RandomState;
@@ -12,6 +13,7 @@ use crate::model::{
     Thread,
 };
 use crate::symbols::{Module, ModuleKey, ModuleStore};
+use crate::syntax::PathGlob;
 
 /// What an owner takes beside its path: its entries here, and in the finished run.
 const OWNER_BYTES: usize = 160;
@@ -104,6 +106,8 @@ impl ModuleUse {
 struct OwnerEntry {
     owner: SampleOwner,
     cgroup: Option<CgroupId>,
+    /// `None` until that is asked for, and its path is known.
+    is_outside: Option<bool>,
 }
 
 /// Ids stay good from one run to the next, since a wait that began in one can end in another.
@@ -186,7 +190,11 @@ impl Tables {
         if !self.budget.take(OwnerId::NODE, bytes, Priority::Low) {
             return None;
         }
-        self.owners.push(OwnerEntry { owner, cgroup });
+        self.owners.push(OwnerEntry {
+            owner,
+            cgroup,
+            is_outside: None,
+        });
         Some(OwnerId(self.owners.len() as u32 - 1))
     }
 
@@ -224,6 +232,18 @@ impl Tables {
         let id = self.add_owner(owner.clone(), None)?;
         self.owners_by_path.insert(owner, id);
         Some(id)
+    }
+
+    /// Whether neither an owner's cgroup nor any above it matches a glob. The globs are always the same.
+    pub(super) fn is_outside(&mut self, owner: OwnerId, globs: &[PathGlob]) -> bool {
+        let entry = &mut self.owners[owner.index()];
+        let Some(path) = &entry.owner.cgroup else {
+            return false;
+        };
+        *entry.is_outside.get_or_insert_with(|| {
+            let mut lineage = Path::new(&**path).ancestors().filter_map(Path::to_str);
+            !lineage.any(|path| globs.iter().any(|glob| glob.matches(path)))
+        })
     }
 
     /// All owners, with the paths of cgroups that were too new to have one at first.

@@ -310,3 +310,21 @@ fn the_default_config_gives_whole_stacks_with_no_gap_between_runs() {
         0.3,
     );
 }
+
+#[test]
+fn a_session_with_cgroups_spends_nothing_on_the_programs_of_others() {
+    need!("root", "unshare");
+    let (rig, outside) = (Rig::new(), Cgroup::new());
+    let words = [&paths("dynamic", ""), "deep", "600"];
+    let _other = outside.start(&words);
+    let metrics = rig.agent.after_run("s");
+    assert_eq!(metrics.sum("session_samples_total", &[]), 0.0);
+    assert_eq!(metrics.sum("symbol_memory_bytes", &[]), 0.0);
+
+    let job = rig.top.child("job");
+    let below = job.child("below");
+    let _own = below.start(&words);
+    let metrics = rig.agent.after_run("s");
+    assert!(metrics.get("session_samples_total", &[]) > 0.0);
+    assert!(metrics.get("symbol_memory_bytes", &[]) > 0.0);
+}
