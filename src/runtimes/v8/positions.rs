@@ -5,6 +5,9 @@ use super::layout::Layout;
 use crate::runtimes::lines::MAX_TABLE_BYTES;
 use crate::runtimes::memory::Memory;
 
+/// The offset in the code from which a table counts. The check of the stack on entry stands there.
+const FUNCTION_ENTRY: i32 = -1;
+
 /// A place in a script, as seen through inlining.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SourcePosition(pub u64);
@@ -57,14 +60,13 @@ impl PositionTable {
     pub fn decode(bytes: &[u8], has_flags_in_offsets: bool) -> Self {
         let mut bytes = bytes.iter();
         let mut entries = Vec::new();
-        let (mut offset, mut position) = (0u32, 0u64);
+        let (mut offset, mut position) = (FUNCTION_ENTRY, 0u64);
         while let (Some(advance), Some(change)) = (unsigned(&mut bytes), unsigned(&mut bytes)) {
             let advance = advance >> if has_flags_in_offsets { 2 } else { 1 };
-            offset = offset.wrapping_add(advance as u32);
+            offset = offset.wrapping_add(advance as i32);
             // The sign is the lowest bit.
             position = position.wrapping_add(change >> 1 ^ (change & 1).wrapping_neg());
-            // The check of the stack on entry stands at -1.
-            entries.push(((offset as i32).max(0) as u32, SourcePosition(position)));
+            entries.push((offset.max(0) as u32, SourcePosition(position)));
         }
         entries.shrink_to_fit();
         Self(entries)
@@ -112,10 +114,13 @@ mod tests {
                 expected.push((Some(offset), Some(inlining)));
             }
             let table = PositionTable::decode(&bytes, flag_bits == 2);
-            assert_eq!(table.at(299), None);
-            for (code, expected) in (300..).step_by(300).zip(expected) {
-                let found = table.at(code + rng.u64(..300)).unwrap();
-                assert_eq!((found.offset(), found.inlining()), expected);
+            // V8 counts from -1.
+            assert_eq!(table.at(298), None);
+            for (first, expected) in (299..).step_by(300).zip(expected) {
+                for code in [first, first + 299] {
+                    let found = table.at(code).unwrap();
+                    assert_eq!((found.offset(), found.inlining()), expected);
+                }
             }
         }
     }

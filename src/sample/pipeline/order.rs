@@ -115,6 +115,8 @@ impl Order {
 
 #[cfg(test)]
 mod tests {
+    use perf_event_open_sys::bindings::PERF_RECORD_SAMPLE;
+
     use super::*;
 
     fn record_at(time: u64) -> Vec<u8> {

@@ -22,6 +22,18 @@ fn it_does_in_each_lower_tier_too() {
 }
 
 #[test]
+fn the_first_instruction_of_an_inlined_loop_is_the_loops_own() {
+    need!("root", "unshare", "node");
+    // The loop then follows its caller's last instruction at once, as it does in large functions.
+    let service = Service::node().with("--no-turbo-loop-peeling");
+    let words = service.words(&["split"]);
+    let stacks = warm_stacks(&rig(), "inlined", &words, service.heavy, 700.0);
+    assert_split(&service, &stacks);
+    let in_caller = stacks.share(|stack| stack.frames.last().unwrap() == service.caller);
+    assert!(in_caller < 0.02, "{stacks:?}");
+}
+
+#[test]
 fn a_built_in_stands_between_its_caller_and_its_callback() {
     need!("root", "unshare", "node");
     let stacks = warm_stacks(
