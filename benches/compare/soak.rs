@@ -171,6 +171,7 @@ pub fn soak() {
     }
     show("cgroups and binaries", round as f64, "");
     assert_flat("memory in MiB", &readings, |one| one.mebibytes);
+    show("peak memory", agent.process.mebibytes("VmHWM"), "MiB");
     assert_flat("descriptors", &readings, |one| one.descriptors);
     assert_flat("threads", &readings, |one| one.threads);
     at_most(
