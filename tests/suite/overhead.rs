@@ -1,5 +1,7 @@
 //! The overhead budget, on the real kernel. `cargo bench -- overhead` has what it saves.
 
+use std::ops::RangeInclusive;
+
 use rustix::process::Signal;
 
 use crate::support::ping_pong::PingPong;
@@ -49,6 +51,24 @@ fn assert_estimates_near_the_truth<const N: usize>(read: impl Fn() -> [(f64, f64
     });
 }
 
+/// Whatever else runs on this machine can make that CPU rest for a moment, so there are several tries.
+#[track_caller]
+fn assert_exact_on_the_quiet_cpu(
+    truth: RangeInclusive<f64>,
+    total: impl Fn() -> f64,
+    work: impl Fn() -> String,
+) {
+    eventually("an exact count on the quiet CPU", || {
+        let before = total();
+        work();
+        let counted = total() - before;
+        truth
+            .contains(&counted)
+            .then_some(())
+            .ok_or(counted.to_string())
+    });
+}
+
 #[test]
 fn either_engine_rests_on_a_busy_cpu_and_its_counts_stay_near_the_truth() {
     need!("root", "taskset");
@@ -82,33 +102,17 @@ fn either_engine_rests_on_a_busy_cpu_and_its_counts_stay_near_the_truth() {
                 (count(&hog, "cpu-clock") / 1e9, hog.cpu_seconds()),
             ]
         };
-        let before = read();
-        quiet.run(&[
-            "taskset",
-            "-c",
-            "0",
-            "sh",
-            "-c",
-            &format!("exec {} faults 50000", work()),
-        ]);
-        for _ in 0..30 {
-            agent.fresh();
-        }
-        for (index, (now, then)) in read().into_iter().zip(before).enumerate() {
-            assert_near(
-                &format!("{engine}, figure {index}"),
-                now.0 - then.0,
-                now.1 - then.1,
-                0.1,
-            );
-        }
+        assert_estimates_near_the_truth(read);
+
+        let faults = || {
+            // A CPU's last counts come with its timer's next sample.
+            pause(500);
+            let labels = [quiet.label(), ("event", "faults")];
+            agent.fresh().sum("cgroup_events_total", &labels)
+        };
+        let faulting = ["taskset", "-c", "0", &work(), "faults", "50000"];
+        assert_exact_on_the_quiet_cpu(50_000.0..=51_000.0, faults, || quiet.run(&faulting));
         let metrics = agent.fresh();
-        assert_near(
-            "the quiet CPU",
-            metrics.get("cgroup_events_total", &[quiet.label(), ("event", "faults")]),
-            50_000.0,
-            0.02,
-        );
         let ratio = metrics.get("overhead_ratio", &[("source", "sched")]);
         assert!((0.0005..0.015).contains(&ratio), "{engine}: {ratio}");
         eventually("a rest that is no fault", || {
@@ -149,13 +153,8 @@ fn a_resting_session_estimates_short_calls_and_loses_no_long_ones() {
         let metrics = agent.after_run("syscall");
         metrics.sum("syscall_latency_seconds_count", &labels)
     };
-    // Whatever else runs on this machine can make that CPU rest for a moment.
-    eventually("an exact count on the quiet CPU", || {
-        let before = naps();
-        quiet.run(&["taskset", "-c", "0", &work(), "naps", "300"]);
-        let counted = naps() - before;
-        (counted == 300.0).then_some(()).ok_or(counted.to_string())
-    });
+    let napping = ["taskset", "-c", "0", &work(), "naps", "300"];
+    assert_exact_on_the_quiet_cpu(300.0..=300.0, naps, || quiet.run(&napping));
 }
 
 #[test]
