@@ -17,9 +17,10 @@ use std::time::Instant;
 
 use support::{Agent, Cgroup, pause};
 
-const BENCHMARKS: [(&str, fn()); 15] = [
+const BENCHMARKS: [(&str, fn()); 16] = [
     ("default", fleet::default_config),
     ("overhead", overhead::overhead),
+    ("estimates", overhead::estimates),
     ("node-exporter", counting::node_exporter),
     ("scrape", fleet::scrape),
     ("cgroups", counting::thousand_cgroups),

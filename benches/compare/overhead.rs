@@ -1,10 +1,10 @@
-//! How much slower workloads run beside the agent, by their own throughput.
+//! How much slower workloads run beside the agent, by their own throughput, and how near the truth it then counts.
 
 use std::time::Instant;
 
 use rustix::process::Signal;
 
-use crate::support::ping_pong::{PingPong, writes};
+use crate::support::ping_pong::{PingPong, switches, writes};
 use crate::support::*;
 use crate::{at_most, show};
 
@@ -110,4 +110,48 @@ pub fn overhead() {
     let _client = client_cgroup.start(&["sh", "-c", &client]);
     let function = "function, processes: redis-server, functions: zmalloc";
     beside("redis", &top, 1.02, &[function], &|| writes(&server));
+}
+
+/// What two sessions and the counting group estimate, as they share the default budget.
+fn estimates_of(what: &str, top: &Cgroup, ping_pong: &PingPong) {
+    let agent = Agent::traced(&format!(
+        "cgroups: {{include: '{}/*'}}\n\
+         sessions: [{{kind: syscall, duration: 1s, every: 1s}}, {{kind: runqueue, duration: 1s, every: 1s}}]",
+        top.path
+    ));
+    let (pong, cgroup) = (&ping_pong.processes[1], ping_pong.cgroups[1].label());
+    // Each is read just after its run has ended, and has its true value beside it.
+    let read = || {
+        let calls = agent.after_run("syscall");
+        let calls = calls.sum(
+            "syscall_latency_seconds_count",
+            &[cgroup, ("syscall", "write")],
+        );
+        let calls = (calls, writes(pong));
+        let metrics = agent.after_run("runqueue");
+        let waits = metrics.sum("runqueue_latency_seconds_count", &[cgroup]);
+        let counted = metrics.sum(
+            "cgroup_events_total",
+            &[cgroup, ("event", "context-switches")],
+        );
+        [calls, (waits, switches(pong)), (counted, switches(pong))]
+    };
+    pause(3000);
+    let before = read();
+    pause(60_000);
+    let names = ["calls", "waits", "switches"];
+    for ((name, now), then) in names.into_iter().zip(read()).zip(before) {
+        let ratio = (now.0 - then.0) / (now.1 - then.1);
+        show(&format!("{what}: {name}"), ratio, "times the truth");
+        at_most("its error", (ratio - 1.0).abs(), "", 0.1);
+    }
+}
+
+pub fn estimates() {
+    let top = Cgroup::new();
+    let ping_pong = PingPong::start(&top, 1);
+    estimates_of("ping-pong", &top, &ping_pong);
+    let hog = top.child("hog");
+    let _hog = hog.start(&["taskset", "-c", "1", &work(), "spin", "600"]);
+    estimates_of("beside a program that never sleeps", &top, &ping_pong);
 }

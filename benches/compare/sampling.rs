@@ -71,26 +71,32 @@ pub fn one_run(session: &str, work: impl FnOnce()) -> (f64, Metrics, Agent) {
 }
 
 pub fn stacks() {
+    stacks_for(30, 3);
+    // Here the agent's start, with its reading of kallsyms, weighs as much as all the samples.
+    stacks_for(10, 1);
+}
+
+fn stacks_for(seconds: u64, rounds: usize) {
     let (folder, lost) = (folder(), Cell::new(0.0));
     let path = folder.path().join("perf.data").display().to_string();
     let _busy = [(); 2].map(|()| Process::start(&[&work(), "shares", "600"]));
     let ours = || {
-        let (seconds, metrics, _) = one_run(
+        let (used, metrics, _) = one_run(
             "event: cpu-clock, frequency: 9999, stacks: true, unwind: frame-pointers",
-            || pause(10_000),
+            || pause(1000 * seconds),
         );
         lost.set(lost.get() + metrics.dropped("lost_records") + metrics.dropped("lost_samples"));
-        seconds / metrics.get("session_samples_total", &[]) * 1e6
+        used / metrics.get("session_samples_total", &[]) * 1e6
     };
     let perf = || {
-        let seconds = cost(&format!(
-            "perf record -N -q -a -g -e cpu-clock -F 9999 -o {path} sleep 10; perf report -f -i {path} --stdio >/dev/null 2>&1"
+        let used = cost(&format!(
+            "perf record -N -q -a -g -e cpu-clock -F 9999 -o {path} sleep {seconds}; perf report -f -i {path} --stdio >/dev/null 2>&1"
         ));
-        seconds / replay(&[&path]).get("session_samples_total", &[]) * 1e6
+        used / replay(&[&path]).get("session_samples_total", &[]) * 1e6
     };
-    let [ours, perf] = in_turns(3, [&ours, &perf]);
+    let [ours, perf] = in_turns(rounds, [&ours, &perf]);
     show(
-        "10 s at 9,999 Hz with stacks: agent, from its start",
+        &format!("{seconds} s at 9,999 Hz with stacks: agent, from its start"),
         ours,
         "µs a sample",
     );

@@ -34,14 +34,15 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         modules: vec![ModuleRequest {
             module,
             disassemble: offsets.clone(),
-            offsets,
+            offsets: offsets.clone(),
         }],
         depth: SymbolDepth::Dwarf,
         deadline: None,
         kernel_changed: false,
         recorded_kernel: None,
     });
-    for symbol in &names.modules[0].symbols {
+    for offset in offsets {
+        let symbol = names.modules[0].symbol(offset);
         if let Some((start, end)) = symbol.range {
             assert!((start..end).contains(&symbol.file_address));
         }

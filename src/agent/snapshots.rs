@@ -15,7 +15,7 @@ use super::problem_log::ProblemLog;
 use super::service::Services;
 use super::settings::SettingsWatch;
 use super::sources::SourceReader;
-use crate::model::{Block, Labels, Report, Series, Snapshot, Tier, Totals};
+use crate::model::{Block, Labels, Nesting, Report, Series, Snapshot, Tier, Totals};
 
 /// How often problems are logged, and the series limit is looked at.
 const IDLE_TICK: Duration = Duration::from_secs(5);
@@ -79,6 +79,7 @@ impl Snapshots {
             shed_total: Totals::default(),
             shed_counted: None,
             problem_log: ProblemLog::default(),
+            nesting: Nesting::default(),
         };
         let thread = super::spawn_thread("snapshots", move || worker.run(&queue))?;
         Ok((Self { requests }, thread))
@@ -138,6 +139,7 @@ struct Worker {
     /// When shed lines were last added to the total.
     shed_counted: Option<Instant>,
     problem_log: ProblemLog,
+    nesting: Nesting,
 }
 
 impl Worker {
@@ -159,7 +161,8 @@ impl Worker {
                     }
                 }
                 Ok(Request::LogProblems(done)) => {
-                    self.log_problems(&self.gather());
+                    let gathered = self.gather();
+                    self.log_problems(&gathered);
                     let _ = done.send(());
                 }
                 Err(RecvTimeoutError::Timeout) => {}
@@ -205,7 +208,7 @@ impl Worker {
         }
     }
 
-    fn gather(&self) -> Gathered {
+    fn gather(&mut self) -> Gathered {
         let control = self.control.borrow().clone();
         let mut own_series = own_series::status(&self.sources, control, self.started);
         own_series.extend(self.services.series());
@@ -224,9 +227,9 @@ impl Worker {
         own_lines += reports.len();
 
         let limit = settings.config.limits.series;
-        let nesting = Report::nesting(&reports, limit / PARTS_FOR_NESTING);
+        let nesting = self.nesting.series(&reports, limit / PARTS_FOR_NESTING);
         own_lines += nesting.len();
-        own_series.extend(nesting);
+        own_series.extend_from_slice(nesting);
         let shed_lines = Report::shed(&mut reports, limit.saturating_sub(own_lines));
         Gathered {
             reports,

@@ -2,15 +2,13 @@
 
 use std::borrow::Cow;
 use std::fmt;
-use std::marker::PhantomData;
 use std::ops::Deref;
 use std::path::PathBuf;
 use std::str::FromStr;
 
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
-use serde::de::{self, Deserialize, Deserializer, Visitor};
+use serde::de::{self, Deserialize, DeserializeSeed, Deserializer, Visitor};
 
-use super::read::from_text;
 use super::{At, Process};
 use crate::syntax::{CpuList, EventSpec, NameGlob, PathGlob, Syscall};
 
@@ -160,25 +158,26 @@ fn parse_items<T: ListItem>(text: &str) -> Result<Vec<T>, T::Err> {
     parts.into_iter().map(str::parse).collect()
 }
 
-/// The values in one item of a YAML list.
-struct Item<T>(Vec<T>);
-
-impl<T: ListItem> FromStr for Item<T> {
-    type Err = T::Err;
-
-    fn from_str(text: &str) -> Result<Self, T::Err> {
-        if T::SPLIT_IN_BRACKETS {
-            parse_items(text).map(Self)
-        } else {
-            Ok(Self(vec![text.parse()?]))
-        }
-    }
+/// Where a list has one of its texts.
+#[derive(Clone, Copy)]
+enum Place {
+    WholeList,
+    Item { line: u64 },
 }
 
-impl<'de, T: ListItem> Deserialize<'de> for Item<T> {
-    fn deserialize<D: Deserializer<'de>>(yaml: D) -> Result<Self, D::Error> {
-        from_text(yaml)
+fn parse_text<T: ListItem>(text: &str, place: Place) -> Result<Vec<T>, T::Err> {
+    let Place::Item { line } = place else {
+        return parse_items(text);
+    };
+    let mut values = if T::SPLIT_IN_BRACKETS {
+        parse_items(text)?
+    } else {
+        vec![text.parse::<T>()?]
+    };
+    for value in &mut values {
+        value.set_line(line);
     }
+    Ok(values)
 }
 
 /// A list, whose brackets may be left out.
@@ -199,58 +198,72 @@ impl<T> Deref for OneOrMany<T> {
     }
 }
 
-struct ListVisitor<T>(PhantomData<T>);
+/// It is not generic, since the YAML parser is compiled anew for each type that it is asked for.
+type TakeText<'a> = &'a mut dyn FnMut(&str, Place) -> Result<(), String>;
 
-impl<'de, T: ListItem> Visitor<'de> for ListVisitor<T> {
-    type Value = Vec<T>;
+/// An error that it gives has the item's number and line.
+struct ItemSeed<'a>(TakeText<'a>);
+
+impl<'de> DeserializeSeed<'de> for ItemSeed<'_> {
+    type Value = ();
+
+    fn deserialize<D: Deserializer<'de>>(self, yaml: D) -> Result<(), D::Error> {
+        let At { value, line } = At::<Option<String>>::deserialize(yaml)?;
+        match value {
+            Some(text) => self.0(&text, Place::Item { line }).map_err(de::Error::custom),
+            None => Ok(()),
+        }
+    }
+}
+
+struct ListVisitor<'a>(TakeText<'a>);
+
+impl<'de> Visitor<'de> for ListVisitor<'_> {
+    type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str("a value or a list of values")
     }
 
-    fn visit_unit<E: de::Error>(self) -> Result<Vec<T>, E> {
-        Ok(Vec::new())
+    fn visit_unit<E: de::Error>(self) -> Result<(), E> {
+        Ok(())
     }
 
-    fn visit_bool<E: de::Error>(self, boolean: bool) -> Result<Vec<T>, E> {
+    fn visit_bool<E: de::Error>(self, boolean: bool) -> Result<(), E> {
         self.visit_str(&boolean.to_string())
     }
 
-    fn visit_u64<E: de::Error>(self, number: u64) -> Result<Vec<T>, E> {
+    fn visit_u64<E: de::Error>(self, number: u64) -> Result<(), E> {
         self.visit_str(&number.to_string())
     }
 
-    fn visit_i64<E: de::Error>(self, number: i64) -> Result<Vec<T>, E> {
+    fn visit_i64<E: de::Error>(self, number: i64) -> Result<(), E> {
         self.visit_str(&number.to_string())
     }
 
     /// The text cannot be had back: `1.10` and `1.1` are one number.
-    fn visit_f64<E: de::Error>(self, _: f64) -> Result<Vec<T>, E> {
+    fn visit_f64<E: de::Error>(self, _: f64) -> Result<(), E> {
         Err(E::custom("the value reads as a fraction, so quote it"))
     }
 
-    fn visit_str<E: de::Error>(self, text: &str) -> Result<Vec<T>, E> {
-        parse_items(text).map_err(E::custom)
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<(), E> {
+        self.0(text, Place::WholeList).map_err(E::custom)
     }
 
-    fn visit_seq<A: de::SeqAccess<'de>>(self, mut items: A) -> Result<Vec<T>, A::Error> {
-        let mut values = Vec::new();
-        while let Some(item) = items.next_element::<At<Option<Item<T>>>>()? {
-            let Some(Item(of_item)) = item.value else {
-                continue;
-            };
-            for mut value in of_item {
-                value.set_line(item.line);
-                values.push(value);
-            }
-        }
-        Ok(values)
+    fn visit_seq<A: de::SeqAccess<'de>>(self, mut items: A) -> Result<(), A::Error> {
+        while items.next_element_seed(ItemSeed(self.0))?.is_some() {}
+        Ok(())
     }
 }
 
 impl<'de, T: ListItem> Deserialize<'de> for OneOrMany<T> {
     fn deserialize<D: Deserializer<'de>>(yaml: D) -> Result<Self, D::Error> {
-        yaml.deserialize_any(ListVisitor(PhantomData)).map(Self)
+        let mut values = Vec::new();
+        yaml.deserialize_any(ListVisitor(&mut |text, place| {
+            values.extend(parse_text::<T>(text, place).map_err(|error| error.to_string())?);
+            Ok(())
+        }))?;
+        Ok(Self(values))
     }
 }
 

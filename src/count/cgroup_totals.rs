@@ -290,7 +290,7 @@ fn block(
     let node_has_formulas = &*account.owner.path == "/" && publication.has_node_totals;
     let has_formulas = !account.is_gone() && !node_has_formulas;
     let mut series = Vec::with_capacity(publication.event_labels.len());
-    let labels = |event: usize| publication.event_labels[event].clone();
+    let labels = publication.event_labels.to_vec();
     let counts = &mut account.data.counts;
     counts.push_counters(Family::CgroupEvents, labels, &mut series);
     if has_formulas {

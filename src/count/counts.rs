@@ -131,21 +131,11 @@ impl Counts {
         self.totals = old_places.iter().map(old_total).collect();
     }
 
-    /// A counter for each event that has run. `labels` is given the event's place in the group.
-    pub fn push_counters(
-        &self,
-        family: Family,
-        labels: impl Fn(usize) -> Labels,
-        out: &mut Vec<Series>,
-    ) {
-        for (event, total) in self.totals.iter().enumerate() {
+    /// A counter for each event that has run. `labels` are by the events' places in the group.
+    pub fn push_counters(&self, family: Family, labels: Vec<Labels>, out: &mut Vec<Series>) {
+        for (labels, total) in labels.into_iter().zip(&self.totals) {
             if let Some(total) = total {
-                out.push(Series::counter(
-                    family,
-                    labels(event),
-                    total.value,
-                    total.start,
-                ));
+                out.push(Series::counter(family, labels, total.value, total.start));
             }
         }
     }

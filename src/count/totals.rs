@@ -321,14 +321,15 @@ impl GroupTotals {
     /// The series of CPUs, uncore PMUs and processes.
     fn unowned_block(&mut self, now: Moment) -> Block {
         let mut series = Vec::new();
+        let with = |more: &[(&'static str, &str)]| {
+            Vec::from_iter(self.event_labels.iter().map(|own| own.and(more)))
+        };
         for (cpu, counts) in &self.cpus {
-            let cpu = cpu.to_string();
-            let labels = |event: usize| self.event_labels[event].and(&[("cpu", &cpu)]);
+            let labels = with(&[("cpu", &cpu.to_string())]);
             counts.push_counters(Family::CpuEvents, labels, &mut series);
         }
         for (UncoreInstance { pmu, socket }, counts) in &self.uncores {
-            let labels =
-                |event: usize| self.event_labels[event].and(&[("pmu", pmu), ("socket", socket)]);
+            let labels = with(&[("pmu", pmu), ("socket", socket)]);
             counts.push_counters(Family::UncoreEvents, labels, &mut series);
         }
         for (socket, counts) in &mut self.sockets {
@@ -346,6 +347,7 @@ impl GroupTotals {
                     ("process", process),
                 ])
             };
+            let labels = (0..self.events.len()).map(labels).collect();
             counts.push_counters(Family::ProcessEvents, labels, &mut series);
             counts.push_derived(&self.formulas, &[("process", process)], now, &mut series);
         }

@@ -14,15 +14,7 @@ const LEAST_OWNERS: usize = 16;
 /// Frames become their functions.
 pub fn drop_addresses(run: &mut FinishedRun) {
     run.detail = Detail::Coarse;
-    let whole_function = |frame: &Frame| Frame {
-        kind: frame.kind,
-        function: frame.function,
-        mangled: frame.mangled.clone(),
-        path: frame.path.clone(),
-        build_id: frame.build_id.clone(),
-        ..Frame::default()
-    };
-    run.frames = run.frames.iter().map(whole_function).collect();
+    run.frames = run.frames.iter().map(Frame::whole_function).collect();
 }
 
 fn add_placeholder(run: &mut FinishedRun, name: &str, kind: FrameKind) -> u32 {

@@ -8,7 +8,7 @@ use indexmap::{IndexMap, IndexSet};
 
 use super::coarsen::coarsen;
 use crate::model::{
-    BlockReason, ContendedLine, Family, FinishedRun, Frame, FrameTable, Labels, LevelWaits,
+    BlockReason, ContendedLine, Family, FinishedRun, Frame, FrameTable, Labels, LevelWaits, Map,
     Measure, OwnerId, SampleOwner, SparseWaits, StackSamples, Thread, Value, Weights, add_weights,
 };
 
@@ -20,7 +20,8 @@ const MAX_BYTES: usize = 16 << 20;
 #[derive(PartialEq, Eq, Hash)]
 struct StackKey {
     owner: OwnerId,
-    thread: Option<Arc<Thread>>,
+    /// An index into [`Merge::threads`].
+    thread: Option<u32>,
     stack: Arc<[u32]>,
     own: u32,
     reason: Option<BlockReason>,
@@ -63,6 +64,7 @@ pub struct Merge {
     table: FrameTable,
     owners: IndexSet<SampleOwner, RandomState>,
     threads: IndexSet<Arc<Thread>, RandomState>,
+    last_thread: usize,
     stacks: IndexMap<StackKey, StackSums, RandomState>,
     measures: IndexMap<MeasureKey, Value, RandomState>,
     stack_bytes: usize,
@@ -80,6 +82,7 @@ impl Merge {
             table: FrameTable::default(),
             owners: IndexSet::from_iter([SampleOwner::default()]),
             threads: IndexSet::default(),
+            last_thread: 0,
             stacks: IndexMap::default(),
             measures: IndexMap::default(),
             stack_bytes: 0,
@@ -96,12 +99,13 @@ impl Merge {
         OwnerId(self.owners.insert_full(owner).0 as u32)
     }
 
-    fn thread(&mut self, thread: &Arc<Thread>) -> Arc<Thread> {
-        if let Some(known) = self.threads.get(thread) {
-            return known.clone();
+    fn thread(&mut self, thread: &Arc<Thread>) -> u32 {
+        // A thread's stacks often follow each other.
+        if self.threads.get_index(self.last_thread) != Some(thread) {
+            let known = self.threads.get_index_of(thread);
+            self.last_thread = known.unwrap_or_else(|| self.threads.insert_full(thread.clone()).0);
         }
-        self.threads.insert(thread.clone());
-        thread.clone()
+        self.last_thread as u32
     }
 
     /// Adds stacks whose frames and owners are those of `run`.
@@ -112,6 +116,8 @@ impl Merge {
     ) {
         let mut renumbered = vec![None; run.frames.len()];
         let mut owners = vec![None; run.owners.len()];
+        // A run without callers has only stacks of one frame, and many cgroups and threads share each.
+        let mut lone_frames = Map::<u32, Arc<[u32]>>::default();
         for samples in stacks {
             let mut renumber = |index: &u32| {
                 *renumbered[*index as usize].get_or_insert_with(|| {
@@ -124,8 +130,15 @@ impl Merge {
                     })
                 })
             };
+            let stack = if let [alone] = &*samples.stack {
+                let frame = renumber(alone);
+                let known = lone_frames.entry(frame);
+                known.or_insert_with(|| [frame].into()).clone()
+            } else {
+                samples.stack.iter().map(&mut renumber).collect()
+            };
             let key = StackKey {
-                stack: samples.stack.iter().map(&mut renumber).collect(),
+                stack,
                 own: renumber(&samples.own),
                 reason: samples.reason,
                 owner: *owners[samples.owner.index()]
@@ -195,7 +208,7 @@ impl Merge {
         for (key, sums) in self.stacks {
             whole.stacks.push(StackSamples {
                 owner: key.owner,
-                thread: key.thread,
+                thread: key.thread.map(|index| self.threads[index as usize].clone()),
                 stack: key.stack,
                 own: key.own,
                 reason: key.reason,

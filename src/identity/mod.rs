@@ -14,7 +14,7 @@ pub use accounts::{Account, Accounts};
 pub use names::{Pairs, PodMetadata};
 use names::{SHORT_ID, Table};
 use parking_lot::RwLock;
-pub use selection::Selection;
+pub use selection::{Selection, matches_lineage};
 pub use shape::Shape;
 
 use crate::host::Tree;

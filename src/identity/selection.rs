@@ -24,6 +24,12 @@ fn ancestors(path: &str) -> impl Iterator<Item = &str> {
     path.match_indices('/').skip(1).map(|(end, _)| &path[..end])
 }
 
+/// Whether a glob matches a cgroup, or one above it.
+pub fn matches_lineage(globs: &[PathGlob], path: &str) -> bool {
+    let mut lineage = ancestors(path).chain(["/", path]);
+    lineage.any(|path| globs.iter().any(|glob| glob.matches(path)))
+}
+
 fn is_container(path: &str) -> bool {
     Shape::of(path).kind == CgroupKind::Container
 }

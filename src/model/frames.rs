@@ -12,6 +12,7 @@ use super::{FinishedRun, Frame, FrameKind, Function, Map, Text};
 struct FrameKey {
     function: u32,
     address: u64,
+    offset: Option<u64>,
     path: Option<Text>,
     build_id: Option<Text>,
     /// A runtime's functions have no file that is mapped, and those of two source files may have one name.
@@ -36,6 +37,7 @@ impl FrameTable {
         let key = FrameKey {
             function: frame.function,
             address: frame.address,
+            offset: frame.offset,
             path: frame.path.clone(),
             build_id: frame.build_id.clone(),
             source_file: match (frame.kind, frame.lines.first()) {

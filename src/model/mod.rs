@@ -8,6 +8,7 @@ mod frames;
 mod histogram;
 mod mapping;
 mod merge;
+mod nesting;
 mod overhead;
 mod profile;
 mod run;
@@ -27,6 +28,7 @@ pub use contention::{ContendedLine, Contention, LineUse, MAX_USES};
 pub use frames::FrameTable;
 pub use histogram::{Histogram, NATIVE_SCALE, Scale};
 pub use mapping::{Device, FileId, Inode, Mapping};
+pub use nesting::Nesting;
 pub use overhead::Overhead;
 pub use profile::{
     FoldedValue, Frame, FrameKind, Function, FunctionWeight, Line, Profile, Row, SampleType,

@@ -110,6 +110,22 @@ pub struct Frame {
 }
 
 impl Frame {
+    /// The frame that stands for every address of its function.
+    pub fn whole_function(&self) -> Self {
+        Self {
+            kind: self.kind,
+            function: self.function,
+            mangled: self.mangled.clone(),
+            path: self.path.clone(),
+            build_id: self.build_id.clone(),
+            ..Self::default()
+        }
+    }
+
+    pub fn is_whole_function(&self) -> bool {
+        self.address == 0 && self.offset.is_none()
+    }
+
     /// The places in the functions that were inlined here, the innermost first.
     pub fn inlined(&self) -> &[Line] {
         &self.lines[..self.lines.len().saturating_sub(1)]
@@ -216,14 +232,22 @@ impl Profile {
             && self.rows_of(cgroup).next().is_none()
     }
 
+    fn is_named(&self, index: u32) -> bool {
+        let frame = &self.frames[index as usize];
+        if frame.is_whole_function() {
+            return frame.path.is_some() && &*self.function(index).name != Function::UNKNOWN;
+        }
+        // Only an address within a known function has an offset in it.
+        frame.offset.is_some()
+    }
+
     /// The share of the samples that got a function name. `None` if there are none.
     pub fn named_ratio(&self) -> Option<f64> {
         let mut named = 0.0;
         let mut all = 0.0;
         for row in &self.rows {
             all += row.samples as f64;
-            // Only an address within a known function has an offset in it.
-            if self.frames[row.own as usize].offset.is_some() {
+            if self.is_named(row.own) {
                 named += row.samples as f64;
             }
         }

@@ -47,6 +47,13 @@ pub struct LevelWait {
 pub struct LevelWaits(pub [LevelWait; Level::VARIANTS.len()]);
 
 impl LevelWaits {
+    #[inline]
+    pub fn record(&mut self, level: Level, cycles: u64) {
+        let wait = &mut self.0[level as usize];
+        wait.samples += 1;
+        wait.cycles += cycles;
+    }
+
     pub fn add(&mut self, more: &SparseWaits) {
         for (level, more) in more.0.iter() {
             let wait = &mut self.0[usize::from(*level)];

@@ -1,7 +1,5 @@
 //! Everything that the agent knows at one moment, cut to the series limit.
 
-use std::cell::LazyCell;
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -42,25 +40,6 @@ impl Report {
         self.blocks.iter().map(|block| block.lines()).sum()
     }
 
-    /// A series for each cgroup that lies in another of the same source, and at most `limit`. A sum over cgroups can
-    /// leave these out. The node is in none of them, since it holds every cgroup.
-    pub fn nesting(reports: &[Self], limit: usize) -> Vec<Series> {
-        let mut pairs = BTreeSet::new();
-        for report in reports {
-            let owners = report
-                .blocks
-                .iter()
-                .filter_map(|block| block.owner.as_ref());
-            let paths: Vec<&str> = owners.map(|owner| &*owner.path).collect();
-            pairs.extend(nearest_ancestors(&paths));
-        }
-        let series = |(cgroup, parent)| {
-            let labels = Labels::new(&[("cgroup", cgroup), ("parent", parent)]);
-            Series::gauge(Family::CgroupNesting, labels, 1.0)
-        };
-        pairs.into_iter().take(limit).map(series).collect()
-    }
-
     /// Sheds blocks until at most `limit` lines remain: by tier, and within one the idlest cgroups first.
     /// A source that loses a block becomes degraded. Returns the lines shed.
     pub fn shed(reports: &mut [Self], limit: usize) -> usize {
@@ -92,21 +71,6 @@ impl Report {
         }
         shed_lines
     }
-}
-
-/// Each of the paths that lies below another of them, with the nearest such.
-fn nearest_ancestors<'a>(paths: &[&'a str]) -> Vec<(&'a str, &'a str)> {
-    // Most paths have no ancestor that is as long as any of the others, and then none is hashed.
-    let lengths: Set<usize> = paths.iter().map(|path| path.len()).collect();
-    let known = LazyCell::new(|| Set::from_iter(paths.iter().copied()));
-    let nearest = |path: &&'a str| {
-        let ends = path.rmatch_indices('/').map(|(end, _)| end);
-        let mut ancestors = ends
-            .filter(|end| lengths.contains(end))
-            .map(|end| &path[..end]);
-        Some((*path, ancestors.find(|ancestor| known.contains(ancestor))?))
-    };
-    paths.iter().filter_map(nearest).collect()
 }
 
 /// The blocks that may be shed, the first to go first.

@@ -6,8 +6,10 @@ mod board;
 mod credit;
 mod governor;
 mod scaling;
+mod slowdown;
 
 pub use board::{Board, Share};
 pub use credit::Credit;
 pub use governor::{Governor, SliceShape, Step};
-pub use scaling::{Activity, RestScaler, Slowdown};
+pub use scaling::{Activity, RestScaler};
+pub use slowdown::Slowdown;

@@ -2,13 +2,12 @@
 //!
 //! A workload runs slower in a slice than in a rest, so scaling by time alone would count too little.
 
+use super::slowdown::LARGEST_SLOWDOWN;
+
 /// An event's estimate is at most this many times what its rate in the slices explains.
 const LARGEST_SURPRISE: f64 = 2.0;
 /// The time in which counts that no slice has explained fade to 1/e.
 const CARRY_FADE: f64 = 30e9;
-const LARGEST_SLOWDOWN: f64 = 8.0;
-/// A measured cost is taken to be at least this part of the true one.
-const LEAST_MEASURED_PART: f64 = 1.0 / 3.0;
 
 /// What a whole CPU did in some time.
 #[derive(Clone, Debug, Default)]
@@ -60,23 +59,6 @@ impl RestScaler {
     }
 }
 
-/// How many times as often an event comes when it is only counted as when it is traced.
-#[derive(Default)]
-pub struct Slowdown {
-    counted: f64,
-    traced: f64,
-}
-
-impl Slowdown {
-    /// Takes in the two rates of one cycle. `load` is what tracing took of the slice, which bounds what it can explain.
-    pub fn update(&mut self, counted_rate: f64, traced_rate: f64, load: f64) -> f64 {
-        self.counted = self.counted / 2.0 + counted_rate;
-        self.traced = self.traced / 2.0 + traced_rate;
-        let left = (1.0 - load / LEAST_MEASURED_PART).max(1.0 / LARGEST_SLOWDOWN);
-        (self.counted / self.traced).max(1.0).min(1.0 / left)
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -105,12 +87,5 @@ mod tests {
         assert_eq!(scaler.factors(&burst, &activity(10.0, 0.0, 1.0))[1], 200.0);
         let both = 5000.0 * scaler.factors(&burst, &activity(10.0, 0.0, 5000.0))[1];
         assert!((95_000.0..100_000.0).contains(&both), "{both}");
-    }
-
-    #[test]
-    fn only_a_slice_that_cost_much_can_have_slowed_its_workload() {
-        assert_eq!(Slowdown::default().update(2000.0, 1000.0, 0.4), 2.0);
-        assert!(Slowdown::default().update(2000.0, 10.0, 0.004) < 1.02);
-        assert_eq!(Slowdown::default().update(0.0, 0.0, 0.0), 1.0);
     }
 }

@@ -1,21 +1,20 @@
 //! Turns a run's addresses into functions and frames. Each distinct address is looked up once.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::cachelines::{CacheLines, Touch};
-use super::stack_counts::StackCounts;
+use super::cachelines::CacheLines;
+use super::named_locations::{ModuleAnswers, NamedLocations};
+use super::operation_log::OperationSums;
+use super::stack_counts::{Sampled, StackCounts};
 use super::tally::Tally;
 use crate::config::SymbolDepth;
 use crate::model::{
-    BlockReason, ContendedLine, FinishedRun, Frame, FrameKind, FrameTable, Function, Line, LineUse,
-    Map, Measure, Method, SampleOwner, Set, StackSamples, Text, Thread, Weights,
+    BlockReason, Detail, FinishedRun, Map, Measure, Method, StackSamples, Thread, Weights,
 };
-use crate::symbols::{
-    FileKey, Module, ModuleKey, ModuleNames, ModuleRequest, ModuleStore, NameRequest,
-    RecordedKernel, Symbol, label,
-};
+use crate::symbols::{FileKey, Module, ModuleRequest, ModuleStore, NameRequest, RecordedKernel};
 use crate::tasks::{Certainty, Location, ModuleId, ModuleUse, RuntimeFrame, Tables};
 
 /// How many of a run's hottest addresses are disassembled.
@@ -59,218 +58,34 @@ pub struct UnnamedRun {
     threads: Vec<Option<Arc<Thread>>>,
 }
 
-#[derive(Default)]
-pub struct NamedLocations {
-    table: FrameTable,
-    frames: Map<Location, u32>,
-    /// The stacks of one frame. A run without callers has no others, and many cgroups and threads share each.
-    lone_frames: Map<Location, Arc<[u32]>>,
-    /// The modules that did not turn out to be the file whose unwind table was used, so their callers are not known.
-    misread: Set<ModuleId>,
-}
-
-/// The function of the last symbol. Neighbouring addresses are mostly of one function, and share its name's memory.
-struct LastFunction {
-    name: Text,
-    index: u32,
-}
-
-fn function_of(symbol: &Symbol, key: &ModuleKey) -> Function {
-    let name = match (&symbol.function, key) {
-        (Some(name), _) => name.clone(),
-        (None, ModuleKey::Firmware(_)) => format!("{:#x}", symbol.file_address).into(),
-        (None, _) => Function::UNKNOWN.into(),
-    };
-    let file_name = symbol.module.rsplit('/').next().unwrap_or_default();
-    Function {
-        name,
-        module: label(&file_name.into()),
-    }
-}
-
-fn frame_of(symbol: Symbol, key: &ModuleKey, function: u32, instruction: Option<Text>) -> Frame {
-    let offset = symbol.offset();
-    let (kind, address) = match key {
-        ModuleKey::Kernel => (FrameKind::Kernel, offset.unwrap_or(0)),
-        ModuleKey::Jit(_) => (FrameKind::Runtime, symbol.file_address),
-        _ => (FrameKind::Native, symbol.file_address),
-    };
-    Frame {
-        kind,
-        function,
-        address,
-        offset,
-        mangled: symbol.mangled,
-        path: Some(symbol.module),
-        build_id: symbol.build_id,
-        first_line: symbol.first_line,
-        lines: symbol.lines,
-        instruction,
-    }
-}
-
-/// Fills in what one module's names lack from those of an alternative.
-fn fill_in(names: &mut ModuleNames, alternative: ModuleNames) {
-    for (symbol, other) in names.symbols.iter_mut().zip(alternative.symbols) {
-        if symbol.function.is_none() {
-            *symbol = other;
-        }
-    }
-}
-
-impl NamedLocations {
-    pub fn function(&self, location: &Location) -> Option<&Function> {
-        Some(self.table.function_of(*self.frames.get(location)?))
-    }
-
-    /// Takes in the store's answer for one module, whose `locations` are in the order of the request's offsets.
-    fn add_module(&mut self, locations: &[Location], request: &ModuleRequest, names: ModuleNames) {
-        let key = request.module.key();
-        let mut instructions: Map<_, _> =
-            request.disassemble.iter().zip(names.instructions).collect();
-        let mut last: Option<LastFunction> = None;
-        for (location, symbol) in locations.iter().zip(names.symbols) {
-            let function = match (&last, &symbol.function) {
-                (Some(last), Some(name)) if Arc::ptr_eq(&last.name, name) => last.index,
-                _ => self.table.add_function(function_of(&symbol, key)),
-            };
-            last = symbol.function.clone().map(|name| LastFunction {
-                name,
-                index: function,
-            });
-            let instruction = instructions.remove(&location.offset).flatten();
-            let frame = self
-                .table
-                .add_frame(frame_of(symbol, key, function, instruction));
-            self.frames.insert(*location, frame);
-        }
-    }
-
-    fn add_runtime_frame(&mut self, frame: &RuntimeFrame) {
-        let function = &frame.function;
-        let module = function.language.module();
-        let index = self.table.add_function(Function {
-            name: function.name.clone(),
-            module: module.clone(),
-        });
-        let index = self.table.add_frame(Frame {
-            kind: FrameKind::Runtime,
-            function: index,
-            address: frame.line.unwrap_or(0).into(),
-            offset: Some(0),
-            path: Some(module),
-            first_line: function.first_line,
-            lines: vec![Line {
-                function: Some(function.name.clone()),
-                file: function.file.clone(),
-                line: frame.line,
-            }],
-            ..Frame::default()
-        });
-        self.frames.insert(frame.location, index);
-    }
-
-    /// The frame of a location. One that is no code, or that the store gave no answer for, gets a placeholder.
-    fn frame(&mut self, location: Location) -> u32 {
-        *self.frames.entry(location).or_insert_with(|| {
-            let (kind, name) = match location.module {
-                ModuleId::GAP => (FrameKind::Gap, Function::TRUNCATED),
-                _ => (FrameKind::Native, Function::UNKNOWN),
-            };
-            let function = self.table.add_function(Function::placeholder(name));
-            self.table.add_frame(Frame {
-                kind,
-                function,
-                ..Frame::default()
-            })
-        })
-    }
-
-    fn stack(&mut self, locations: &[Location]) -> Arc<[u32]> {
-        if let [alone] = locations
-            && let Some(known) = self.lone_frames.get(alone)
-        {
-            return known.clone();
-        }
-        let stack: Arc<[u32]> = locations.iter().map(|one| self.frame(*one)).collect();
-        if let [alone] = locations {
-            self.lone_frames.insert(*alone, stack.clone());
-        }
-        stack
-    }
-
-    fn line_use(&mut self, touch: &Touch, variable: Option<Text>) -> LineUse {
-        let index = self.frame(touch.location);
-        let frame = self.table.frame(index);
-        LineUse {
-            offset: touch.offset,
-            function: self.table.function_of(index).clone(),
-            code: frame.offset.unwrap_or(frame.address),
-            store: touch.store,
-            variable,
-            samples: touch.samples,
-            contended: touch.contended,
-        }
-    }
-
-    /// Without a store, no variable is named.
-    fn contended_lines(
-        &mut self,
-        cachelines: &CacheLines,
-        owners: &[SampleOwner],
-        store: Option<&ModuleStore>,
-    ) -> Vec<ContendedLine> {
-        let variables = store
-            .map(|store| cachelines.variables(store))
-            .unwrap_or_default();
-        let mut lines = Vec::new();
-        for (line, counts) in cachelines
-            .lines
-            .iter()
-            .filter(|(_, counts)| !counts.touches.is_empty())
-        {
-            let mut uses = Vec::new();
-            for touch in &counts.touches {
-                let address = line.address + u64::from(touch.offset);
-                let variable = variables.get(&line.pid).and_then(|own| own.get(&address));
-                uses.push(self.line_use(touch, variable.cloned()));
-            }
-            uses.sort();
-            lines.push(ContendedLine {
-                pid: line.pid,
-                address: line.address,
-                cgroup: owners[counts.owner.index()].cgroup.clone(),
-                contended: counts.contended,
-                uses,
-            });
-        }
-        ContendedLine::joined(lines)
-    }
-}
-
 impl UnnamedRun {
     /// Takes what it needs of the tables, which go on changing.
     pub fn new(method: Method, mut tally: Tally, tables: &mut Tables) -> Self {
-        let mut modules = Map::default();
-        let mut runtime_frames = Vec::new();
-        for location in tally.stacks.locations() {
-            runtime_frames.extend(tables.runtime_frame(*location));
-            modules
-                .entry(location.module)
-                .or_insert_with(|| tables.module(location.module).clone());
-        }
         if let Some(cachelines) = &mut tally.cachelines {
             cachelines.end_run();
             tally.dropped.add("cacheline_limit", cachelines.forgotten);
+            for touch in cachelines.lines.values().flat_map(|line| &line.touches) {
+                tally.stacks.keep_location(touch.location);
+            }
         }
-        let mut finished = FinishedRun {
+        let locations = tally.stacks.locations().iter();
+        let runtime_frames = locations
+            .clone()
+            .filter_map(|one| tables.runtime_frame(*one));
+        let runtime_frames = runtime_frames.collect();
+        let mut modules = Map::default();
+        for id in (locations.map(|one| one.module)).chain(tally.stacks.log.modules()) {
+            modules
+                .entry(id)
+                .or_insert_with(|| tables.module(id).clone());
+        }
+        let finished = FinishedRun {
             method,
             samples: tally.samples,
             owners: tables.owners(),
             dropped: tally.dropped,
             ..FinishedRun::default()
         };
-        finished.add_shortfall(tally.stacks.take_shortfall());
         Self {
             finished,
             cachelines: tally.cachelines,
@@ -303,6 +118,24 @@ impl UnnamedRun {
         hottest
     }
 
+    /// For each module that has code, the sorted offsets of the cells and of the log.
+    fn offsets_by_module(&self) -> BTreeMap<ModuleId, Vec<u64>> {
+        let logged = self.stacks.log.addresses().map(|one| one.location);
+        let mut by_module = BTreeMap::<ModuleId, Vec<u64>>::new();
+        for location in logged.chain(self.stacks.locations().iter().copied()) {
+            let offsets = by_module.entry(location.module).or_default();
+            offsets.push(location.offset);
+        }
+        by_module.remove(&ModuleId::GAP);
+        by_module.remove(&ModuleId::RUNTIME);
+        for offsets in by_module.values_mut() {
+            // The log's part is sorted already, which only the stable sort makes use of.
+            offsets.sort();
+            offsets.dedup();
+        }
+        by_module
+    }
+
     fn look_up(
         &mut self,
         store: &ModuleStore,
@@ -313,49 +146,46 @@ impl UnnamedRun {
         for frame in &self.runtime_frames {
             named.add_runtime_frame(frame);
         }
-        let mut locations: Vec<_> = self.stacks.locations().iter().copied().collect();
-        locations.retain(|location| ![ModuleId::GAP, ModuleId::RUNTIME].contains(&location.module));
-        if locations.is_empty() {
-            return named;
-        }
-        locations.sort_unstable();
-        let by_module: Vec<_> = locations
-            .chunk_by(|one, next| one.module == next.module)
-            .collect();
         let hottest = self.hottest_locations();
         // For each module, the request for itself and then those for its alternatives.
         let mut requests = Vec::new();
-        for locations in &by_module {
-            let id = locations[0].module;
+        let mut asked = Vec::new();
+        for (id, offsets) in self.offsets_by_module() {
             let opened = self.opened.remove(&id);
             let modules = opened.unwrap_or_else(|| self.modules[&id].open(store, depth));
             let hot = hottest.iter().filter(|location| location.module == id);
-            let request = |module| ModuleRequest {
-                module,
-                offsets: locations.iter().map(|location| location.offset).collect(),
+            requests.extend(modules.iter().map(|module| ModuleRequest {
+                module: module.clone(),
+                offsets: offsets.clone(),
                 disassemble: hot.clone().map(|location| location.offset).collect(),
-            };
-            requests.push(Vec::from_iter(modules.into_iter().map(request)));
+            }));
+            asked.push((id, modules));
+        }
+        if requests.is_empty() {
+            return named;
         }
         let names = store.name(NameRequest {
-            modules: requests.concat(),
+            modules: requests,
             depth,
             deadline,
             kernel_changed: self.kernel_changed,
             recorded_kernel: self.recorded_kernel.clone(),
         });
-        let mut answers = names.modules.into_iter();
-        for (locations, requests) in by_module.iter().zip(&requests) {
-            let mut names = answers.next().unwrap_or_default();
-            for alternative in answers.by_ref().take(requests.len() - 1) {
-                fill_in(&mut names, alternative);
-            }
-            named.add_module(locations, &requests[0], names);
-            let id = locations[0].module;
+        let mut locations = Vec::from_iter(self.stacks.locations().iter().copied());
+        locations.sort_unstable();
+        let mut names_of_each = names.modules.into_iter();
+        for (id, modules) in asked {
+            let answers = ModuleAnswers {
+                key: modules[0].key().clone(),
+                names: names_of_each.by_ref().take(modules.len()).collect(),
+            };
+            let first = locations.partition_point(|location| location.module < id);
+            let end = locations.partition_point(|location| location.module <= id);
+            named.add_module(id, answers, &locations[first..end]);
             let assumed = self.assumed_files.get(&id).copied();
             // A recording's files do not change while it is read.
             let is_live = self.recorded_kernel.is_none();
-            if is_live && assumed.is_some() && assumed != requests[0].module.file() {
+            if is_live && assumed.is_some() && assumed != modules[0].file() {
                 named.misread.insert(id);
             }
         }
@@ -366,6 +196,55 @@ impl UnnamedRun {
         named
     }
 
+    /// Adds a row for each thread and function that the log has operations of.
+    fn add_logged_functions(&mut self, named: &mut NamedLocations) {
+        let log = std::mem::take(&mut self.stacks.log);
+        let mut addresses = log.addresses().peekable();
+        let mut unknown = Map::<_, OperationSums>::default();
+        let mut add_row = |sampled: Sampled, sums: &OperationSums, stack: Arc<[u32]>| {
+            self.finished.detail = Detail::Coarse;
+            self.finished.stacks.push(StackSamples {
+                owner: sampled.owner,
+                thread: self.threads[sampled.thread.0 as usize].clone(),
+                own: stack[0],
+                stack,
+                weights: sums.weights,
+                levels: sums.levels.to_sparse(),
+                reason: None,
+            });
+        };
+        let mut without_instruction = 0;
+        while let Some(first) = addresses.next() {
+            let mut own = OperationSums::default();
+            let is_admitted = self.stacks.admits_function(first.sampled.owner);
+            let sums = if is_admitted {
+                &mut own
+            } else {
+                unknown.entry(first.sampled).or_default()
+            };
+            sums.add(first.entries);
+            let start = named.function_start(first.location);
+            while let Some(next) = addresses.next_if(|next| {
+                next.sampled == first.sampled
+                    && next.location.module == first.location.module
+                    && named.function_start(next.location) == start
+            }) {
+                sums.add(next.entries);
+            }
+            if is_admitted {
+                without_instruction += own.samples();
+                let frame = named.function_frame(first.location);
+                add_row(first.sampled, &own, named.lone_frame(frame));
+            }
+        }
+        for (sampled, sums) in unknown {
+            self.stacks.note_lost_addresses(sums.samples());
+            add_row(sampled, &sums, named.stack(&[Location::UNKNOWN]));
+        }
+        let dropped = &mut self.finished.dropped;
+        dropped.add("instruction_limit", without_instruction);
+    }
+
     /// A module that has no names by the deadline is `[unknown]`.
     pub fn name(
         mut self,
@@ -373,9 +252,12 @@ impl UnnamedRun {
         depth: SymbolDepth,
         deadline: Option<Duration>,
     ) -> FinishedRun {
+        self.stacks.take_hottest_from_log();
         let mut levels = self.stacks.take_levels().into_iter();
         let mut named = self.look_up(store, depth, deadline);
+        self.add_logged_functions(&mut named);
         let mut run = self.finished;
+        run.add_shortfall(self.stacks.take_shortfall());
         let cells = self.stacks.cells();
         run.stacks.reserve_exact(cells.len());
         let mut locations = Vec::new();

@@ -21,7 +21,7 @@ const SLICE: SliceShape = SliceShape {
 /// How long the first event is counted after a slice, in nanoseconds.
 const COUNTING_TIME: u64 = 8_000_000;
 /// So many counted hits are charged as one record.
-const HITS_A_RECORD: u64 = 4;
+const HITS_A_RECORD: u64 = 5;
 /// The CPU stays traced while followers are opened, so only the youngest pairs get one.
 const MAX_NEW_FOLLOWERS: usize = 32;
 /// The rate of migrations is judged over at least this long, in nanoseconds.
@@ -39,7 +39,10 @@ struct RestingCpu {
     mark: Mark,
     /// While this is set, the first event is counted.
     counting_until: Option<u64>,
-    counted_rate: f64,
+    /// The first since the last slice. A rest begins just when the workload has had its turn, so the rate after it
+    /// would be too low where the CPU is shared.
+    counted_rate: Option<f64>,
+    last_counted_rate: f64,
     slowdown: Slowdown,
 }
 
@@ -71,7 +74,7 @@ impl RestingCpu {
             governor.note_events(events.cpu, hits / HITS_A_RECORD);
             // A slice that comes at once leaves too little time for a rate.
             if self.mark.time + COUNTING_TIME / 2 >= until {
-                self.counted_rate = rate;
+                self.counted_rate.get_or_insert(rate);
             }
         }
     }
@@ -188,7 +191,8 @@ impl Resting {
         {
             let (_, traced_rate) = cpu.take_hits(events);
             let load = self.governor.demand_of(events.cpu);
-            let slowdown = cpu.slowdown.update(cpu.counted_rate, traced_rate, load);
+            cpu.last_counted_rate = cpu.counted_rate.take().unwrap_or(cpu.last_counted_rate);
+            let slowdown = (cpu.slowdown).update(cpu.last_counted_rate, traced_rate, load);
             dispatcher.traced_cpus.entry(events.cpu).slowdown = slowdown as f32;
         }
     }
@@ -245,7 +249,6 @@ impl Resting {
                     dispatcher.rest_at_once(cpu);
                     dispatcher.schedule(time, Change::Tracing(cpu, Tracing::Exact));
                     events.is_resting = false;
-                    self.cpus.remove(&cpu);
                 }
             }
         }

@@ -2,12 +2,16 @@
 //!
 //! An owner that has had its share still has its samples counted. They lose their thread and their callers first,
 //! and then their address.
+//!
+//! Once a run has many cells, memory operations at further addresses go to a log. When it ends, the hottest of those
+//! addresses get cells too, and the others count only for their functions.
 
 use std::hash::{Hash, Hasher};
 
 use foldhash::fast::RandomState;
 use indexmap::IndexSet;
 
+use super::operation_log::{LogPlace, OperationLog};
 use crate::model::{
     FairBudget, LevelWaits, Map, OwnerId, Priority, SAMPLES, Set, Shortfall, SparseWaits, Weights,
     add_weights,
@@ -19,13 +23,21 @@ const CELL_BYTES: usize = 300;
 const CELL_BYTES_PER_FRAME: usize = size_of::<u32>();
 const CALLERS_BYTES: usize = 64;
 const LOCATION_BYTES: usize = 448;
+/// A cell of memory operations at an address that no other has.
+const ADDRESS_BYTES: usize = CELL_BYTES + size_of::<LevelWaits>() + LOCATION_BYTES;
+
+/// The log is used from this many cells on, or once they may have taken one part in so many of the memory.
+const CELLS_BEFORE_LOG: usize = 8192;
+const PARTS_BEFORE_LOG: usize = 8;
+/// So many of the log's addresses get a cell in the end.
+const CELLS_FROM_LOG: usize = 8192;
 
 /// The first two lists of callers.
 const NO_CALLERS: u32 = 0;
 const LOST_CALLERS: u32 = 1;
 
 /// Whose sample it is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Sampled {
     pub owner: OwnerId,
     pub thread: ThreadId,
@@ -37,6 +49,17 @@ struct Key {
     /// An index into [`StackCounts::callers`].
     callers: u32,
     location: Location,
+}
+
+impl Key {
+    #[inline]
+    fn alone(sampled: Sampled, location: Location) -> Self {
+        Self {
+            sampled,
+            callers: NO_CALLERS,
+            location,
+        }
+    }
 }
 
 /// Two words take the hasher one multiplication.
@@ -60,7 +83,14 @@ pub struct Cell<'a> {
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct CellId(usize);
+pub struct CellId(u32);
+
+/// Where a memory operation is counted.
+#[derive(Clone, Copy)]
+pub enum Place {
+    Cell(CellId),
+    Log(LogPlace),
+}
 
 pub struct StackCounts {
     cells: Map<Key, u32>,
@@ -71,6 +101,8 @@ pub struct StackCounts {
     callers: IndexSet<Box<[Location]>, RandomState>,
     /// Every location of every stack.
     locations: Set<Location>,
+    pub log: OperationLog,
+    cells_before_log: usize,
     budget: FairBudget,
     shortfall: Shortfall,
 }
@@ -84,6 +116,8 @@ impl StackCounts {
             levels: Vec::new(),
             callers: fixed.into_iter().map(Box::from).collect(),
             locations: Set::default(),
+            log: OperationLog::default(),
+            cells_before_log: CELLS_BEFORE_LOG.min(bytes / PARTS_BEFORE_LOG / ADDRESS_BYTES),
             budget: FairBudget::new(bytes),
             shortfall: Shortfall::default(),
         }
@@ -107,22 +141,72 @@ impl StackCounts {
                 location,
             })
         {
-            return CellId(*index as usize);
+            return CellId(*index);
         }
         self.new_cell(sampled, location, callers, known_callers)
     }
 
+    /// The place for a memory operation without callers, whose latency has at most 16 bits.
+    #[inline(always)]
+    pub fn place(&mut self, sampled: Sampled, location: Location) -> Place {
+        if let Some(index) = self.cells.get(&Key::alone(sampled, location)) {
+            return Place::Cell(CellId(*index));
+        }
+        let take_bytes = |bytes| self.budget.take(sampled.owner, bytes, Priority::Low);
+        if self.cells.len() >= self.cells_before_log
+            && let Some(place) = self.log.place(sampled, location, take_bytes)
+        {
+            return Place::Log(place);
+        }
+        Place::Cell(self.new_cell(sampled, location, &[], Some(NO_CALLERS)))
+    }
+
+    /// Gives cells to the hottest of the log's addresses, and leaves the log sorted.
+    pub fn take_hottest_from_log(&mut self) {
+        let mut log = std::mem::take(&mut self.log);
+        log.sort();
+        let threshold = log.threshold_for(CELLS_FROM_LOG);
+        log.take_if(|address| {
+            let owner = address.sampled.owner;
+            if address.entries.len() < threshold
+                || !self.budget.take(owner, ADDRESS_BYTES, Priority::Low)
+            {
+                return false;
+            }
+            let cell = self.insert(Key::alone(address.sampled, address.location));
+            self.levels(cell);
+            let index = cell.0 as usize;
+            for entry in address.entries {
+                let operation = entry.operation;
+                operation.add_to(&mut self.weights[index], &mut self.levels[index]);
+            }
+            true
+        });
+        self.log = log;
+    }
+
+    /// Whether an owner may have one more row for a function of which only the log has samples.
+    pub fn admits_function(&mut self, owner: OwnerId) -> bool {
+        self.budget.take(owner, ADDRESS_BYTES, Priority::High)
+    }
+
+    /// Has a location named, though it may be in no cell.
+    pub fn keep_location(&mut self, location: Location) {
+        self.locations.insert(location);
+    }
+
     #[inline]
     pub fn weights(&mut self, cell: CellId) -> &mut Weights {
-        &mut self.weights[cell.0]
+        &mut self.weights[cell.0 as usize]
     }
 
     #[inline]
     pub fn levels(&mut self, cell: CellId) -> &mut LevelWaits {
-        if self.levels.len() <= cell.0 {
-            self.levels.resize(cell.0 + 1, LevelWaits::default());
+        let index = cell.0 as usize;
+        if self.levels.len() <= index {
+            self.levels.resize(index + 1, LevelWaits::default());
         }
-        &mut self.levels[cell.0]
+        &mut self.levels[index]
     }
 
     fn cell_bytes(&self) -> usize {
@@ -190,14 +274,19 @@ impl StackCounts {
         }
         let bytes = self.cell_bytes() + self.bytes_of_new_locations(&[location]);
         if !self.cells.contains_key(&key) && !self.budget.take(owner, bytes, Priority::High) {
-            self.shortfall.dropped.add("address_limit", 1);
-            self.shortfall.complain(
-                "a cgroup's samples hit more addresses than fit its share of memory, so some are [unknown]",
-                "shorten `duration`, or sample less often; other cgroups are not affected",
-            );
+            self.note_lost_addresses(1);
             key.location = Location::UNKNOWN;
         }
         self.insert(key)
+    }
+
+    /// Counts samples that are `[unknown]` for lack of memory.
+    pub fn note_lost_addresses(&mut self, samples: u64) {
+        self.shortfall.dropped.add("address_limit", samples);
+        self.shortfall.complain(
+            "a cgroup's samples hit more addresses than fit its share of memory, so some are [unknown]",
+            "shorten `duration`, or sample less often; other cgroups are not affected",
+        );
     }
 
     fn insert(&mut self, key: Key) -> CellId {
@@ -206,7 +295,7 @@ impl StackCounts {
             self.weights.push(Weights::default());
             self.weights.len() as u32 - 1
         });
-        CellId(*index as usize)
+        CellId(*index)
     }
 
     pub fn take_shortfall(&mut self) -> Shortfall {

@@ -16,6 +16,8 @@ const MAX_WATCHED: usize = 100;
 pub struct RunFunctions<'a> {
     pub run: &'a FinishedRun,
     top: usize,
+    /// By frame. Frames are large, and are looked at for every stack of every cgroup.
+    functions: Vec<u32>,
     /// By function, whether a `watch` pattern matches.
     is_watched: Vec<bool>,
     has_stacks: bool,
@@ -31,6 +33,7 @@ impl<'a> RunFunctions<'a> {
         Self {
             run,
             top: settings.top(),
+            functions: run.frames.iter().map(|frame| frame.function).collect(),
             is_watched: run.functions.iter().map(is_watched).collect(),
             has_stacks: settings.stacks() && has_callers,
         }
@@ -63,7 +66,7 @@ impl<'a> RunFunctions<'a> {
             .map_or(SAMPLES, |first| first.column);
         let mut weights = Map::<u32, f64>::default();
         for samples in stacks.iter().filter(|samples| samples.weights[column] > 0) {
-            let function = self.run.frames[samples.own as usize].function;
+            let function = self.functions[samples.own as usize];
             *weights.entry(function).or_default() += samples.weights[column] as f64;
         }
         let total: f64 = weights.values().sum();
@@ -79,7 +82,7 @@ impl<'a> RunFunctions<'a> {
     }
 
     fn weigh(&self, stacks: &[&StackSamples]) -> Vec<Weighed<'a>> {
-        let function_of = |frame: &u32| self.run.frames[*frame as usize].function as usize;
+        let function_of = |frame: &u32| self.functions[*frame as usize] as usize;
         let blank = |index: usize| Weighed {
             function: &self.run.functions[index],
             is_watched: self.is_watched[index],

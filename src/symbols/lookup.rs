@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use super::budget::{Pool, Reservation};
 use super::demangle::demangle;
-use super::{Instruction, ModuleNames, ModuleRequest, RecordedKernel, Symbol, label};
+use super::{Instruction, RecordedKernel, Symbol, label};
 use crate::model::{Line, Map, Problem, Text};
 
 /// What a shared allocation takes beside its content.
@@ -150,21 +150,37 @@ impl Findings {
         }
         self.lines = lines;
     }
+}
 
-    fn symbol(&self, module: &Text, offset: u64) -> Symbol {
+/// One module's part of the findings. An offset that was not asked for, or not answered in time, has no function.
+#[derive(Clone, Debug)]
+pub struct ModuleNames {
+    pub(super) module: Text,
+    pub(super) findings: Arc<Findings>,
+}
+
+impl ModuleNames {
+    /// The file address at which the function at an offset starts. It is far cheaper than [`Self::symbol`].
+    pub fn function_start(&self, offset: u64) -> Option<u64> {
+        let index = self.findings.offsets.binary_search(&offset).ok()?;
+        Some(self.findings.functions[index].as_ref()?.range.0)
+    }
+
+    pub fn symbol(&self, offset: u64) -> Symbol {
+        let findings = &*self.findings;
         let mut symbol = Symbol {
             file_address: offset,
-            module: module.clone(),
-            root: self.root.clone(),
-            build_id: self.build_id.clone(),
+            module: self.module.clone(),
+            root: findings.root.clone(),
+            build_id: findings.build_id.clone(),
             ..Symbol::default()
         };
-        let Ok(index) = self.offsets.binary_search(&offset) else {
+        let Ok(index) = findings.offsets.binary_search(&offset) else {
             return symbol;
         };
-        symbol.file_address = self.addresses[index];
-        if let Some(function) = &self.functions[index] {
-            let by_start = || name_by_start(module, function.range.0);
+        symbol.file_address = findings.addresses[index];
+        if let Some(function) = &findings.functions[index] {
+            let by_start = || name_by_start(&self.module, function.range.0);
             symbol.function = Some(function.name.clone().unwrap_or_else(by_start));
             symbol.mangled = function.mangled.clone();
             symbol.range = Some(function.range);
@@ -172,22 +188,16 @@ impl Findings {
                 symbol.module = module.clone();
             }
         }
-        if let Some(source) = self.lines.get(&symbol.file_address) {
+        if let Some(source) = findings.lines.get(&symbol.file_address) {
             symbol.lines = source.lines.clone();
             symbol.first_line = source.first_line;
         }
         symbol
     }
 
-    /// One module's part of the findings.
-    pub fn names(&self, asked: &ModuleRequest) -> ModuleNames {
-        let module = asked.module.name();
-        let symbol = |offset: &u64| self.symbol(&module, *offset);
-        let instruction = |offset| Some(self.code.get(offset)?.first()?.text.as_str().into());
-        ModuleNames {
-            symbols: asked.offsets.iter().map(symbol).collect(),
-            instructions: asked.disassemble.iter().map(instruction).collect(),
-        }
+    /// What was disassembled from an offset on.
+    pub fn listing(&self, offset: u64) -> &[Instruction] {
+        self.findings.code.get(&offset).map_or(&[], Vec::as_slice)
     }
 }
 

@@ -40,12 +40,11 @@ pub use go::GoFrame;
 pub use image::FileKey;
 pub use label::label;
 pub use locate::vdso_build_id;
+pub use lookup::ModuleNames;
 pub use module::{Module, ModuleKey, VDSO};
 pub use probe_file::{MAX_PROBED_FUNCTIONS, ProbeAnswer, ProbeFile};
 pub use probe_sites::find_sites;
-pub use request::{
-    Inspection, ModuleNames, ModuleRequest, NameRequest, Names, RecordedKernel, Symbol,
-};
+pub use request::{Inspection, ModuleRequest, NameRequest, Names, RecordedKernel, Symbol};
 pub use root::open_regular;
 pub use settings::Settings;
 pub use store::{ModuleStore, UnwindAnswer};

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Instruction, Module};
+use super::{Instruction, Module, ModuleNames};
 use crate::config::SymbolDepth;
 use crate::model::{Line, Problem, Text};
 
@@ -43,14 +43,6 @@ pub struct Names {
     pub problems: Vec<Problem>,
     /// For each reason of `pmuscope_dropped_total`, how many modules lost names or lines to it.
     pub dropped: Vec<(&'static str, u64)>,
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct ModuleNames {
-    /// One for each offset.
-    pub symbols: Vec<Symbol>,
-    /// One for each offset of `disassemble`.
-    pub instructions: Vec<Option<Text>>,
 }
 
 /// All that is known of some offsets in one module, with no name cut.

@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use super::address_space::AddressSpace;
 use super::process::Mappings;
+use super::recent_ranges::MappedRange;
 use super::{Location, ModuleId, Origin, Tasks};
 use crate::decode::record::CpuMode;
 use crate::host::Host;
@@ -19,27 +20,6 @@ const FREE_TEXT: u64 = 256 << 10;
 /// What is read beyond that comes out of an allowance that all processes share.
 const MOST_ALLOWANCE: u64 = 16 << 20;
 const ALLOWANCE_PER_SECOND: f64 = (2 << 20) as f64;
-
-/// The range that the last address was in.
-#[derive(Clone, Copy)]
-pub struct RecentRange {
-    pid: Pid,
-    start: u64,
-    end: u64,
-    /// What to add to an address to get its offset.
-    bias: u64,
-    module: ModuleId,
-}
-
-impl RecentRange {
-    pub const NONE: Self = Self {
-        pid: 0,
-        start: 0,
-        end: 0,
-        bias: 0,
-        module: ModuleId::UNKNOWN,
-    };
-}
 
 /// Reads `/proc/PID/maps`. The kernel is slow to write a large one, so processes cannot have that done at will.
 pub struct MapsReader {
@@ -168,7 +148,7 @@ impl Tasks {
         Some(module)
     }
 
-    fn find_range(&mut self, pid: Pid, owner: OwnerId, address: u64) -> Option<RecentRange> {
+    fn find_range(&mut self, pid: Pid, owner: OwnerId, address: u64) -> Option<MappedRange> {
         match self.process(pid).mappings {
             Mappings::Unread => self.read_mappings(pid),
             Mappings::Shed { until } if until <= Instant::now() => self.read_mappings(pid),
@@ -203,7 +183,7 @@ impl Tasks {
             self.shed_address();
             return None;
         };
-        Some(RecentRange {
+        Some(MappedRange {
             pid,
             start,
             end,
@@ -241,16 +221,17 @@ impl Tasks {
                 };
             }
         };
-        if pid != self.recent.pid || !(self.recent.start..self.recent.end).contains(&address) {
+        if !self.recent.find(pid, address) {
             match self.find_range(pid, origin.owner, address) {
-                Some(range) => self.recent = range,
+                Some(range) => self.recent.add(address, range),
                 None => return Location::UNKNOWN,
             }
         }
-        self.tables.hit(self.recent.module);
+        let MappedRange { module, bias, .. } = self.recent.last;
+        self.tables.hit(module);
         Location {
-            module: self.recent.module,
-            offset: address.wrapping_add(self.recent.bias),
+            module,
+            offset: address.wrapping_add(bias),
         }
     }
 }

@@ -6,6 +6,7 @@ mod address_space;
 mod locate;
 mod process;
 mod program;
+mod recent_ranges;
 mod records;
 mod shedding;
 mod tables;
@@ -14,10 +15,12 @@ mod tests;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use locate::{MapsReader, RecentRange};
+use locate::MapsReader;
 use process::{Epoch, Mappings, Process, ThreadState};
 pub use program::{Certainty, Program, RuntimeFrame};
+use recent_ranges::RecentRanges;
 pub use tables::{Location, ModuleId, ModuleUse, Tables, ThreadId};
 
 use crate::config::{self, Per};
@@ -29,6 +32,10 @@ use crate::syntax::{CpuList, PathGlob};
 const MAX_ANCESTORS: usize = 32;
 /// A task whose exit may have been missed is forgotten when it has not been met for this many runs.
 const IDLE_RUNS: u64 = 3;
+/// Reading a thread's cgroup takes a lock of the whole kernel. So a round lasts this long for each that was read in
+/// it, up to a limit.
+const ROUND_PER_LOOKUP: Duration = Duration::from_millis(2);
+const LONGEST_ROUND: Duration = Duration::from_millis(400);
 
 /// The task that a sample is of, and whom the sample counts for.
 #[derive(Clone, Copy, Debug)]
@@ -44,6 +51,23 @@ pub struct TaskMemory {
     pub processes: usize,
     /// On the [`Tables`].
     pub tables: usize,
+}
+
+/// A thread's cgroup is believed only in the round in which it was looked up.
+struct CgroupRound {
+    number: u64,
+    start: Instant,
+    lookups: u32,
+}
+
+impl CgroupRound {
+    fn numbered(number: u64) -> Self {
+        Self {
+            number,
+            start: Instant::now(),
+            lookups: 0,
+        }
+    }
 }
 
 pub struct Tasks {
@@ -64,12 +88,11 @@ pub struct Tasks {
     /// The epoch that began when the session's events were last opened.
     opened_in: Epoch,
     run: u64,
-    /// A thread's cgroup is believed only in the round in which it was looked up.
-    cgroup_round: u64,
+    cgroup_round: CgroupRound,
     /// The agent is in a pid namespace of its own, where the kernel's own ids mean other threads, or none.
     has_own_ids: bool,
     last_program: u64,
-    recent: RecentRange,
+    recent: RecentRanges,
     /// `None` if the session names no functions, and so needs no address spaces.
     maps_reader: Option<MapsReader>,
     memory: TaskMemory,
@@ -91,7 +114,7 @@ impl Tasks {
             has_own_ids: host
                 .as_ref()
                 .is_some_and(|host| host.privilege().pid_namespace),
-            cgroup_round: 1,
+            cgroup_round: CgroupRound::numbered(1),
             host,
             tables: Tables::new(tree.clone(), memory.tables),
             tree,
@@ -107,7 +130,7 @@ impl Tasks {
             opened_in: 0,
             run: 0,
             last_program: 0,
-            recent: RecentRange::NONE,
+            recent: RecentRanges::new(),
             maps_reader: None,
             memory,
             growth: 0,
@@ -128,7 +151,7 @@ impl Tasks {
     pub fn records_lost(&mut self) {
         if self.host.is_some() {
             self.epoch += 1;
-            self.recent = RecentRange::NONE;
+            self.recent.clear();
         }
     }
 
@@ -148,23 +171,27 @@ impl Tasks {
     /// Forgets every id that was handed out.
     pub fn clear_tables(&mut self) {
         self.tables.clear(self.memory.tables);
-        self.recent = RecentRange::NONE;
+        self.recent.clear();
     }
 
     /// Has each thread's cgroup looked up again when it is next needed, since no record reports a move.
     pub fn expire_cgroups(&mut self) {
-        self.cgroup_round += 1;
+        let round = &self.cgroup_round;
+        if round.start.elapsed() >= LONGEST_ROUND.min(ROUND_PER_LOOKUP * round.lookups) {
+            self.cgroup_round = CgroupRound::numbered(round.number + 1);
+        }
     }
 
     pub fn end_run(&mut self) -> Shortfall {
         self.tables.end_run();
+        self.recent.clear();
         self.run += 1;
         let is_kept = |epoch, last_run| epoch == self.epoch || self.run - last_run <= IDLE_RUNS;
         self.processes
             .retain(|_, process| is_kept(process.epoch, process.last_run));
         self.threads
             .retain(|_, thread| is_kept(thread.epoch, thread.last_run));
-        self.expire_cgroups();
+        self.cgroup_round = CgroupRound::numbered(self.cgroup_round.number + 1);
         std::mem::take(&mut self.shortfall)
     }
 
@@ -279,7 +306,7 @@ impl Tasks {
 
     /// The cgroup of a thread. If it is gone, that is the one it last had, or else that of the thread that made it.
     fn cgroup_of(&mut self, tid: Pid, depth: usize) -> Option<Text> {
-        let round = self.cgroup_round;
+        let round = self.cgroup_round.number;
         let thread = self.thread(tid);
         let last = thread.cgroup.clone();
         if thread.cgroup_round == round {
@@ -287,6 +314,7 @@ impl Tasks {
         }
         let creator = thread.creator.filter(|_| depth < MAX_ANCESTORS);
         let own = self.tree.of_thread(self.host.as_ref()?, tid).or(last);
+        self.cgroup_round.lookups = self.cgroup_round.lookups.saturating_add(1);
         let found = own.or_else(|| self.cgroup_of(creator?, depth + 1));
         let thread = self.thread(tid);
         thread.cgroup = found.clone();

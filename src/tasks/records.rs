@@ -1,7 +1,6 @@
 //! What the records of mappings, names, forks and exits do to the tasks.
 
 use super::Tasks;
-use super::locate::RecentRange;
 use super::process::{Mappings, Process, ThreadState};
 use super::shedding::{PROCESS_BYTES, THREAD_BYTES};
 use crate::decode::record::Task;
@@ -16,7 +15,7 @@ impl Tasks {
         if self.maps_reader.is_none() {
             return;
         }
-        self.recent = RecentRange::NONE;
+        self.recent.clear();
         self.read_mappings_if_unread(pid);
         let is_live = self.host.is_some();
         let process = self.process(pid);
@@ -56,7 +55,7 @@ impl Tasks {
             }
         }
         self.process(pid).exec();
-        self.recent = RecentRange::NONE;
+        self.recent.clear();
     }
 
     pub fn rename(&mut self, task: Task, name: &[u8]) {
@@ -97,7 +96,7 @@ impl Tasks {
             };
             self.processes.insert(child.pid, process);
             self.growth += PROCESS_BYTES;
-            self.recent = RecentRange::NONE;
+            self.recent.clear();
         }
         self.stay_within_memory();
     }

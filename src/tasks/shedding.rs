@@ -5,7 +5,6 @@ use std::time::{Duration, Instant};
 
 use super::Tasks;
 use super::address_space::AddressSpace;
-use super::locate::RecentRange;
 use super::process::{Mappings, Process, ThreadState};
 use crate::model::{Map, Pid, Set, Text};
 
@@ -128,7 +127,7 @@ impl Tasks {
             }
             self.threads
                 .retain(|tid, thread| !largest.contains(&thread.pid.unwrap_or(*tid)));
-            self.recent = RecentRange::NONE;
+            self.recent.clear();
             self.shortfall
                 .dropped
                 .add("process_limit", largest.len() as u64);

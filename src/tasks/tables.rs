@@ -1,6 +1,5 @@
 //! Small ids for the owners, modules and threads that samples have hit, so that counting a sample copies no text.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use foldhash::fast::RandomState;
@@ -8,6 +7,7 @@ use indexmap::IndexSet;
 
 use crate::config::SymbolDepth;
 use crate::host::Tree;
+use crate::identity::matches_lineage;
 use crate::model::{
     CgroupId, FairBudget, Function, Map, OwnerId, Priority, RuntimeFunction, SampleOwner, Text,
     Thread,
@@ -240,10 +240,9 @@ impl Tables {
         let Some(path) = &entry.owner.cgroup else {
             return false;
         };
-        *entry.is_outside.get_or_insert_with(|| {
-            let mut lineage = Path::new(&**path).ancestors().filter_map(Path::to_str);
-            !lineage.any(|path| globs.iter().any(|glob| glob.matches(path)))
-        })
+        *entry
+            .is_outside
+            .get_or_insert_with(|| !matches_lineage(globs, path))
     }
 
     /// All owners, with the paths of cgroups that were too new to have one at first.

@@ -1,5 +1,6 @@
 //! Live memory and branch sessions, from sysfs to /metrics, on a fake kernel.
 
+mod many_addresses;
 mod sharing;
 mod x86;
 

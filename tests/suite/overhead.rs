@@ -4,18 +4,13 @@ use std::ops::RangeInclusive;
 
 use rustix::process::Signal;
 
-use crate::support::ping_pong::PingPong;
+use crate::support::ping_pong::{PingPong, switches};
 use crate::support::*;
 use crate::{config, session};
 
 /// The same, with the default budget.
 fn budgeted(top: &Cgroup, counters: &str, sessions: &str) -> String {
     config(top, counters, sessions).replace("overhead: 100%", "")
-}
-
-fn switches(process: &Process) -> f64 {
-    let status = process.proc("status");
-    figure(&status, "voluntary_ctxt_switches:") + figure(&status, "nonvoluntary_ctxt_switches:")
 }
 
 fn is_resting(metrics: &Metrics) -> bool {

@@ -49,3 +49,9 @@ impl PingPong {
 pub fn writes(process: &Process) -> f64 {
     figure(&process.proc("io"), "syscw:")
 }
+
+/// The times that a process has left its CPU, by the kernel's count.
+pub fn switches(process: &Process) -> f64 {
+    let status = process.proc("status");
+    figure(&status, "voluntary_ctxt_switches:") + figure(&status, "nonvoluntary_ctxt_switches:")
+}

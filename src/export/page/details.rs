@@ -87,11 +87,9 @@ fn function_view<'a>(profile: &'a Profile, index: u32, rows: &[&Row]) -> Functio
     let by_line = rows
         .iter()
         .filter_map(|row| Some((file_and_line(frame(row.own))?, row.weight)));
-    // A frame of a coarse profile stands for its whole function.
-    let has_address = |row: &&&Row| frame(row.own).address != 0 || frame(row.own).offset.is_some();
     let by_frame = rows
         .iter()
-        .filter(has_address)
+        .filter(|row| !frame(row.own).is_whole_function())
         .map(|row| (row.own, row.weight));
     let mut addresses = Vec::new();
     for (index, weight) in heaviest(by_frame, MAX_LOCATIONS) {

@@ -13,7 +13,7 @@ use crate::model::{Attr, Flag, FoldedValue, Method, Problem, Ranking, SAMPLES, S
 use crate::sample::decoder::{Decoder, Postponed, Sampler, Sink};
 use crate::sample::plan::{Plan, Setup};
 use crate::sample::recording::Recorded;
-use crate::sample::tally::{WEIGHT, one_sample};
+use crate::sample::tally::WEIGHT;
 
 /// A sample with 32 branches is about this many times as large as one without.
 const SIZE_FACTOR: u64 = 13;
@@ -111,9 +111,10 @@ impl Decoder for BranchDecoder {
                 CpuMode::User
             };
             let location = sink.tasks.locate(origin, mode, from);
-            sink.tally
-                .stacks
-                .add(sampled, &[location], &one_sample(flags & MISPREDICTED));
+            let cell = sink.tally.stacks.cell(sampled, &[location]);
+            let weights = sink.tally.stacks.weights(cell);
+            weights[SAMPLES] += 1;
+            weights[WEIGHT] += flags & MISPREDICTED;
         }
         Ok(())
     }

@@ -23,15 +23,16 @@ use crate::model::{
 use crate::sample::aux_stream::{AuxSetup, AuxStream};
 use crate::sample::decoder::{Decoder, Postponed, Sampler, Sink};
 use crate::sample::naming::StackResolver;
+use crate::sample::operation_log;
 use crate::sample::plan::{Plan, Setup};
 use crate::sample::recording::Recorded;
-use crate::sample::stack_counts::{CellId, StackCounts};
+use crate::sample::stack_counts::{CellId, Place, Sampled, StackCounts};
 use crate::sample::stacks::read_chain;
-use crate::sample::tally::{Slot, Tally};
+use crate::sample::tally::{Slot, Tally, WEIGHT};
 use crate::tasks::Location;
 
 /// The columns of [`Weights`].
-const LATENCY: usize = 1;
+const LATENCY: usize = WEIGHT;
 const LLC_MISSES: usize = 2;
 const TLB_WALKS: usize = 3;
 const MISPREDICTS: usize = 4;
@@ -111,10 +112,21 @@ enum Source {
     Recording,
 }
 
+impl Source {
+    /// For an operation without callers. A recording keeps every address.
+    #[inline(always)]
+    fn place(self, stacks: &mut StackCounts, sampled: Sampled, location: Location) -> Place {
+        match self {
+            Self::Live => stacks.place(sampled, location),
+            Self::Recording => Place::Cell(stacks.cell(sampled, &[location])),
+        }
+    }
+}
+
 /// One sampled operation, among others that differ from it only in these.
 #[derive(Clone, Copy)]
 struct SampledOperation {
-    cell: CellId,
+    place: Place,
     latency: u64,
 }
 
@@ -141,22 +153,34 @@ fn count(
     weights[TLB_WALKS] = access.tlb_walk.into();
     weights[MISPREDICTS] = access.mispredicted.into();
     weights[WITH_LATENCY] = has_latency.into();
+    let columns = (weights.iter().rev()).fold(0, |bits, weight| bits << 1 | *weight as u8);
+    let logged = |level, latency| operation_log::Operation {
+        columns,
+        level,
+        latency: latency as u16,
+    };
     let mut count = 0;
     if has_latency {
         let slot = LEVEL_SLOTS * (1 + access.op as Slot) + access.level as Slot;
         let (histogram, stacks) = tally.histogram_and_stacks(owner, slot, Scale::Cycles);
-        for SampledOperation { cell, latency } in operations {
-            weights[LATENCY] = latency;
-            add_to_cell(stacks, cell, weights);
+        for SampledOperation { place, latency } in operations {
             histogram.record(latency, 1);
-            let wait = &mut stacks.levels(cell).0[access.level as usize];
-            wait.samples += 1;
-            wait.cycles += latency;
+            match place {
+                Place::Cell(cell) => {
+                    weights[LATENCY] = latency;
+                    add_to_cell(stacks, cell, weights);
+                    stacks.levels(cell).record(access.level, latency);
+                }
+                Place::Log(place) => stacks.log.push(place, logged(Some(access.level), latency)),
+            }
             count += 1;
         }
     } else {
         for operation in operations {
-            add_to_cell(&mut tally.stacks, operation.cell, weights);
+            match operation.place {
+                Place::Cell(cell) => add_to_cell(&mut tally.stacks, cell, weights),
+                Place::Log(place) => tally.stacks.log.push(place, logged(None, 0)),
+            }
             count += 1;
         }
     }
@@ -219,10 +243,14 @@ impl Decoder for MemoryDecoder {
             read_chain(sample.callchain, origin, sample, sink, &mut self.stack);
         }
         let sampled = sink.sampled(origin);
-        let operation = SampledOperation {
-            cell: sink.tally.stacks.cell(sampled, &self.stack),
-            latency: access.latency.unwrap_or(0).into(),
+        let latency = access.latency.unwrap_or(0).into();
+        let stacks = &mut sink.tally.stacks;
+        let place = if self.has_stacks || latency > u64::from(u16::MAX) {
+            Place::Cell(stacks.cell(sampled, &self.stack))
+        } else {
+            self.source.place(stacks, sampled, own)
         };
+        let operation = SampledOperation { place, latency };
         count(
             sink.tally,
             origin.owner,
@@ -257,6 +285,7 @@ impl Decoder for MemoryDecoder {
             Mechanism::Spe => Some(Box::new(spe::SpeStream::new(
                 setup,
                 self.hardware.required_events,
+                self.source,
             ))),
             Mechanism::Ibs | Mechanism::Pebs => None,
         }

@@ -217,10 +217,12 @@ impl Dispatcher {
             self.gap_end = self.gap_end.max(gap.end);
             self.forget_open_pairs();
         }
-        let mut sample = Sample::default();
-        if record::is_sample(bytes)
-            && record::read_sample(&event.attr, bytes, &mut sample).is_some()
-        {
+        if record::is_sample(bytes) {
+            let mut sample = Sample::default();
+            if record::read_sample(&event.attr, bytes, &mut sample).is_none() {
+                self.count_drop(&event.readers, "damaged_records", 1);
+                return Ok(());
+            }
             return self.apply_sample(time, &event.readers, &sample, may_postpone, tasks);
         }
         match record::parse(&event.attr, bytes) {

@@ -52,10 +52,12 @@ impl Order {
             self.bytes.resize(place.end, 0);
         }
         let room = &mut self.bytes[place];
-        if unused.start > 0 {
+        if unused.is_empty() {
+            room.copy_from_slice(record);
+        } else {
             room[..unused.start].copy_from_slice(&record[..unused.start]);
+            room[unused.end..].copy_from_slice(&record[unused.end..]);
         }
-        room[unused.end..].copy_from_slice(&record[unused.end..]);
         self.latest = self.latest.max(time);
         if !is_sample(record) {
             self.first_side_band = Some(self.first_side_band().min(time));

@@ -26,12 +26,12 @@ use self::search::Search;
 pub use self::unwind_tables::UnwindAnswer;
 use self::unwind_tables::{MappedName, Published, UnwindRequest, UnwindTables};
 use super::budget::Account;
-use super::lookup::Loss;
-use super::lookup::{Detail, Findings};
+use super::lookup::{Detail, Loss};
 use super::probe_file::{ProbeAnswer, ProbeRequest};
 use super::variables::{self, Variables};
 use super::{
-    Inspection, Module, ModuleKey, ModuleRequest, NameRequest, Names, Settings, UnwindTable,
+    Inspection, Module, ModuleKey, ModuleNames, ModuleRequest, NameRequest, Names, Settings,
+    UnwindTable,
 };
 use crate::config::SymbolDepth;
 use crate::host::Host;
@@ -155,15 +155,15 @@ impl ModuleStore {
         answer.recv().unwrap_or_default()
     }
 
-    /// Returns by the request's deadline, with a symbol for every offset, named or not.
+    /// Returns by the request's deadline, with what has been found by then.
     pub fn name(&self, request: NameRequest) -> Names {
         let request = Arc::new(request);
         let mut answer = self.ask(&request, Detail::Labels);
         let mut modules = Vec::with_capacity(request.modules.len());
         for (index, asked) in request.modules.iter().enumerate() {
-            modules.push(match answer.findings.remove(&index) {
-                Some(findings) => findings.names(asked),
-                None => Findings::default().names(asked),
+            modules.push(ModuleNames {
+                module: asked.module.name(),
+                findings: answer.findings.remove(&index).unwrap_or_default(),
             });
         }
         Names {
@@ -187,10 +187,13 @@ impl ModuleStore {
             recorded_kernel: None,
         });
         let mut answer = self.ask(&request, Detail::Whole);
-        let findings = answer.findings.remove(&0).unwrap_or_default();
-        let listing = |offset| findings.code.get(offset).cloned().unwrap_or_default();
+        let names = ModuleNames {
+            module: module.name(),
+            findings: answer.findings.remove(&0).unwrap_or_default(),
+        };
+        let listing = |offset: &u64| names.listing(*offset).to_vec();
         Inspection {
-            symbols: findings.names(&request.modules[0]).symbols,
+            symbols: offsets.iter().map(|one| names.symbol(*one)).collect(),
             listings: disassemble.iter().map(listing).collect(),
             problems: answer.problems,
         }

@@ -237,11 +237,14 @@ impl PendingRequest {
             lookup.answer_memory = self.line_memory.clone();
             return lookup;
         }
+        // The processes that share a file mostly hit the same addresses in it.
+        let mut offsets = Set::<u64>::default();
         for index in &batch.modules {
             let asked = &request.modules[*index];
-            lookup.offsets.extend(&asked.offsets);
+            offsets.extend(asked.offsets.iter().copied());
             lookup.disassemble.extend(&asked.disassemble);
         }
+        lookup.offsets = offsets.into_iter().collect();
         lookup
     }
 

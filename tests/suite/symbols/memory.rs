@@ -27,8 +27,10 @@ fn dwarf_of_countless_units_costs_only_its_lines() {
         depth: SymbolDepth::Dwarf,
         ..request(asked, PATIENT)
     });
-    assert_eq!(functions(&names), ["main", "alpha"]);
-    assert!(!names.modules[1].symbols[0].lines.is_empty());
+    let main = symbol(&program, "main").0;
+    assert_eq!(function_at(&names.modules[0], main), "main");
+    assert_eq!(functions(&names)[1], "alpha");
+    assert!(!names.modules[1].symbol(alpha()).lines.is_empty());
     assert_eq!(names.dropped, [("symbol_limit", 1)]);
     assert!(names.problems[0].cause.contains("units has no lines"));
 }
@@ -43,14 +45,15 @@ fn a_table_that_does_not_fit_costs_only_its_own_names_until_the_limit_is_raised(
         at(&open(&store, &work(), 1), &[alpha()]),
     ];
     let names = store.name(request(asked.clone(), PATIENT));
-    assert_eq!(functions(&names), ["[unknown]", "alpha"]);
+    assert_eq!(function_at(&names.modules[0], 0x8_0000), "[unknown]");
+    assert_eq!(functions(&names)[1], "alpha");
     assert_eq!(names.dropped, [("symbol_limit", 1)]);
     store.configure(pmuscope::symbols::Settings {
         memory: 64 << 20,
         ..pmuscope::symbols::Settings::live(&Default::default())
     });
     let names = store.name(request(asked, PATIENT));
-    assert!(functions(&names)[0].starts_with('f') && names.dropped.is_empty());
+    assert!(function_at(&names.modules[0], 0x8_0000).starts_with('f') && names.dropped.is_empty());
 }
 
 #[test]
@@ -69,8 +72,9 @@ fn cgroups_with_too_many_names_leave_another_its_share() {
     let names = store.name(request(asked, PATIENT));
     assert_eq!(functions(&names)[5], "alpha");
     assert_eq!(names.dropped, [("symbol_limit", 5)]);
-    let symbols = names.modules.iter().flat_map(|module| &module.symbols);
-    let bytes: usize = symbols
+    let modules = names.modules.iter();
+    let bytes: usize = modules
+        .flat_map(|module| offsets.iter().map(|offset| module.symbol(*offset)))
         .filter_map(|symbol| Some(symbol.function.as_ref()?.len()))
         .sum();
     assert!((1 << 20..6 << 20).contains(&bytes), "{bytes}");

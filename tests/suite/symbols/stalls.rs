@@ -124,7 +124,7 @@ fn a_stalled_debug_file_costs_only_lines() {
             ..request(asked.clone(), DEADLINE)
         });
         assert_eq!(functions(&names), ["alpha", "alpha"]);
-        assert!(!names.modules[1].symbols[0].lines.is_empty());
+        assert!(!names.modules[1].symbol(alpha()).lines.is_empty());
         assert_eq!(names.dropped, [("symbol_timeout", 1)]);
     }
 }

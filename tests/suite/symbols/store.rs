@@ -9,7 +9,7 @@ use pmuscope::config::{Config, SymbolDepth};
 use pmuscope::host::Host;
 use pmuscope::model::{CgroupId, Device, FileId, Inode, Mapping, Pid};
 use pmuscope::symbols::{
-    Module, ModuleKey, ModuleRequest, ModuleStore, NameRequest, Names, Settings,
+    Module, ModuleKey, ModuleNames, ModuleRequest, ModuleStore, NameRequest, Names, Settings,
 };
 
 use crate::support::*;
@@ -85,16 +85,21 @@ pub fn request(modules: Vec<ModuleRequest>, deadline: Duration) -> NameRequest {
     }
 }
 
-/// The first function of each module.
-pub fn functions(names: &Names) -> Vec<&str> {
+pub fn function_at(names: &ModuleNames, offset: u64) -> String {
+    let function = names.symbol(offset).function;
+    function.as_deref().unwrap_or("[unknown]").into()
+}
+
+/// The function that each module has where the workload has `alpha`.
+pub fn functions(names: &Names) -> Vec<String> {
+    let offset = alpha();
     let modules = names.modules.iter();
-    modules
-        .map(|module| module.symbols[0].function.as_deref().unwrap_or("[unknown]"))
-        .collect()
+    modules.map(|module| function_at(module, offset)).collect()
 }
 
 pub fn name_at(store: &ModuleStore, module: &Module, offset: u64) -> String {
-    functions(&store.name(request(vec![at(module, &[offset])], PATIENT)))[0].into()
+    let names = store.name(request(vec![at(module, &[offset])], PATIENT));
+    function_at(&names.modules[0], offset)
 }
 
 /// The offset of `alpha` in the workload, whose addresses are its file offsets.

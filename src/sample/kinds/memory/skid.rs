@@ -2,7 +2,8 @@
 //! some hundred instructions later.
 
 use crate::model::{Function, Weights};
-use crate::sample::naming::{NamedLocations, ResolvedStack};
+use crate::sample::named_locations::NamedLocations;
+use crate::sample::naming::ResolvedStack;
 use crate::tasks::{Location, ModuleId};
 
 /// `stack` is the sampled instruction, and then the interrupt's chain. The callers are kept if the two are in one function.

@@ -3,7 +3,7 @@
 use std::num::NonZero;
 use std::ops::Range;
 
-use super::SampledOperation;
+use super::{SampledOperation, Source};
 use crate::decode::TimeConversion;
 use crate::decode::record::{CpuMode, Task};
 use crate::decode::spe::{Decoder, Field, Record};
@@ -11,7 +11,7 @@ use crate::decode::spe_access::Dialect;
 use crate::model::{CpuId, Pid};
 use crate::sample::aux_stream::{AuxSetup, AuxStream, Backlog, Stretch, Untimed};
 use crate::sample::decoder::Sink;
-use crate::sample::stack_counts::CellId;
+use crate::sample::stack_counts::{CellId, Place};
 use crate::tasks::Origin;
 
 /// Records are decoded this many at once, so that a word has a bit for each.
@@ -39,39 +39,14 @@ fn records_with_key(keys: &[u32; BATCH], key: u32) -> u64 {
     bits
 }
 
-/// Counts a batch of one thread. Its records have few distinct accesses, and each is interpreted once.
-fn count_batch(records: &[Record], dialect: &Dialect, origin: Origin, sink: &mut Sink) {
-    let sampled = sink.sampled(origin);
-    let mut keys = [0; BATCH];
-    let mut cells = [CellId::default(); BATCH];
-    for ((record, key), cell) in records.iter().zip(&mut keys).zip(&mut cells) {
-        let mode = if record.in_kernel() {
-            CpuMode::Kernel
-        } else {
-            CpuMode::User
-        };
-        let location = sink.tasks.locate(origin, mode, record.pc());
-        *key = Dialect::access_key(record);
-        *cell = sink.tally.stacks.cell(sampled, &[location]);
-        if let Some(lines) = &mut sink.tally.cachelines {
-            lines.add(origin, location, &dialect.access(record), sink.tasks);
-        }
-    }
-    let mut uncounted = u64::MAX >> (BATCH - records.len());
-    while let Some(first) = set_bits(uncounted).next() {
-        let alike = uncounted & records_with_key(&keys, keys[first]);
-        uncounted &= !alike;
-        let operations = set_bits(alike).map(|index| SampledOperation {
-            cell: cells[index],
-            latency: records[index].get(Field::Total).unwrap_or(0),
-        });
-        super::count(
-            sink.tally,
-            origin.owner,
-            &dialect.access(&records[first]),
-            operations,
-        );
-    }
+/// The distinct keys among some records, each as the first record that has it, and the bits of all that do.
+fn groups(keys: &[u32; BATCH], mut records: u64) -> impl Iterator<Item = (usize, u64)> {
+    std::iter::from_fn(move || {
+        let first = set_bits(records).next()?;
+        let alike = records & records_with_key(keys, keys[first]);
+        records &= !alike;
+        Some((first, alike))
+    })
 }
 
 pub struct SpeStream {
@@ -84,6 +59,7 @@ pub struct SpeStream {
     dialect: Dialect,
     /// A record that lacks one of these event bits is left out.
     required_events: u64,
+    source: Source,
     time: Option<TimeConversion>,
     decoder: Decoder,
     backlog: Backlog,
@@ -93,7 +69,7 @@ pub struct SpeStream {
 }
 
 impl SpeStream {
-    pub fn new(setup: AuxSetup, required_events: u64) -> Self {
+    pub fn new(setup: AuxSetup, required_events: u64, source: Source) -> Self {
         Self {
             cpu: setup.cpu,
             thread: setup.thread,
@@ -101,6 +77,7 @@ impl SpeStream {
             names_threads: false,
             dialect: Dialect::new(setup.midr, setup.counter_bits),
             required_events,
+            source,
             time: setup.time,
             decoder: Decoder::default(),
             backlog: Backlog::default(),
@@ -156,12 +133,12 @@ impl SpeStream {
         )
     }
 
-    /// How many of the uncounted records are due, and are like the first in their thread and in having a time.
+    /// How many of the uncounted records are due, and are like the first in having a thread and a time.
     fn due_alike(&self, until: u64, untimed: Untimed) -> usize {
         let records = &self.records[self.uncounted.clone()];
         let likeness = |record: &Record| {
             (
-                record.get(Field::Context),
+                record.get(Field::Context).is_some(),
                 record.get(Field::Time).is_some(),
             )
         };
@@ -177,6 +154,58 @@ impl SpeStream {
             return alike.len();
         }
         alike.iter().take_while(|one| is_due(one)).count()
+    }
+
+    /// Counts the records of one thread, which are some of a batch. They have few distinct accesses, and each is
+    /// interpreted once.
+    fn count_thread(&self, batch: &[Record], own: u64, origin: Origin, sink: &mut Sink) {
+        let sampled = sink.sampled(origin);
+        let mut keys = [0; BATCH];
+        let mut places = [Place::Cell(CellId::default()); BATCH];
+        for index in set_bits(own) {
+            let record = &batch[index];
+            let mode = if record.in_kernel() {
+                CpuMode::Kernel
+            } else {
+                CpuMode::User
+            };
+            let location = sink.tasks.locate(origin, mode, record.pc());
+            keys[index] = Dialect::access_key(record);
+            places[index] = self.source.place(&mut sink.tally.stacks, sampled, location);
+            if let Some(lines) = &mut sink.tally.cachelines {
+                lines.add(origin, location, &self.dialect.access(record), sink.tasks);
+            }
+        }
+        for (first, alike) in groups(&keys, own) {
+            let operations = set_bits(alike).map(|index| SampledOperation {
+                place: places[index],
+                latency: batch[index].get(Field::Total).unwrap_or(0),
+            });
+            let access = self.dialect.access(&batch[first]);
+            super::count(sink.tally, origin.owner, &access, operations);
+        }
+    }
+
+    /// Counts records that are alike in having a thread and a time. Each thread is looked up once.
+    fn count_batch(&mut self, range: Range<usize>, sink: &mut Sink) {
+        let batch = &self.records[range];
+        let mut contexts = [0; BATCH];
+        for (context, record) in contexts.iter_mut().zip(batch) {
+            *context = record.get(Field::Context).unwrap_or(0) as Pid;
+        }
+        let has_threads = batch[0].get(Field::Context).is_some() && sink.tasks.knows_kernel_ids();
+        for (first, own) in groups(&contexts, u64::MAX >> (BATCH - batch.len())) {
+            let tid = has_threads.then_some(contexts[first]).or(self.thread);
+            self.names_threads |= tid.is_some();
+            let task = match tid {
+                Some(tid) => Some(sink.tasks.task(tid)),
+                // Without a time, a record cannot be placed between two switches.
+                None => self.running.filter(|_| self.time_of(&batch[0]).is_some()),
+            };
+            if let Some(origin) = sink.origin_of(task, None, self.cpu) {
+                self.count_thread(batch, own, origin, sink);
+            }
+        }
     }
 }
 
@@ -199,22 +228,9 @@ impl AuxStream for SpeStream {
             if count == 0 {
                 return;
             }
-            let due = &self.records[self.uncounted.start..][..count];
+            let start = self.uncounted.start;
             self.uncounted.start += count;
-            let tid = due[0]
-                .get(Field::Context)
-                .filter(|_| sink.tasks.knows_kernel_ids())
-                .map(|tid| tid as Pid)
-                .or(self.thread);
-            self.names_threads |= tid.is_some();
-            let task = match tid {
-                Some(tid) => Some(sink.tasks.task(tid)),
-                // Without a time, a record cannot be placed between two switches.
-                None => self.running.filter(|_| self.time_of(&due[0]).is_some()),
-            };
-            if let Some(origin) = sink.origin_of(task, None, self.cpu) {
-                count_batch(due, &self.dialect, origin, sink);
-            }
+            self.count_batch(start..start + count, sink);
         }
     }
 

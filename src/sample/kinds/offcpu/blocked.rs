@@ -3,7 +3,8 @@
 use super::UNINTERRUPTIBLE;
 use super::reasons::reason;
 use crate::model::{Family, Function, Labels, Map, Measure, StackSamples, Value, Weights};
-use crate::sample::naming::{NamedLocations, ResolvedStack};
+use crate::sample::named_locations::NamedLocations;
+use crate::sample::naming::ResolvedStack;
 use crate::sample::tally::WEIGHT;
 use crate::tasks::{Location, ModuleId};
 
