@@ -24,7 +24,7 @@ fn throughput(done: &dyn Fn() -> f64) -> f64 {
     (done() - before) / start.elapsed().as_secs_f64()
 }
 
-/// Pauses and resumes the agent in turns. Each round with it is compared with the two around it.
+/// Pauses and resumes the agent in turns.
 fn slowdown(what: &str, top: &Cgroup, session: &str, done: &dyn Fn() -> f64) -> f64 {
     let agent = Agent::traced(&format!(
         "cgroups: {{include: '{}/*'}}\nsessions: [{DEFAULT_CPU}, {session}]",
@@ -35,11 +35,27 @@ fn slowdown(what: &str, top: &Cgroup, session: &str, done: &dyn Fn() -> f64) -> 
         throughput(done)
     };
     pause(1000);
-    let mut before = measure(Signal::USR1);
+    compare_rounds(what, &|| measure(Signal::USR2), &|| measure(Signal::USR1))
+}
+
+/// What the kernel takes from a workload on CPU 1 for events that perf has open on CPU 0 alone.
+fn slowdown_by_hooks(events: &str, done: &dyn Fn() -> f64) {
+    let perf = ["perf", "stat", "-o", "/dev/null", "-C", "0", "-e", events];
+    let with = || {
+        let _perf = Process::quiet(&[Launch::TRACEFS, &perf].concat());
+        throughput(done)
+    };
+    let what = format!("no agent, and open on the other CPU: {events}");
+    compare_rounds(&what, &with, &|| throughput(done));
+}
+
+/// Each round with something is compared with the two around it.
+fn compare_rounds(what: &str, with: &dyn Fn() -> f64, without: &dyn Fn() -> f64) -> f64 {
+    let mut before = without();
     let mut ratios = Vec::new();
     for _ in 0..ROUNDS {
-        let (with, after) = (measure(Signal::USR2), measure(Signal::USR1));
-        ratios.push((before + after) / 2.0 / with);
+        let (slowed, after) = (with(), without());
+        ratios.push((before + after) / 2.0 / slowed);
         before = after;
     }
     ratios.sort_by(f64::total_cmp);
@@ -82,6 +98,9 @@ pub fn overhead() {
     let top = Cgroup::new();
     let ping_pong = PingPong::start(&top, 1);
     beside("ping-pong", &top, 1.05, &[], &|| ping_pong.trips());
+    for events in ["cs,cgroup-switches", "raw_syscalls:*"] {
+        slowdown_by_hooks(events, &|| ping_pong.trips());
+    }
     drop(ping_pong);
 
     let port = free_port().to_string();
@@ -138,7 +157,7 @@ fn estimates_of(what: &str, top: &Cgroup, ping_pong: &PingPong) {
     };
     pause(3000);
     let before = read();
-    pause(60_000);
+    pause(120_000);
     let names = ["calls", "waits", "switches"];
     for ((name, now), then) in names.into_iter().zip(read()).zip(before) {
         let ratio = (now.0 - then.0) / (now.1 - then.1);

@@ -192,6 +192,19 @@ impl Tasks {
         })
     }
 
+    /// Makes the range of an address the last one. Returns false if it has none.
+    #[inline(never)]
+    fn look_up(&mut self, pid: Pid, owner: OwnerId, address: u64) -> bool {
+        if self.recent.recall(pid, address) {
+            return true;
+        }
+        let Some(range) = self.find_range(pid, owner, address) else {
+            return false;
+        };
+        self.recent.add(address, range);
+        true
+    }
+
     /// The only file whose static data could lie at an address of a process.
     pub fn file_for_data(&self, pid: Pid, address: u64) -> Option<ModuleKey> {
         /// No program's code and static data span more.
@@ -203,7 +216,7 @@ impl Tasks {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn locate(&mut self, origin: Origin, mode: CpuMode, address: u64) -> Location {
         let pid = match (mode, origin.task) {
             (CpuMode::User, Some(task)) => task.pid,
@@ -221,11 +234,8 @@ impl Tasks {
                 };
             }
         };
-        if !self.recent.find(pid, address) {
-            match self.find_range(pid, origin.owner, address) {
-                Some(range) => self.recent.add(address, range),
-                None => return Location::UNKNOWN,
-            }
+        if !self.recent.last.contains(pid, address) && !self.look_up(pid, origin.owner, address) {
+            return Location::UNKNOWN;
         }
         let MappedRange { module, bias, .. } = self.recent.last;
         self.tables.hit(module);

@@ -28,7 +28,7 @@ impl MappedRange {
     };
 
     #[inline]
-    fn contains(&self, pid: Pid, address: u64) -> bool {
+    pub fn contains(&self, pid: Pid, address: u64) -> bool {
         pid == self.pid && (self.start..self.end).contains(&address)
     }
 }
@@ -41,7 +41,7 @@ struct Slot {
 }
 
 pub struct RecentRanges {
-    /// The range that was found or added last.
+    /// The range that was recalled or added last.
     pub last: MappedRange,
     slots: Box<[Slot; 1 << SLOT_BITS]>,
     generation: u64,
@@ -75,10 +75,7 @@ impl RecentRanges {
 
     /// Returns whether the range of an address is known, and is now [`Self::last`].
     #[inline]
-    pub fn find(&mut self, pid: Pid, address: u64) -> bool {
-        if self.last.contains(pid, address) {
-            return true;
-        }
+    pub fn recall(&mut self, pid: Pid, address: u64) -> bool {
         let slot = &self.slots[slot_of(pid, address)];
         let is_known = slot.generation == self.generation && slot.range.contains(pid, address);
         if is_known {

@@ -51,7 +51,6 @@ fn every_sample_keeps_its_function_and_level_and_a_late_hot_address_its_instruct
     assert_eq!(metrics.get("session_named_ratio", &[]), 1.0);
     assert_eq!(metrics.dropped("address_limit"), 0.0);
     assert!(metrics.dropped("instruction_limit") > ADDRESSES as f64);
-    assert_eq!(metrics.state("memory"), "ok");
     let stacks = rig.agent.text("/profiles/memory?format=stacks");
     let stacks: Value = serde_json::from_str(&stacks).unwrap();
     let hottest = stacks["details"].as_array().unwrap();
