@@ -25,11 +25,8 @@ fn throughput(done: &dyn Fn() -> f64) -> f64 {
 }
 
 /// Pauses and resumes the agent in turns.
-fn slowdown(what: &str, top: &Cgroup, session: &str, done: &dyn Fn() -> f64) -> f64 {
-    let agent = Agent::traced(&format!(
-        "cgroups: {{include: '{}/*'}}\nsessions: [{DEFAULT_CPU}, {session}]",
-        top.path
-    ));
+fn slowdown_under(what: &str, config: &str, done: &dyn Fn() -> f64) -> f64 {
+    let agent = Agent::traced(config);
     let measure = |signal| {
         agent.process.signal(signal);
         throughput(done)
@@ -38,14 +35,24 @@ fn slowdown(what: &str, top: &Cgroup, session: &str, done: &dyn Fn() -> f64) -> 
     compare_rounds(what, &|| measure(Signal::USR2), &|| measure(Signal::USR1))
 }
 
-/// What the kernel takes from a workload on CPU 1 for events that perf has open on CPU 0 alone.
-fn slowdown_by_hooks(events: &str, done: &dyn Fn() -> f64) {
-    let perf = ["perf", "stat", "-o", "/dev/null", "-C", "0", "-e", events];
+/// The same, with one more session beside the default counters and `cpu` session.
+fn slowdown(what: &str, top: &Cgroup, session: &str, done: &dyn Fn() -> f64) -> f64 {
+    let config = format!(
+        "cgroups: {{include: '{}/*'}}\nsessions: [{DEFAULT_CPU}, {session}]",
+        top.path
+    );
+    slowdown_under(what, &config, done)
+}
+
+/// What the kernel takes from a workload for events that perf has open, and that count nothing of it.
+fn slowdown_by_hooks(options: &str, done: &dyn Fn() -> f64) {
+    let perf = format!("perf stat -o /dev/null {options}");
+    let perf = Vec::from_iter(perf.split(' '));
     let with = || {
         let _perf = Process::quiet(&[Launch::TRACEFS, &perf].concat());
         throughput(done)
     };
-    let what = format!("no agent, and open on the other CPU: {events}");
+    let what = format!("no agent: perf stat {options}");
     compare_rounds(&what, &with, &|| throughput(done));
 }
 
@@ -97,10 +104,18 @@ pub fn overhead() {
     assert!(have("redis-benchmark"), "this needs redis");
     let top = Cgroup::new();
     let ping_pong = PingPong::start(&top, 1);
-    beside("ping-pong", &top, 1.05, &[], &|| ping_pong.trips());
-    for events in ["cs,cgroup-switches", "raw_syscalls:*"] {
-        slowdown_by_hooks(events, &|| ping_pong.trips());
-    }
+    let trips = || ping_pong.trips();
+    let on_tracepoint = "cpu, name: hits, event: 'sched:sched_switch', period: 1, stacks: true";
+    beside("ping-pong", &top, 1.05, &[on_tracepoint], &trips);
+    let [ping, pong] = ping_pong.processes.each_ref().map(Process::pid);
+    let per_process = format!(
+        "counters: [{{name: own, per: process, processes: [{ping}, {pong}], \
+         events: [task-clock, cs, migrations, faults]}}]\nsessions: []"
+    );
+    slowdown_under("per: [process] alone", &per_process, &trips);
+    slowdown_by_hooks("-C 0 -e cs,cgroup-switches", &trips);
+    slowdown_by_hooks("-C 0 -e raw_syscalls:*", &trips);
+    slowdown_by_hooks(&format!("-D -1 -e cs -p {ping},{pong}"), &trips);
     drop(ping_pong);
 
     let port = free_port().to_string();

@@ -179,7 +179,7 @@ impl Group {
         self.state = State::Unplanned;
         self.retry.end_trial();
         if let Some(processes) = &mut self.processes {
-            processes.set_parts(Vec::new());
+            processes.close();
         }
     }
 
@@ -218,7 +218,7 @@ impl Group {
         };
         self.totals.follow_plan(&plan);
         if let Some(processes) = &mut self.processes {
-            processes.set_parts(plan.process_parts.clone());
+            processes.open(node, plan.process_parts.clone(), plan.process_cost);
         }
         self.retry.wait();
         self.state = State::Planned(Box::new(plan));

@@ -18,6 +18,7 @@ mod per_process;
 mod perf_group;
 mod plan;
 mod process_coverage;
+mod process_rests;
 mod rests;
 mod retry;
 mod scaler;
@@ -25,6 +26,7 @@ mod shared_engine;
 mod switch_sampler;
 mod switches;
 mod task_records;
+mod thread_events;
 mod totals;
 
 use std::os::fd::BorrowedFd;

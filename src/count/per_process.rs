@@ -6,15 +6,15 @@ use std::time::{Duration, Instant};
 use super::chosen_processes::{ChosenProcesses, ProcessKey};
 use super::fit::Part;
 use super::meter::{Context, Descriptors, Meter, descriptor_limit};
-use super::perf_group::PerfGroup;
 use super::process_coverage::ProcessCoverage;
-use super::scaler::Scaler;
+use super::process_rests::ProcessRests;
 use super::task_records::TaskRecords;
-use super::totals::{GroupTotals, Subject};
+use super::thread_events::ThreadEvents;
+use super::totals::GroupTotals;
 use crate::config::Process;
 use crate::identity::Selection;
-use crate::kernel::{Node, Target, monotonic_nanoseconds};
-use crate::model::{CpuId, Flag, Map, Pid, Problem, Set, State, Text};
+use crate::kernel::{Node, monotonic_nanoseconds};
+use crate::model::{CpuId, Map, Overhead, Pid, Problem, Set, State, Text};
 
 /// A little less than the second at which the counting thread wakes.
 const SCAN_INTERVAL: Duration = Duration::from_millis(900);
@@ -26,14 +26,6 @@ pub struct ProcessSettings {
     /// If set, only processes in these cgroups are chosen.
     pub within: Option<Selection>,
     pub linger: Duration,
-}
-
-/// One part's events on one thread, and on all that inherit them.
-struct ThreadEvents {
-    /// The part's place in [`PerProcess::parts`].
-    part: usize,
-    group: PerfGroup,
-    scaler: Scaler,
 }
 
 /// The events of the processes under one `process` label.
@@ -73,16 +65,9 @@ impl LabelEvents {
         }
     }
 
-    fn read(&mut self, parts: &[Part], totals: &mut GroupTotals) {
-        for events in &mut self.threads {
-            let part = &parts[events.part];
-            let mut delta = events.group.delta();
-            // Time spent on other CPUs passes for time off the PMU, and must not be made up for.
-            if part.cpus.is_some() {
-                delta.missed = 0;
-            }
-            let subject = Subject::Process(&self.label);
-            totals.add(subject, part, &mut events.scaler, &delta);
+    fn read(&mut self, parts: &[Part], cost: Duration, totals: &mut GroupTotals) {
+        for thread in &mut self.threads {
+            thread.read(&self.label, parts, cost, totals);
         }
     }
 
@@ -97,10 +82,15 @@ impl LabelEvents {
         problem.is_some_and(|problem| problem.state == State::Failed)
     }
 
-    fn open_thread(&mut self, opening: &Opening, tid: Pid, totals: &mut GroupTotals) {
+    fn open_parts(
+        &mut self,
+        opening: &Opening,
+        thread: &mut ThreadEvents,
+        totals: &mut GroupTotals,
+    ) {
         for (index, part) in opening.parts.iter().enumerate() {
             for cpu in cpus_of(part) {
-                if self.descriptors + part.counters.len() > opening.room {
+                if self.descriptors + thread.descriptors() + part.counters.len() > opening.room {
                     totals.dropped("descriptor_limit", 1);
                     let label = &self.label;
                     self.problem = Some(Problem::degraded(
@@ -109,16 +99,8 @@ impl LabelEvents {
                     ));
                     return;
                 }
-                let attrs = part.attrs().map(|attr| attr.with(&[Flag::Inherit]));
-                match PerfGroup::open(&*opening.node.kernel, attrs, Target::Thread(tid, cpu)) {
-                    Ok(group) => {
-                        self.descriptors += part.counters.len();
-                        self.threads.push(ThreadEvents {
-                            part: index,
-                            group,
-                            scaler: Scaler::default(),
-                        });
-                    }
+                match thread.open(&*opening.node.kernel, (index, part), cpu) {
+                    Ok(()) => {}
                     Err(error) if error.raw_os_error() == Some(libc::ESRCH) => return,
                     Err(error) => {
                         let problem = part.explain(opening.node, &error);
@@ -126,6 +108,15 @@ impl LabelEvents {
                     }
                 }
             }
+        }
+    }
+
+    fn open_thread(&mut self, opening: &Opening, tid: Pid, totals: &mut GroupTotals) {
+        let mut thread = ThreadEvents::new(&*opening.node.kernel, tid);
+        self.open_parts(opening, &mut thread, totals);
+        if !thread.is_empty() {
+            self.descriptors += thread.descriptors();
+            self.threads.push(thread);
         }
     }
 
@@ -153,6 +144,9 @@ impl LabelEvents {
 pub struct PerProcess {
     /// Empty while the group is not counting.
     parts: Vec<Part>,
+    /// What they take of one switch.
+    cost: Duration,
+    rests: Option<ProcessRests>,
     chosen: ChosenProcesses,
     linger: Duration,
     labels: Map<Text, LabelEvents>,
@@ -171,14 +165,22 @@ impl PerProcess {
         self.scanned = None;
     }
 
-    /// Closes all events, unread. The next scan opens these parts instead, on the same processes.
-    pub fn set_parts(&mut self, parts: Vec<Part>) {
+    /// Closes all events, unread.
+    pub fn close(&mut self) {
         for events in self.labels.values_mut() {
             events.close();
         }
         self.records = TaskRecords::default();
         self.coverage = ProcessCoverage::default();
+        self.parts = Vec::new();
+        self.rests = None;
+    }
+
+    /// The next scan opens these parts, on the processes that were chosen before too.
+    pub fn open(&mut self, node: &Node, parts: Vec<Part>, cost: Duration) {
         self.parts = parts;
+        self.cost = cost;
+        self.rests = Some(ProcessRests::new(node, cost));
         self.scanned = None;
     }
 
@@ -280,7 +282,7 @@ impl PerProcess {
             if events.threads.is_empty() {
                 totals.process_opened(label);
             }
-            events.read(&self.parts, totals);
+            events.read(&self.parts, self.cost, totals);
             events.close();
             for member in members {
                 if events.open(&opening, *member, totals) {
@@ -317,11 +319,19 @@ impl Meter for PerProcess {
             self.scanned = Some(Instant::now());
             self.scan(context, totals);
         }
+        if let Some(rests) = &mut self.rests
+            && rests.due().is_some_and(|due| due <= Instant::now())
+        {
+            let labels = self.labels.values_mut();
+            rests.govern(&mut Vec::from_iter(
+                labels.flat_map(|events| &mut events.threads),
+            ));
+        }
     }
 
     fn read(&mut self, totals: &mut GroupTotals) {
         for events in self.labels.values_mut() {
-            events.read(&self.parts, totals);
+            events.read(&self.parts, self.cost, totals);
         }
     }
 
@@ -347,7 +357,14 @@ impl Meter for PerProcess {
     }
 
     fn due(&self) -> Option<Instant> {
-        self.records.due
+        let has_threads = self.labels.values().any(|label| !label.threads.is_empty());
+        let rests = self.rests.as_ref().filter(|_| has_threads);
+        let rests_due = rests.and_then(ProcessRests::due);
+        rests_due.into_iter().chain(self.records.due).min()
+    }
+
+    fn overhead(&self) -> Option<Overhead> {
+        self.rests.as_ref().map(ProcessRests::overhead)
     }
 
     fn wakeups(&self) -> Vec<BorrowedFd<'_>> {

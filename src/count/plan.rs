@@ -1,6 +1,7 @@
 //! How a group is counted on this host: its events are resolved, tried, and handed to meters.
 
 use std::io;
+use std::time::Duration;
 
 use perf_event_open_sys::bindings::PERF_COUNT_SW_DUMMY;
 
@@ -49,6 +50,8 @@ pub struct Plan {
     /// The meters of CPUs and cgroups.
     pub meters: Vec<Box<dyn Meter>>,
     pub process_parts: Vec<Part>,
+    /// What those take of one switch.
+    pub process_cost: Duration,
     /// The events that processes count in user space only.
     pub user_only: Vec<usize>,
     pub engines: Vec<Engine>,
@@ -162,6 +165,10 @@ impl Plan {
                     plan.add_meters(node, request, settings, part, cpu);
                 }
             }
+        }
+        for part in &plan.process_parts {
+            let trial = Trial::Switch(part.attrs().collect());
+            plan.process_cost += node.event_cost(&trial, part.home.cpus(), &mut plan.problems);
         }
         plan.explain_refusals(request);
         if plan.counts_nothing() && plan.problems.is_empty() {

@@ -268,6 +268,13 @@ impl GroupTotals {
         }
     }
 
+    /// The same for the processes under a label.
+    pub fn add_process_estimate(&mut self, label: &Text, part: &Part, estimate: &Activity) {
+        self.coverage.entry(Scope::Process).or_default().missed += estimate.time as u64;
+        let counts = self.processes.entry(label.clone()).or_default();
+        counts.add(part, &estimate.counts, self.interval_start);
+    }
+
     /// Lowers the cgroups' coverage by time whose cgroup was not seen.
     pub fn add_unowned_time(&mut self, nanoseconds: u64) {
         self.coverage.entry(Scope::Cgroup).or_default().missed += nanoseconds;

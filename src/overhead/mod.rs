@@ -11,5 +11,5 @@ mod slowdown;
 pub use board::{Board, Share};
 pub use credit::Credit;
 pub use governor::{Governor, SliceShape, Step};
-pub use scaling::{Activity, RestScaler};
+pub use scaling::{Activity, RestScaler, Stretch};
 pub use slowdown::Slowdown;

@@ -1,15 +1,15 @@
-//! Scales what was seen in one CPU's slices up to its rests.
+//! Scales what was seen in the slices of one CPU or thread up to its rests.
 //!
 //! A workload runs slower in a slice than in a rest, so scaling by time alone would count too little.
 
-use super::slowdown::LARGEST_SLOWDOWN;
+use super::slowdown::{LARGEST_SLOWDOWN, explained_by};
 
 /// An event's estimate is at most this many times what its rate in the slices explains.
 const LARGEST_SURPRISE: f64 = 2.0;
 /// The time in which counts that no slice has explained fade to 1/e.
 const CARRY_FADE: f64 = 30e9;
 
-/// What a whole CPU did in some time.
+/// What a CPU or a thread did in some time.
 #[derive(Clone, Debug, Default)]
 pub struct Activity {
     pub counts: Vec<f64>,
@@ -59,6 +59,30 @@ impl RestScaler {
     }
 }
 
+/// How many times as much a thread did in its rests as in its slices.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Stretch {
+    pub time: f64,
+    pub switches: f64,
+    /// It follows the switches, as far as their cost explains that they came more slowly in the slices.
+    pub work: f64,
+}
+
+impl Stretch {
+    /// `cost` is the time that the events take of one switch.
+    pub fn new(rests: &Activity, slices: &Activity, cost: f64) -> Self {
+        let slice_time = slices.time.max(1.0);
+        let time = rests.time / slice_time;
+        let switches = rests.switches / slices.switches.max(1.0);
+        let slowdown = explained_by(slices.switches * cost / slice_time);
+        Self {
+            time,
+            switches,
+            work: switches.min(time * slowdown).max(time),
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -78,6 +102,17 @@ mod tests {
             activity(10.0, 3000.0, 0.0),
         );
         assert_eq!(RestScaler::default().factors(&rests, &slices), [200.0, 0.0]);
+    }
+
+    #[test]
+    fn a_threads_work_follows_its_switches_only_if_those_slowed_it() {
+        let work = |switches_in_rest, switches_in_slice| {
+            let rests = activity(1000.0, switches_in_rest, 0.0);
+            Stretch::new(&rests, &activity(10.0, switches_in_slice, 0.0), 1000.0).work
+        };
+        assert_eq!(work(600_000.0, 3000.0), 200.0);
+        assert!((100.0..100.1).contains(&work(600.0, 3.0)));
+        assert_eq!(work(0.0, 3000.0), 100.0);
     }
 
     #[test]

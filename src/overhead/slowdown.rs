@@ -11,6 +11,11 @@ const NEW_WORKLOAD: f64 = 2.0;
 /// Counting a wait or a call takes this part of the time that tracing it does, which is two records.
 const COUNTING_PART: f64 = 0.1;
 
+/// The most that tracing can have slowed a workload, if its measured cost took this part of the time.
+pub(super) fn explained_by(load: f64) -> f64 {
+    1.0 / (1.0 - load / LEAST_MEASURED_PART).max(1.0 / LARGEST_SLOWDOWN)
+}
+
 #[derive(Default)]
 pub struct Slowdown {
     /// Sums over the cycles, in which each weighs less as it ages.
@@ -39,8 +44,7 @@ impl Slowdown {
         // The times from one event to the next, where that while it is counted is 1.
         let traced = (self.counted / self.traced.max(f64::EPSILON)).clamp(1.0, LARGEST_SLOWDOWN);
         let off = 1.0 - (traced - 1.0) * COUNTING_PART / (1.0 - COUNTING_PART);
-        let left = (1.0 - load / LEAST_MEASURED_PART).max(1.0 / LARGEST_SLOWDOWN);
-        (traced / off).min(1.0 / left)
+        (traced / off).min(explained_by(load))
     }
 }
 

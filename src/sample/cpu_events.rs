@@ -42,12 +42,16 @@ pub struct Aux {
     pub buffer: AuxBuffer,
     /// The index of its stream in the pipeline.
     pub stream: usize,
+    /// The hardware is to write nothing to it until the next slice.
+    pub is_resting: bool,
 }
 
 pub struct CpuEvents {
     pub cpu: CpuId,
     /// The planned events, each followed by its leader if it has one. The first owns the buffers.
     pub sampling: Vec<Box<dyn Event>>,
+    /// The first one's period.
+    period: u64,
     /// It writes the records of mappings and tasks.
     pub side_band: Box<dyn Event>,
     /// The same for each further thread, if the events are those of threads.
@@ -108,6 +112,25 @@ impl CpuEvents {
         }
     }
 
+    /// Stops the hardware, and then the records of switches.
+    pub fn rest_aux(&mut self) {
+        if let Some(aux) = &mut self.aux {
+            aux.is_resting = true;
+        }
+        for event in self.sampling.iter().chain(&self.switches) {
+            let _ = event.control(Control::Disable);
+        }
+    }
+
+    pub fn resume_aux(&mut self) {
+        if let Some(aux) = &mut self.aux {
+            aux.is_resting = false;
+        }
+        for event in self.switches.iter().chain(&self.sampling) {
+            let _ = event.control(Control::Enable);
+        }
+    }
+
     fn control_first(&self, controls: [Control; 2]) {
         for control in controls {
             let _ = self.ring_owner().control(control);
@@ -120,26 +143,27 @@ impl CpuEvents {
     }
 
     pub fn stop_counting(&self) {
-        self.control_first([Control::Disable, Control::Period(1)]);
+        self.control_first([Control::Disable, Control::Period(self.period)]);
+    }
+
+    /// The first event, and its twin with short copies.
+    fn first_events(&self) -> impl Iterator<Item = &dyn Event> {
+        let short = self.copies.as_ref().and_then(|copies| copies.short.first());
+        let first = self.sampling.first().into_iter();
+        first.chain(short).map(AsRef::as_ref)
     }
 
     /// The times of the first event since the last call. `None` unless it has a fixed period on a counter of the PMU.
     pub fn take_pmu_times(&mut self) -> Option<PmuTimes> {
-        let short = self.copies.as_ref().and_then(|copies| copies.short.first());
-        let now = PmuTimes::read(
-            self.sampling
-                .first()
-                .into_iter()
-                .chain(short)
-                .map(AsRef::as_ref),
-        );
+        let now = PmuTimes::read(self.first_events());
         now.since(std::mem::replace(&mut self.pmu_times, now))
     }
 
     /// The first event's count.
     pub fn hits(&self) -> u64 {
         let mut words = [0; 2];
-        self.ring_owner().read(&mut words).map_or(0, |_| words[0])
+        let count = |event: &dyn Event| event.read(&mut words).map_or(0, |_| words[0]);
+        self.first_events().map(count).sum()
     }
 
     /// The events of a CPU that went offline stay dead after it is back, and their time stands still.
@@ -165,6 +189,10 @@ fn dummy_event() -> Attr {
         read_format: PERF_FORMAT_TOTAL_TIME_ENABLED.into(),
         ..Attr::software(PERF_COUNT_SW_DUMMY)
     }
+}
+
+pub fn switches_event() -> Attr {
+    dummy_event().with(&[Flag::ContextSwitch])
 }
 
 /// The events of one CPU, or of one thread on it, before they have buffers.
@@ -380,12 +408,7 @@ impl Opener<'_> {
             .first()
             .map_or(Output::Ring, |(_, event)| event.output);
         let switches = match output {
-            Output::Aux { .. } => Some(self.open_event(
-                dummy_event().with(&[Flag::ContextSwitch]),
-                None,
-                cpu,
-                None,
-            )?),
+            Output::Aux { .. } => Some(self.open_event(switches_event(), None, cpu, None)?),
             Output::Ring => None,
         };
         let owner = &**sampling.first().unwrap_or(&side_band);
@@ -407,7 +430,11 @@ impl Opener<'_> {
                 counter_bits,
                 time: ring.time_conversion(),
             });
-            aux = stream.map(|stream| Aux { buffer, stream });
+            aux = stream.map(|stream| Aux {
+                buffer,
+                stream,
+                is_resting: false,
+            });
         }
         let mut copies = None;
         if !short.is_empty() {
@@ -424,9 +451,11 @@ impl Opener<'_> {
             pmu_times: PmuTimes::default(),
             copies,
             sampling,
+            period: planned.first().map_or(1, |(_, event)| event.attr.period),
             side_band,
             more_side_bands: Vec::new(),
-            switches,
+            // Without a time, no AUX record can be placed between two switches.
+            switches: switches.filter(|_| ring.time_conversion().is_some()),
             ring,
             aux,
             last_record: 0,

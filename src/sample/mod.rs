@@ -31,6 +31,7 @@ mod source;
 mod stack_copies;
 mod stack_counts;
 mod stacks;
+mod switch_rests;
 mod tally;
 mod wakeups;
 

@@ -3,6 +3,7 @@
 //! On a resting CPU only the pairs that start in a slice are timed, and each stands for many. One that outlasts its
 //! slice is followed to its end, so a long pair is as likely to be timed as a short one.
 
+use super::pipeline::NextTracing;
 use super::plan::PlannedEvent;
 use crate::model::{Attr, CpuId};
 
@@ -17,9 +18,10 @@ pub enum FollowedBy {
     Tracepoints(Vec<Attr>),
 }
 
-/// What a kind that times pairs tells of them.
-pub struct PairPlan {
-    pub followed_by: FollowedBy,
+/// What a kind that may rest tells of its events.
+pub struct RestPlan {
+    /// `None` if each sample is whole by itself.
+    pub followed_by: Option<FollowedBy>,
     /// Their number matters, and not only their time. The plan's first event then gives their rate.
     pub are_counted: bool,
     /// Events of like cost to measure, if passing a byte through a pipe does not hit the plan's own.
@@ -88,6 +90,8 @@ pub struct TracedCpu {
     pub slowdown: f32,
     /// Those that it has reported.
     pub migrations: u64,
+    /// It begins with the next record of a switch.
+    pub next: Option<NextTracing>,
 }
 
 /// How each CPU is traced at the time of the current record.

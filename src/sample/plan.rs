@@ -5,7 +5,7 @@ use std::ffi::CString;
 use perf_event_open_sys::bindings::PERF_SAMPLE_RAW;
 
 use super::decoder::Sampler;
-use super::pairs::PairPlan;
+use super::pairs::RestPlan;
 use super::session::Reach;
 use super::source::SampleSource;
 use crate::config::{Session, SymbolDepth};
@@ -46,7 +46,7 @@ pub struct EventPlan {
     /// What works less well than the config asks.
     pub problems: Vec<Problem>,
     /// Set if its events come at every switch or call. It then rests to stay within the overhead budget.
-    pub pairs: Option<PairPlan>,
+    pub rests: Option<RestPlan>,
 }
 
 pub enum Plan {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::cpu_events::CpuEvents;
 use super::followers::Followers;
-use super::pairs::{End, PairPlan, Tracing};
+use super::pairs::{End, RestPlan, Tracing};
 use super::pipeline::{Change, Dispatcher};
 use crate::kernel::{Control, Event, Node, monotonic_nanoseconds};
 use crate::model::{CpuId, Map};
@@ -85,7 +85,8 @@ pub struct Resting {
     share: Share,
     are_pairs_counted: bool,
     cpus: Map<CpuId, RestingCpu>,
-    pub followers: Followers,
+    /// `None` if each sample is whole by itself.
+    pub followers: Option<Followers>,
     /// While some CPUs rest and others do not, these tell of threads that take an open pair to a resting one.
     migration_events: Vec<Box<dyn Event>>,
     are_migrations_traced: bool,
@@ -95,11 +96,11 @@ pub struct Resting {
 impl Resting {
     pub fn new(
         node: &Node,
-        plan: PairPlan,
+        plan: RestPlan,
         cost: Duration,
         migration_events: Vec<Box<dyn Event>>,
     ) -> Self {
-        let followers = Followers::new(node, plan.followed_by);
+        let followers = plan.followed_by.map(|by| Followers::new(node, by));
         let now = monotonic_nanoseconds();
         Self {
             governor: Governor::new(cost, SLICE, now, fastrand::Rng::new()),
@@ -151,11 +152,14 @@ impl Resting {
 
     /// Has the open pairs of some CPUs followed, or else ended as unseen.
     fn follow_pairs(&mut self, cpus: &[CpuId], dispatcher: &mut Dispatcher) {
+        let Some(followers) = &mut self.followers else {
+            return;
+        };
         let mut pairs = dispatcher.mark_as_followed(cpus);
         pairs.sort_by_key(|(_, start)| Reverse(start.time));
         for (index, (tid, start)) in pairs.iter().enumerate() {
             if index < MAX_NEW_FOLLOWERS {
-                self.followers.follow(*tid, start, dispatcher);
+                followers.follow(*tid, start, dispatcher);
             } else {
                 let now = monotonic_nanoseconds();
                 dispatcher.schedule(now, Change::Followed(*tid, End::Unseen(now)));

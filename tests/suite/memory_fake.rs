@@ -1,6 +1,7 @@
 //! Live memory and branch sessions, from sysfs to /metrics, on a fake kernel.
 
 mod many_addresses;
+mod resting;
 mod sharing;
 mod x86;
 

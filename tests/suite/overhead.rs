@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use rustix::process::Signal;
 
-use crate::support::ping_pong::{PingPong, switches};
+use crate::support::ping_pong::{PingPong, switches, writes};
 use crate::support::*;
 use crate::{config, session};
 
@@ -18,8 +18,8 @@ fn is_resting(metrics: &Metrics) -> bool {
 }
 
 /// An agent whose budget is a third of what its session takes on this host.
-fn resting_agent(top: &Cgroup, kind: &str) -> Agent {
-    let unbounded = config(top, "", &session(kind, ""));
+fn resting_agent(top: &Cgroup, kind: &str, more: &str) -> Agent {
+    let unbounded = config(top, "", &session(kind, more));
     let agent = Agent::traced(&unbounded);
     let budget = agent.after_run(kind).get("overhead_ratio", &[]) / 3.0;
     agent.reload(&format!("{unbounded}limits: {{overhead: {budget}}}"));
@@ -122,20 +122,94 @@ fn either_engine_rests_on_a_busy_cpu_and_its_counts_stay_near_the_truth() {
 }
 
 #[test]
+fn a_process_that_switches_much_rests_and_a_quiet_one_of_its_group_stays_exact() {
+    need!("root", "taskset", "unshare");
+    let (_alone, top) = (alone(), Cgroup::new());
+    let (ping_pong, idle) = (PingPong::start(&top, 1), top.child("idle"));
+    let mut family = idle.start(&["taskset", "-c", "0", &work(), "family", "20000"]);
+    let [ping, pong] = &ping_pong.processes;
+    let pids = [ping, pong, &family].map(|process| process.pid());
+    let events = "[task-clock, cs, faults, 'syscalls:sys_enter_write']";
+    let group = format!("{{name: g, per: process, processes: {pids:?}, events: {events}}}");
+    let agent = Agent::traced(&budgeted(&top, &group, ""));
+    agent.scrape_until("a rest", is_resting);
+    let count = |metrics: &Metrics, event| metrics.sum("process_events_total", &[("event", event)]);
+    assert_estimates_near_the_truth(|| {
+        let metrics = agent.fresh();
+        let calls = count(&metrics, "syscalls:sys_enter_write");
+        [
+            (count(&metrics, "cs"), switches(ping) + switches(pong)),
+            (calls, writes(ping) + writes(pong)),
+        ]
+    });
+
+    let cpu_seconds = || {
+        ping_pong
+            .cgroups
+            .iter()
+            .map(Cgroup::cpu_seconds)
+            .sum::<f64>()
+    };
+    let (before, seconds_before) = (agent.fresh(), cpu_seconds());
+    let ratio = before.get("overhead_ratio", &[]);
+    assert!((0.0005..0.015).contains(&ratio), "{ratio}");
+    family.tell();
+    let faults = |metrics: &Metrics| count(metrics, "faults") - count(&before, "faults");
+    let metrics = agent.scrape_until("the faults", |metrics| faults(metrics) >= 40_000.0);
+    assert!(faults(&metrics) < 40_500.0, "{}", faults(&metrics));
+    pause(2000);
+    let metrics = agent.fresh();
+    let clock = (count(&metrics, "task-clock") - count(&before, "task-clock")) / 1e9;
+    // A thread's clock leaves out the switch itself, resting or not.
+    let share = clock / (cpu_seconds() - seconds_before);
+    assert!((0.5..1.2).contains(&share), "{share}");
+    metrics.assert_no_counter_fell_since(&before);
+
+    agent.reload(&config(&top, &group, ""));
+    agent.scrape_until("no rest", |metrics| !is_resting(metrics));
+}
+
+#[test]
+fn a_resting_cpu_session_on_a_tracepoint_estimates_its_hits() {
+    need!("root", "taskset", "unshare");
+    let (_alone, top) = (alone(), Cgroup::new());
+    let ping_pong = PingPong::slow(&top, 1);
+    for more in ["period: 1", "period: 1, stacks: true"] {
+        let event = format!("event: 'syscalls:sys_enter_write', {more}");
+        let agent = resting_agent(&top, "cpu", &event);
+        let pong = [ping_pong.cgroups[1].label()];
+        let mut runs = agent.after_run("cpu").runs("cpu");
+        let (mut hits, mut trips) = (0.0, 0.0);
+        eventually("an estimate near the truth", || {
+            for _ in 0..16 {
+                let before = ping_pong.trips();
+                let metrics = agent.scrape_until("a run", |metrics| metrics.runs("cpu") > runs);
+                let ended = metrics.runs("cpu") - std::mem::replace(&mut runs, metrics.runs("cpu"));
+                hits += ended * metrics.sum("hot_function_samples", &pong);
+                trips += ping_pong.trips() - before;
+            }
+            let is_near = (0.9..1.1).contains(&(hits / trips));
+            is_near.then_some(()).ok_or(format!("{hits} for {trips}"))
+        });
+        assert!(agent.fresh().get("session_coverage_ratio", &[]) < 0.5);
+    }
+}
+
+#[test]
 fn a_resting_session_estimates_short_calls_and_loses_no_long_ones() {
     need!("root", "taskset", "unshare");
     let (_alone, top) = (alone(), Cgroup::new());
     let (beside, quiet) = (top.child("beside"), top.child("quiet"));
     let (ping_pong, sleepers) = (PingPong::slow(&top, 1), start_sleepers(&beside));
-    let agent = resting_agent(&top, "syscall");
-    let writes = [ping_pong.cgroups[1].label(), ("syscall", "write")];
+    let agent = resting_agent(&top, "syscall", "");
+    let calls = [ping_pong.cgroups[1].label(), ("syscall", "write")];
     let sleeps = [beside.label(), ("syscall", "clock_nanosleep")];
     assert_estimates_near_the_truth(|| {
         let metrics = agent.after_run("syscall");
         let asleep = sleepers.len() as f64 * metrics.get("session_active_seconds_total", &[]);
         [
             (
-                metrics.sum("syscall_latency_seconds_count", &writes),
+                metrics.sum("syscall_latency_seconds_count", &calls),
                 ping_pong.trips(),
             ),
             (metrics.sum("syscall_latency_seconds_sum", &sleeps), asleep),
@@ -157,7 +231,7 @@ fn a_resting_runqueue_session_counts_as_many_waits_as_the_kernel() {
     need!("root", "taskset", "unshare");
     let (_alone, top) = (alone(), Cgroup::new());
     let ping_pong = PingPong::slow(&top, 1);
-    let agent = resting_agent(&top, "runqueue");
+    let agent = resting_agent(&top, "runqueue", "");
     assert_estimates_near_the_truth(|| {
         let metrics = agent.after_run("runqueue");
         let waits = metrics.sum(
@@ -174,7 +248,7 @@ fn a_resting_offcpu_session_sees_sleepers_asleep_all_the_time() {
     let (_alone, top) = (alone(), Cgroup::new());
     let beside = top.child("beside");
     let (_ping_pong, sleepers) = (PingPong::slow(&top, 1), start_sleepers(&beside));
-    let agent = resting_agent(&top, "offcpu");
+    let agent = resting_agent(&top, "offcpu", "");
     assert_estimates_near_the_truth(|| {
         let metrics = agent.after_run("offcpu");
         let asleep = metrics.sum(

@@ -13,6 +13,7 @@ use crate::model::{
 };
 use crate::runtimes::Urgency;
 use crate::sample::decoder::{Decoder, Postponed, Sampler, Sink};
+use crate::sample::pairs::RestPlan;
 use crate::sample::plan::{EventPlan, Plan, PlannedEvent, Setup};
 use crate::sample::recording::Recorded;
 use crate::sample::stacks::{self, Callers};
@@ -41,7 +42,9 @@ impl Kind for Cpu {
 
     fn plan(&self, setup: &Setup) -> Result<Plan, Problem> {
         if let Some(event) = &setup.settings.event {
-            return Ok(with_unwinding(plan_event(setup, event)?, setup).into());
+            let mut plan = with_unwinding(plan_event(setup, event)?, setup);
+            plan.rests = plan.events.first().and_then(|event| rest_plan(event.attr));
+            return Ok(plan.into());
         }
         if let Ok(cycles) = plan_generic_event(setup, "cycles")
             && cycles.events.iter().any(|event| opens(setup, event))
@@ -71,15 +74,18 @@ struct CpuDecoder {
 impl Decoder for CpuDecoder {
     #[inline]
     fn sample(&mut self, _role: usize, sample: &Sample, sink: &mut Sink) -> Result<(), Postponed> {
+        let Some(start) = sink.cpus.start(0, sample.cpu) else {
+            return Ok(());
+        };
         let Some(origin) = sink.origin(sample) else {
             return Ok(());
         };
         self.callers.read(origin, sample, sink, &mut self.stack)?;
         let sampled = sink.sampled(origin);
         sink.tally.samples += 1;
-        sink.tally
-            .stacks
-            .add(sampled, &self.stack, &one_sample(sample.period));
+        let times = start.times(0);
+        let weights = one_sample(sample.period).map(|weight| weight.saturating_mul(times));
+        sink.tally.stacks.add(sampled, &self.stack, &weights);
         Ok(())
     }
 
@@ -225,7 +231,26 @@ pub fn plan_event(setup: &Setup, event: &EventSpec) -> Result<EventPlan, Problem
         events,
         bytes_per_second: samples_per_second.saturating_mul(stacks::sample_bytes(&attr)),
         problems,
-        pairs: None,
+        rests: None,
+    })
+}
+
+/// With a fixed period, nothing else bounds the samples of a tracepoint, or of an event such as `page-faults`.
+fn rest_plan(attr: Attr) -> Option<RestPlan> {
+    if attr.is_hardware() || attr.is_clock() || attr.fixed_period().is_none() {
+        return None;
+    }
+    let mut at_switches = attr.without(Flag::ExcludeKernel);
+    at_switches.pmu = PERF_TYPE_SOFTWARE;
+    at_switches.config[0] = PERF_COUNT_SW_CONTEXT_SWITCHES.into();
+    at_switches.period = 1;
+    Some(RestPlan {
+        followed_by: None,
+        are_counted: true,
+        stand_ins: Some(vec![PlannedEvent {
+            attr: at_switches,
+            ..PlannedEvent::default()
+        }]),
     })
 }
 

@@ -17,7 +17,7 @@ use crate::model::{
 };
 use crate::sample::decoder::{Decoder, Postponed, Sampler, Sink};
 use crate::sample::naming::StackResolver;
-use crate::sample::pairs::{End, FollowedBy, PairPlan, Start, round_at_random};
+use crate::sample::pairs::{End, FollowedBy, RestPlan, Start, round_at_random};
 use crate::sample::plan::{EventPlan, Plan, Setup, required_field};
 use crate::sample::recording::{Recorded, RecordedSampler};
 use crate::sample::stack_counts::Sampled;
@@ -66,8 +66,8 @@ impl Kind for OffCpu {
             events,
             bytes_per_second: with_copies.max(2 * BYTES_PER_SECOND),
             problems: Vec::new(),
-            pairs: Some(PairPlan {
-                followed_by: FollowedBy::SwitchIn,
+            rests: Some(RestPlan {
+                followed_by: Some(FollowedBy::SwitchIn),
                 are_counted: false,
                 stand_ins: None,
             }),

@@ -12,7 +12,7 @@ use crate::decode::record::Sample;
 use crate::decode::tracepoint::{Field, Format};
 use crate::model::{CgroupClock, CpuId, Family, Labels, Map, Method, OwnerId, Pid, Problem, Scale};
 use crate::sample::decoder::{Decoder, MAX_OPEN_PAIRS, Postponed, Sampler, Sink};
-use crate::sample::pairs::{End, FollowedBy, PairPlan, Start};
+use crate::sample::pairs::{End, FollowedBy, RestPlan, Start};
 use crate::sample::plan::{EventPlan, Plan, Setup, required_field};
 use crate::sample::recording::{Recorded, RecordedSampler};
 use crate::sample::tally::{Slot, Tally};
@@ -50,8 +50,8 @@ impl Kind for Runqueue {
             events: vec![switch, wakeup, wakeup_new],
             bytes_per_second: BYTES_PER_SECOND,
             problems: Vec::new(),
-            pairs: Some(PairPlan {
-                followed_by: FollowedBy::SwitchIn,
+            rests: Some(RestPlan {
+                followed_by: Some(FollowedBy::SwitchIn),
                 are_counted: true,
                 stand_ins: None,
             }),

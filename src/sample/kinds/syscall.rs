@@ -12,7 +12,7 @@ use crate::model::{
     CgroupId, Family, Function, Labels, Map, Method, Pid, Problem, Scale, TopLabel,
 };
 use crate::sample::decoder::{Decoder, MAX_OPEN_PAIRS, Postponed, Sampler, Sink};
-use crate::sample::pairs::{End, FollowedBy, PairPlan, Start};
+use crate::sample::pairs::{End, FollowedBy, RestPlan, Start};
 use crate::sample::plan::{EventPlan, Plan, PlannedEvent, Setup, required_field};
 use crate::sample::recording::{Recorded, RecordedSampler};
 use crate::sample::tally::Slot;
@@ -144,8 +144,8 @@ impl Kind for Syscall {
         let exits = events.iter().skip(1).step_by(2).map(|exit| exit.attr);
         let plan = EventPlan {
             sampler: sampler(tracepoints, arch, Some(std::process::id()), setup.settings),
-            pairs: Some(PairPlan {
-                followed_by: FollowedBy::Tracepoints(exits.collect()),
+            rests: Some(RestPlan {
+                followed_by: Some(FollowedBy::Tracepoints(exits.collect())),
                 are_counted: true,
                 stand_ins: Some(raw_events),
             }),

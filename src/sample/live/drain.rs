@@ -4,10 +4,11 @@ use std::time::{Duration, Instant};
 
 use perf_event_open_sys::bindings::{
     PERF_AUX_FLAG_PARTIAL, PERF_AUX_FLAG_TRUNCATED, PERF_RECORD_AUX, PERF_RECORD_LOST,
-    PERF_RECORD_SAMPLE,
+    PERF_RECORD_SAMPLE, PERF_RECORD_SWITCH_CPU_WIDE,
 };
 
 use super::LiveEvents;
+use super::rests::Rests;
 use crate::decode::record::{self, Record};
 use crate::kernel::{Control, monotonic_nanoseconds};
 use crate::model::Attr;
@@ -62,15 +63,19 @@ impl LiveEvents {
             RecordClock::Monotonic => monotonic_nanoseconds(),
             RecordClock::Perf => self.pipeline.latest(),
         };
-        if has_own_side_bands && !self.needs.every_record {
+        // What a sample weighs depends on the slices, which begin and end in time order too.
+        let keeps_order = self.needs.every_record || !matches!(self.rests, Rests::Never);
+        if has_own_side_bands && !keeps_order {
             self.pipeline.tasks_known_until = start.saturating_sub(lateness);
         }
         for index in 0..self.cpus.len() {
             self.drain_side_band(index, tasks);
             self.drain_ring_and_aux(index, tasks, &mut overflow);
         }
-        if let Some(resting) = &mut self.resting {
-            resting.followers.drain(&mut self.pipeline.dispatcher);
+        if let Rests::ForSamples(resting) = &mut self.rests
+            && let Some(followers) = &mut resting.followers
+        {
+            followers.drain(&mut self.pipeline.dispatcher);
         }
         self.note_overflow(&overflow);
         self.released = between_rounds.saturating_sub(lateness).max(latest_before);
@@ -91,12 +96,14 @@ impl LiveEvents {
     fn drain_ring(&mut self, index: usize, tasks: &mut Tasks, overflow: &mut Overflow) {
         let cpu = &mut self.cpus[index];
         let mut samples = 0;
+        let mut switches = 0;
         let mut lost = 0;
         // The samples are those taken until now, however long it takes to decode them.
         let now = Instant::now();
         let was_full = cpu.ring.drain(|bytes| {
             match record::header(bytes) {
                 Some((PERF_RECORD_SAMPLE, _)) => samples += 1,
+                Some((PERF_RECORD_SWITCH_CPU_WIDE, _)) => switches += 1,
                 Some((PERF_RECORD_LOST, _)) => {
                     if let Some(Record::Lost(count)) = record::parse(&Attr::default(), bytes) {
                         lost += count;
@@ -127,8 +134,8 @@ impl LiveEvents {
         if was_full {
             note_earliest(&mut overflow.ring, cpu.last_record);
         }
-        if let Some(resting) = &mut self.resting {
-            resting.governor.note_events(cpu.cpu, samples + lost);
+        if let Some(governor) = self.rests.governor() {
+            governor.note_events(cpu.cpu, samples + switches + lost);
         }
         let Some(copies) = &mut cpu.copies else {
             return;
@@ -156,7 +163,7 @@ impl LiveEvents {
         let drained = aux.buffer.drain(&cpu.ring);
         let stream = aux.stream;
         // This also brings back an event that the kernel disabled for want of room.
-        if self.stopped.is_none() {
+        if self.stopped.is_none() && !aux.is_resting {
             let _ = cpu.ring_owner().control(Control::Enable);
         }
         let Some((position, bytes)) = drained else {

@@ -1,32 +1,30 @@
 //! A session's events on this kernel: it opens them on every CPU, and runs the pipeline on their records.
 
 mod drain;
+mod rests;
 
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use perf_event_open_sys::bindings::PERF_SAMPLE_CGROUP;
-
 use self::drain::PollTime;
+use self::rests::Rests;
 use super::aux_stream::Untimed;
 use super::buffer_sizes::BufferSizes;
-use super::cpu_events::{COMMON_FIELDS, CpuEvents, Opener, RecordClock};
+use super::cpu_events::{CpuEvents, Opener, RecordClock};
 use super::decoder::TaskZero;
 use super::kinds::Needs;
 use super::naming::UnnamedRun;
-use super::pipeline::{Dispatcher, EventTable, MigrationFields, Pipeline};
-use super::plan::{EventPlan, Output, PlannedEvent, Setup, required_field};
+use super::pipeline::{Dispatcher, EventTable, Pipeline};
+use super::plan::{EventPlan, Output, PlannedEvent, Setup};
 use super::pmu_times::PmuTimes;
-use super::resting::Resting;
 use super::session::Reach;
 use super::source::{Refusal, SampleSource};
 use super::stacks::sample_bytes;
 use super::wakeups::{POLL_INTERVAL_WITH_CODE, SampleWakeups};
 use crate::host::Host;
-use crate::kernel::{Control, Event, Trial, monotonic_nanoseconds};
+use crate::kernel::{Control, monotonic_nanoseconds};
 use crate::model::{CpuId, Flag, Method, Overhead, Problem, State};
-use crate::overhead::Step;
 use crate::syntax::CpuList;
 use crate::tasks::Tasks;
 
@@ -82,33 +80,31 @@ pub struct LiveEvents {
     lost: Duration,
     /// When the events were disabled, by the monotonic clock.
     stopped: Option<u64>,
-    /// `None` unless its events come at every switch or call.
-    resting: Option<Resting>,
+    rests: Rests,
 }
 
-/// Its events as each CPU has them.
-fn cost_trial(events: &[PlannedEvent]) -> Trial {
-    let as_opened =
-        |event: &PlannedEvent| vec![event.attr.sampling(COMMON_FIELDS | PERF_SAMPLE_CGROUP)];
-    Trial::Record(events.iter().map(as_opened).collect())
-}
-
-/// Opens `sched_migrate_task` on each CPU. A kernel for one CPU lacks it.
-fn open_migrations(
-    setup: &Setup,
-    opener: &mut Opener,
+/// A CPU that refuses degrades the session. It fails only if no CPU samples.
+fn check_opened(
     cpus: &[CpuEvents],
-) -> Result<Vec<Box<dyn Event>>, Refusal> {
-    let Ok((planned, format)) = setup.tracepoint("sched", "sched_migrate_task") else {
-        return Ok(Vec::new());
-    };
-    opener.pipeline.dispatcher.migration_fields = Some(MigrationFields {
-        thread: required_field(&format, "pid")?,
-        destination: required_field(&format, "dest_cpu")?,
-    });
-    cpus.iter()
-        .map(|cpu| opener.open_migrations(&planned, cpu))
-        .collect()
+    first_failure: Option<(CpuId, Problem)>,
+    method: &Method,
+    problems: &mut Vec<Problem>,
+) -> Result<(), Problem> {
+    let any_samples = cpus.iter().any(|cpu| !cpu.sampling.is_empty());
+    match first_failure {
+        None if any_samples => Ok(()),
+        Some((cpu, mut problem)) if any_samples => {
+            problem.state = State::Degraded;
+            problems.push(problem.about(format_args!("CPU {cpu}")));
+            Ok(())
+        }
+        Some((_, problem)) => Err(problem.about(&method.event)),
+        None => Err(Problem::new(
+            State::Failed,
+            "none of the session's CPUs is online and has the event",
+            "correct `cpus`",
+        )),
+    }
 }
 
 impl LiveEvents {
@@ -160,7 +156,7 @@ impl LiveEvents {
             sample_wakeups,
             lost: Duration::ZERO,
             stopped: None,
-            resting: None,
+            rests: Rests::Never,
         };
         if host.privilege().pid_namespace {
             live.problems.push(Problem::degraded(
@@ -205,42 +201,21 @@ impl LiveEvents {
                 Err(busy @ Refusal::Busy(_)) => return Err(busy),
             }
         }
-        let pairs = plan.pairs.filter(|_| setup.reach == Reach::Node);
-        let migrations = match pairs {
-            Some(_) => open_migrations(setup, &mut opener, &live.cpus)?,
-            None => Vec::new(),
-        };
-        live.check_opened(first_failure)?;
-        if let Some(pairs) = pairs {
-            let trial = cost_trial(pairs.stand_ins.as_ref().unwrap_or(&plan.events));
-            let cost = setup.node.event_cost(&trial, None, &mut live.problems);
-            live.resting = Some(Resting::new(setup.node, pairs, cost, migrations));
-        }
+        check_opened(&live.cpus, first_failure, &live.method, &mut live.problems)?;
+        live.rests = Rests::new(
+            setup,
+            &mut opener,
+            &live.cpus,
+            &plan.events,
+            plan.rests,
+            &mut live.problems,
+        )?;
         if plan.events.len() == 1 {
             let table = &mut live.pipeline.events;
             table.sole_sampling_event = table.first_sampling_event();
         }
         live.control(Control::Enable);
         Ok(live)
-    }
-
-    /// A CPU that refuses degrades the session. It fails only if no CPU samples.
-    fn check_opened(&mut self, first_failure: Option<(CpuId, Problem)>) -> Result<(), Problem> {
-        let any_samples = self.cpus.iter().any(|cpu| !cpu.sampling.is_empty());
-        match first_failure {
-            None if any_samples => Ok(()),
-            Some((cpu, mut problem)) if any_samples => {
-                problem.state = State::Degraded;
-                self.problems.push(problem.about(format_args!("CPU {cpu}")));
-                Ok(())
-            }
-            Some((_, problem)) => Err(problem.about(&self.method.event)),
-            None => Err(Problem::new(
-                State::Failed,
-                "none of the session's CPUs is online and has the event",
-                "correct `cpus`",
-            )),
-        }
     }
 
     /// All CPUs report mappings before any samples. An event that refuses is that of a CPU that has gone offline.
@@ -257,20 +232,6 @@ impl LiveEvents {
             }
         }
     }
-
-    /// Rests and resumes CPUs, as the budget calls for. All records up to `drained` are in the pipeline.
-    fn govern(&mut self, drained: u64, tasks: &mut Tasks) {
-        let Some(resting) = &mut self.resting else {
-            return;
-        };
-        while let Some(step) = resting.next_step(&self.cpus, &mut self.pipeline.dispatcher) {
-            if let Step::Rest(_) | Step::EndSlice(_) = step {
-                self.pipeline.release(drained, Untimed::Count, tasks);
-                self.released = self.released.max(drained);
-            }
-            resting.take_step(&step, &mut self.cpus, &mut self.pipeline.dispatcher);
-        }
-    }
 }
 
 impl SampleSource for LiveEvents {
@@ -283,7 +244,7 @@ impl SampleSource for LiveEvents {
     }
 
     fn overhead(&self) -> Option<Overhead> {
-        Some(self.resting.as_ref()?.governor.overhead())
+        self.rests.overhead()
     }
 
     fn wakeups(&self) -> Vec<BorrowedFd<'_>> {
@@ -300,11 +261,9 @@ impl SampleSource for LiveEvents {
                 wakeups.push(cpu.side_band.wakeup());
             }
         }
-        wakeups.extend(
-            self.resting
-                .iter()
-                .flat_map(|resting| resting.followers.wakeups()),
-        );
+        if let Some(followers) = self.rests.followers() {
+            wakeups.extend(followers.wakeups());
+        }
         wakeups
     }
 
@@ -317,7 +276,7 @@ impl SampleSource for LiveEvents {
         if self.is_waiting {
             interval = interval.min(POLL_INTERVAL_WHILE_WAITING);
         }
-        let for_rests = self.resting.as_ref().and_then(Resting::time_to_wait);
+        let for_rests = self.rests.time_to_wait();
         for_rests.map_or(interval, |wait| wait.min(interval))
     }
 

@@ -4,6 +4,7 @@ use super::Dispatcher;
 use crate::decode::record::Sample;
 use crate::decode::tracepoint::Field;
 use crate::model::{CpuId, Pid};
+use crate::sample::aux_stream::Untimed;
 use crate::sample::pairs::{End, Start, Tracing};
 use crate::tasks::Tasks;
 
@@ -16,8 +17,16 @@ pub struct MigrationFields {
     pub destination: Field,
 }
 
+#[derive(Clone, Copy)]
+pub struct NextTracing {
+    pub tracing: Tracing,
+    /// The CPU rests after so long.
+    pub length: Option<u64>,
+}
+
 pub enum Change {
     Tracing(CpuId, Tracing),
+    AtNextSwitch(CpuId, NextTracing),
     /// The CPU's records so far do not go on from here.
     Untraced(CpuId),
     /// What became of a thread's pair, if that is one that is followed.
@@ -40,14 +49,18 @@ impl Dispatcher {
     /// Applies the changes up to a time.
     #[inline]
     pub(super) fn apply_changes(&mut self, until: u64, tasks: &mut Tasks) {
-        while let Some((_, change)) = self.changes.pop_if(|(time, _)| *time <= until) {
-            self.apply_change(change, tasks);
+        while let Some((time, change)) = self.changes.pop_if(|(time, _)| *time <= until) {
+            self.apply_change(time, change, tasks);
         }
     }
 
-    fn apply_change(&mut self, change: Change, tasks: &mut Tasks) {
+    fn apply_change(&mut self, time: u64, change: Change, tasks: &mut Tasks) {
         match change {
-            Change::Tracing(cpu, tracing) => self.traced_cpus.entry(cpu).tracing = tracing,
+            Change::Tracing(cpu, tracing) => {
+                self.advance_streams(Some(cpu), time, Untimed::Wait, tasks);
+                self.traced_cpus.entry(cpu).tracing = tracing;
+            }
+            Change::AtNextSwitch(cpu, next) => self.traced_cpus.entry(cpu).next = Some(next),
             Change::Untraced(cpu) => {
                 let (decoder, mut sink) = self.decoder(0, tasks);
                 decoder.note_untraced(cpu, &mut sink);
@@ -60,6 +73,18 @@ impl Dispatcher {
                 {
                     decoder.end_pair(tid, end, &mut sink);
                 }
+            }
+        }
+    }
+
+    /// Begins the tracing that waited for a switch on this CPU.
+    pub(super) fn begin_next_tracing(&mut self, cpu: CpuId, time: u64) {
+        if let Some(traced) = self.traced_cpus.0.get_mut(cpu.0 as usize)
+            && let Some(next) = traced.next.take()
+        {
+            traced.tracing = next.tracing;
+            if let Some(length) = next.length {
+                self.schedule(time + length, Change::Tracing(cpu, Tracing::Resting));
             }
         }
     }

@@ -293,6 +293,7 @@ impl Dispatcher {
                 for stream in self.streams_of(cpu) {
                     stream.switch_to(running);
                 }
+                self.begin_next_tracing(cpu, time);
             }
             Record::Lost(count) => {
                 self.count_drop(readers, "lost_records", count);

@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use perf_event_open_sys::bindings::{PERF_RECORD_COMM, PERF_RECORD_SAMPLE};
 
-pub use changes::{Change, MIGRATION, MigrationFields};
+pub use changes::{Change, MIGRATION, MigrationFields, NextTracing};
 pub use dispatch::{Dispatcher, RecordingFacts};
 pub use event_table::{EventTable, KnownEvent, Reader};
 use order::Order;

@@ -165,7 +165,7 @@ fn plan_spe(setup: &Setup, pmus: &[&Pmu]) -> Result<EventPlan, Problem> {
         events,
         bytes_per_second: OPERATIONS_PER_SECOND / period * SPE_RECORD_BYTES,
         problems,
-        pairs: None,
+        rests: None,
     })
 }
 
@@ -214,7 +214,7 @@ impl X86Sampling {
                 Source::Live,
             ),
             events: self.events,
-            pairs: None,
+            rests: None,
             bytes_per_second: self.candidates_per_second / self.period * sample_bytes,
             problems,
         }

@@ -11,6 +11,7 @@ use crate::decode::spe_access::Dialect;
 use crate::model::{CpuId, Pid};
 use crate::sample::aux_stream::{AuxSetup, AuxStream, Backlog, Stretch, Untimed};
 use crate::sample::decoder::Sink;
+use crate::sample::pairs::round_at_random;
 use crate::sample::stack_counts::{CellId, Place};
 use crate::tasks::Origin;
 
@@ -47,6 +48,15 @@ fn groups(keys: &[u32; BATCH], mut records: u64) -> impl Iterator<Item = (usize,
         records &= !alike;
         Some((first, alike))
     })
+}
+
+#[inline]
+fn mode_of(record: &Record) -> CpuMode {
+    if record.in_kernel() {
+        CpuMode::Kernel
+    } else {
+        CpuMode::User
+    }
 }
 
 pub struct SpeStream {
@@ -159,17 +169,15 @@ impl SpeStream {
     /// Counts the records of one thread, which are some of a batch. They have few distinct accesses, and each is
     /// interpreted once.
     fn count_thread(&self, batch: &[Record], own: u64, origin: Origin, sink: &mut Sink) {
+        let Some(start) = sink.cpus.start(0, self.cpu) else {
+            return;
+        };
         let sampled = sink.sampled(origin);
         let mut keys = [0; BATCH];
         let mut places = [Place::Cell(CellId::default()); BATCH];
         for index in set_bits(own) {
             let record = &batch[index];
-            let mode = if record.in_kernel() {
-                CpuMode::Kernel
-            } else {
-                CpuMode::User
-            };
-            let location = sink.tasks.locate(origin, mode, record.pc());
+            let location = sink.tasks.locate(origin, mode_of(record), record.pc());
             keys[index] = Dialect::access_key(record);
             places[index] = self.source.place(&mut sink.tally.stacks, sampled, location);
             if let Some(lines) = &mut sink.tally.cachelines {
@@ -184,6 +192,27 @@ impl SpeStream {
             let access = self.dialect.access(&batch[first]);
             super::count(sink.tally, origin.owner, &access, operations);
         }
+        if start.weight > 1.0 {
+            for index in set_bits(own) {
+                self.count_rest(&batch[index], start.weight, origin, sink);
+            }
+        }
+    }
+
+    /// Counts a record of a slice again, for the rest that it stands for.
+    #[cold]
+    fn count_rest(&self, record: &Record, weight: f32, origin: Origin, sink: &mut Sink) {
+        let (sampled, access) = (sink.sampled(origin), self.dialect.access(record));
+        let location = sink.tasks.locate(origin, mode_of(record), record.pc());
+        let samples = sink.tally.samples;
+        for _ in 0..round_at_random(weight - 1.0) {
+            let operation = SampledOperation {
+                place: self.source.place(&mut sink.tally.stacks, sampled, location),
+                latency: record.get(Field::Total).unwrap_or(0),
+            };
+            super::count(sink.tally, origin.owner, &access, [operation].into_iter());
+        }
+        sink.tally.samples = samples;
     }
 
     /// Counts records that are alike in having a thread and a time. Each thread is looked up once.

@@ -1,0 +1,66 @@
+//! Keeps the records of switches, by which an AUX stream knows its threads, within the overhead budget.
+//!
+//! A resting CPU has both its hardware's sampling and those records on only in slices. The records bear perf's own
+//! clock, which cannot be read. So a slice is timed from its first record, which the kernel writes as sampling starts.
+
+use std::time::Duration;
+
+use super::cpu_events::CpuEvents;
+use super::pairs::Tracing;
+use super::pipeline::{Change, Dispatcher, NextTracing};
+use crate::kernel::{Node, monotonic_nanoseconds};
+use crate::overhead::{Governor, Share, SliceShape, Step};
+
+const SLICE: SliceShape = SliceShape {
+    shortest: Duration::from_millis(3),
+    tail: Duration::ZERO,
+};
+
+pub struct SwitchRests {
+    pub governor: Governor,
+    share: Share,
+}
+
+impl SwitchRests {
+    /// `cost` is that of one record.
+    pub fn new(node: &Node, cost: Duration) -> Self {
+        Self {
+            governor: Governor::new(cost, SLICE, monotonic_nanoseconds(), fastrand::Rng::new()),
+            share: node.overhead.join(),
+        }
+    }
+
+    pub fn time_to_wait(&self) -> Option<Duration> {
+        let wait = self.governor.due()?.saturating_sub(monotonic_nanoseconds());
+        Some(Duration::from_nanos(wait))
+    }
+
+    /// Takes the steps that are due, just after all buffers were drained.
+    pub fn govern(&mut self, all: &mut [CpuEvents], dispatcher: &mut Dispatcher) {
+        let allowance = self.share.allowance(self.governor.demand());
+        while let Some(step) = self.governor.step(monotonic_nanoseconds(), allowance) {
+            let cpus = all
+                .iter_mut()
+                .filter(|events| step.cpus().contains(&events.cpu));
+            let next = match step {
+                Step::BeginSlice { length, weight, .. } => NextTracing {
+                    tracing: Tracing::Slice {
+                        weight: weight as f32,
+                    },
+                    length: Some(length),
+                },
+                Step::Resume(_) => NextTracing {
+                    tracing: Tracing::Exact,
+                    length: None,
+                },
+                // Their last records must be drained before they start again.
+                Step::Rest(_) | Step::EndSlice(_) => return cpus.for_each(CpuEvents::rest_aux),
+            };
+            for events in cpus {
+                let change = Change::AtNextSwitch(events.cpu, next);
+                dispatcher.schedule(events.last_record + 1, change);
+                events.resume_aux();
+            }
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! SPE without context packets, on a CPU whose records of switches would pass the overhead budget.
+
+use pmuscope::model::Flag;
+
+use super::*;
+
+#[test]
+fn spe_rests_where_switches_cost_too_much_and_its_counts_stay_near_the_truth() {
+    let _alone = alone();
+    let rig = Rig::spe(KUNPENG_920, "", |machine| {
+        *machine.running.lock() = Some((10, 11));
+    });
+    let is_switches = |event: &FakeEvent| event.attr.has(Flag::ContextSwitch);
+    let switches = (rig.machine).events(|event| is_switches(event) && event.cpu == Some(0));
+    let (switches, busy_cpu) = (&switches[0], rig.event(SPE, 0));
+    let miss = Spe {
+        pc: at("alpha"),
+        latency: 200,
+        events: 0b11_0000_1000,
+        ..Spe::default()
+    };
+    // A load every 50 µs, and as often a switch. At 500 ns each, and with its two records, that is 2% of the CPU.
+    const GAP: u64 = 50_000;
+    let mut time = now();
+    let mut play = |seconds: u64| {
+        let (mut truth, mut traced, end) = (0.0, 0.0, time + seconds * 1_000_000_000);
+        while time < end {
+            while now() < time {
+                std::thread::yield_now();
+            }
+            if switches.is_enabled() {
+                let record = switches.fields().switch_to(&switches.attr, 10, 10);
+                switches.write(&record);
+                switches.write(&record);
+                traced += 1.0;
+            }
+            let ticks = now() / NANOSECONDS_A_TICK;
+            busy_cpu.trace(&Spe { ticks, ..miss }.times(1), 0);
+            truth += 1.0;
+            time += GAP;
+        }
+        (truth, traced)
+    };
+    play(2);
+    let start = rig.agent.fresh();
+    assert_eq!(start.get("resting_cpus", &[]), 1.0);
+    let (mut truth, mut traced) = (0.0, 0.0);
+    eventually("an estimate near the truth", || {
+        let more = play(8);
+        (truth, traced) = (truth + more.0, traced + more.1);
+        let metrics = rig.agent.scrape();
+        let ratio = (loads(&metrics, WEB, "dram") - loads(&start, WEB, "dram")) / truth;
+        let is_near = (0.9..1.1).contains(&ratio);
+        is_near.then_some(()).ok_or(ratio.to_string())
+    });
+    assert!(traced / truth < 0.5, "{traced} of {truth}");
+
+    let metrics = rig.agent.scrape_until("the rest's end", |metrics| {
+        metrics.get("resting_cpus", &[]) == 0.0
+    });
+    let stores =
+        |metrics: &Metrics| metrics.sum("memory_operations_total", &[("op", "store"), WEB]);
+    assert_eq!(stores(&metrics), 0.0);
+    rig.trace(0, 0, |ticks| {
+        let store = true;
+        Spe {
+            ticks,
+            store,
+            ..miss
+        }
+        .times(7)
+    });
+    let metrics = (rig.agent).scrape_until("the stores", |metrics| stores(metrics) > 0.0);
+    assert_eq!(stores(&metrics), 7.0);
+}
