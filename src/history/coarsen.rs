@@ -47,6 +47,13 @@ fn sort_stacks(run: &mut FinishedRun) {
     });
 }
 
+/// Adds up the stacks and measures that have become equal. A large run is in memory only twice meanwhile.
+fn merge_equals(run: FinishedRun) -> FinishedRun {
+    let merge = Merge::of(&run);
+    drop(run);
+    merge.finish()
+}
+
 /// Applies a change to all but the first `kept` stacks, and merges those that it has made equal.
 fn change_light_stacks(
     mut run: FinishedRun,
@@ -58,7 +65,7 @@ fn change_light_stacks(
     }
     sort_stacks(&mut run);
     change(&mut run, kept);
-    Merge::of(&run).finish()
+    merge_equals(run)
 }
 
 fn drop_callers(run: &mut FinishedRun, first: usize) {
@@ -125,7 +132,6 @@ pub fn coarsen(mut run: FinishedRun, kept: usize) -> FinishedRun {
     drop_measure_labels(&mut run, kept);
     run.contended_lines.truncate(kept);
     drop_owners(&mut run, kept.saturating_mul(4).max(LEAST_OWNERS));
-    let run = Merge::of(&run).finish();
-    let run = change_light_stacks(run, kept, drop_callers);
+    let run = change_light_stacks(merge_equals(run), kept, drop_callers);
     change_light_stacks(run, kept.saturating_mul(2), drop_functions)
 }
