@@ -10,7 +10,7 @@ model() { rmmod spe_model && insmod /mod/spe-model.ko "$@"; }
 scrape() { wget -qO /mnt/out/$name.metrics http://127.0.0.1:10164/metrics; }
 start() { # NAME SETTINGS
   name=$1
-  echo "{counters: [], symbols: ${SYMBOLS:-none}, sessions: [{kind: memory, $2}]}" >/tmp/config.yaml
+  echo "{limits: {overhead: ${BUDGET:-100%}}, counters: [], symbols: ${SYMBOLS:-none}, sessions: [{kind: memory, $2}]}" >/tmp/config.yaml
   $PREFIX /tmp/pmuscope --config /tmp/config.yaml 2>/mnt/out/$name.log &
   agent=$!
 }

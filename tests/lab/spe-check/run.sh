@@ -14,6 +14,16 @@ case_names() {
 case_default() { model; try default "name: memory" 2; }
 case_continuous() { model; try continuous "duration: 300ms, every: 300ms, $fast" 1.2; }
 case_switches() { model context=0; try switches "duration: 300ms, every: 300ms, $fast" 1.2; }
+# The model counts only what it samples, so the estimate is compared with a run that does not rest.
+case_resting() {
+  rate() { awk '/^pmuscope_memory_operations_total.*walker/ {all += $NF} /^pmuscope_session_active/ {time = $NF} END {print all / time}' /mnt/out/$name.metrics; }
+  watch() { model context=0; start $1 "duration: 2s, every: 2s, mode: user, $fast"; sleep $2; scrape; kill $agent; wait $agent; }
+  watch awake 3; exact=$(rate)
+  BUDGET=$(awk '/^pmuscope_overhead_ratio/ {printf "%.8f", $NF / 2}' /mnt/out/$name.metrics) watch resting 9
+  expect '^pmuscope_resting_cpus.* 2$'
+  grep '^pmuscope_session_coverage' /mnt/out/$name.metrics
+  awk -v exact=$exact -v estimate=$(rate) 'BEGIN {r = estimate / exact; near = r > 0.85 && r < 1.15; print (near ? "ok" : "FAIL"), "resting", r; exit !near}'
+}
 case_truncated() { model burst=3000; try truncated "cpu_budget: 100%" 0.6; expect 'aux_truncated.* [1-9]'; }
 case_filters() {
   model; try filters "operations: [load, branch], event_filter: retired, min_latency: 10, $fast" 0.5

@@ -282,7 +282,7 @@ fn a_chosen_pid_that_is_reused_is_not_counted_even_after_a_pause() {
     let config = config("{name: g, events: cpu-clock, processes: 77}", "");
     let mut rig = Rig::new(tree, Machine::new(6, |_| 1.0), &config);
     let on_threads = |machine: &Machine| machine.events(|event| event.cpu.is_none()).len();
-    assert_eq!(on_threads(&rig.machine), 1);
+    assert_eq!(on_threads(&rig.machine), 2, "the clock and the switches");
     process(&rig.tree, 77, "stranger", 2000);
     until("its event to close", || {
         rig.reconcile();
