@@ -107,10 +107,13 @@ fn groups_and_sessions_on_one_software_event_do_not_disturb_each_other() {
             "{{name: {name}s, event: faults, period: 10, duration: 1s, every: 1s, symbols: none, cpu_budget: 100%}}"
         )
     });
-    let (job, agent) = (
-        top.child("job"),
-        start(&top, "shared", &counters, &sessions.join(", ")),
-    );
+    let job = top.child("job");
+    // Nothing rests, so that every tenth fault is a sample however slow the guest is.
+    let agent = Agent::start(&format!(
+        "limits: {{overhead: 100%}}\ncgroups: {{include: '{}/*', engine: shared}}\ncounters: [{counters}]\nsessions: [{}]",
+        top.path,
+        sessions.join(", ")
+    ));
     job.run(&[&work(), "faults", "20000"]);
     let metrics = agent.after_run("bs");
     for name in names {
