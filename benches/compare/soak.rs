@@ -65,6 +65,7 @@ pyroscope: {{endpoint: '{}'}}",
 
 /// A program that runs through the whole hour.
 struct Workload {
+    name: &'static str,
     process: Process,
     _cgroup: Cgroup,
 }
@@ -81,9 +82,10 @@ fn start_workloads(top: &Cgroup) -> Vec<Workload> {
     for service in &services {
         commands.push((service.runtime, service.words(&["churn"])));
     }
-    let start = |(name, command): (&str, Vec<&str>)| {
+    let start = |(name, command): (&'static str, Vec<&str>)| {
         let cgroup = top.child(name);
         Workload {
+            name,
             process: cgroup.start(&command),
             _cgroup: cgroup,
         }
@@ -183,8 +185,14 @@ pub fn soak() {
     let metrics = agent.scrape();
     let failed = metrics.sum("sessions_total", &[("result", "failed")]);
     at_most("failed runs", failed, "", 0.0);
-    workloads.retain_mut(|workload| workload.process.0.try_wait().unwrap().is_some());
-    at_most("workloads that ended", workloads.len() as f64, "", 0.0);
+    let mut ended = 0.0;
+    for Workload { name, process, .. } in &mut workloads {
+        if let Some(status) = process.0.try_wait().unwrap() {
+            println!("  {name} ended: {status}");
+            ended += 1.0;
+        }
+    }
+    at_most("workloads that ended", ended, "", 0.0);
     for (reason, count) in metrics.by("reason", "dropped_total", &[]) {
         show(&format!("dropped: {reason}"), count, "");
     }
