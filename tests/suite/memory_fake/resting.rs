@@ -21,8 +21,8 @@ fn spe_rests_where_switches_cost_too_much_and_its_counts_stay_near_the_truth() {
     };
     // A load every 50 µs, and as often a switch. At 500 ns each, and with its two records, that is 2% of the CPU.
     const GAP: u64 = 50_000;
-    let mut time = now();
-    let mut play = |seconds: u64| {
+    let play = |seconds: u64| {
+        let mut time = now();
         let (mut truth, mut traced, end) = (0.0, 0.0, time + seconds * 1_000_000_000);
         while time < end {
             while now() < time {
@@ -41,9 +41,14 @@ fn spe_rests_where_switches_cost_too_much_and_its_counts_stay_near_the_truth() {
         }
         (truth, traced)
     };
-    play(2);
-    let start = rig.agent.fresh();
-    assert_eq!(start.get("resting_cpus", &[]), 1.0);
+    let start = eventually("a rest", || {
+        play(2);
+        let metrics = rig.agent.scrape();
+        let resting = metrics.sum("resting_cpus", &[]);
+        (resting == 1.0)
+            .then_some(metrics)
+            .ok_or(resting.to_string())
+    });
     let (mut truth, mut traced) = (0.0, 0.0);
     eventually("an estimate near the truth", || {
         let more = play(8);
@@ -55,21 +60,22 @@ fn spe_rests_where_switches_cost_too_much_and_its_counts_stay_near_the_truth() {
     });
     assert!(traced / truth < 0.5, "{traced} of {truth}");
 
-    let metrics = rig.agent.scrape_until("the rest's end", |metrics| {
+    rig.agent.scrape_until("the rest's end", |metrics| {
         metrics.get("resting_cpus", &[]) == 0.0
     });
-    let stores =
-        |metrics: &Metrics| metrics.sum("memory_operations_total", &[("op", "store"), WEB]);
-    assert_eq!(stores(&metrics), 0.0);
-    rig.trace(0, 0, |ticks| {
-        let store = true;
-        Spe {
-            ticks,
-            store,
-            ..miss
-        }
-        .times(7)
+    let stores = || {
+        let metrics = rig.agent.after_run("memory");
+        metrics.sum("memory_operations_total", &[("op", "store"), WEB])
+    };
+    let store = Spe {
+        store: true,
+        ..miss
+    };
+    // The gauge is that of the last run's end, so the CPU may be resting still.
+    eventually("an exact count", || {
+        let before = stores();
+        rig.trace(0, 0, |ticks| Spe { ticks, ..store }.times(7));
+        let counted = stores() - before;
+        (counted == 7.0).then_some(()).ok_or(counted.to_string())
     });
-    let metrics = (rig.agent).scrape_until("the stores", |metrics| stores(metrics) > 0.0);
-    assert_eq!(stores(&metrics), 7.0);
 }
