@@ -144,8 +144,6 @@ impl LabelEvents {
 pub struct PerProcess {
     /// Empty while the group is not counting.
     parts: Vec<Part>,
-    /// What they take of one switch.
-    cost: Duration,
     rests: Option<ProcessRests>,
     chosen: ChosenProcesses,
     linger: Duration,
@@ -179,9 +177,15 @@ impl PerProcess {
     /// The next scan opens these parts, on the processes that were chosen before too.
     pub fn open(&mut self, node: &Node, parts: Vec<Part>, cost: Duration) {
         self.parts = parts;
-        self.cost = cost;
         self.rests = Some(ProcessRests::new(node, cost));
         self.scanned = None;
+    }
+
+    /// What the events take of one switch.
+    fn cost(&self) -> Duration {
+        self.rests
+            .as_ref()
+            .map_or(Duration::ZERO, ProcessRests::cost)
     }
 
     pub fn has_events(&self) -> bool {
@@ -269,6 +273,7 @@ impl PerProcess {
             }
         }
         self.coverage.close(|label| outdated.contains(label));
+        let cost = self.cost();
         for (label, events) in &mut self.labels {
             let members = members.get(label).map_or(&[][..], Vec::as_slice);
             if !outdated.contains(label) {
@@ -282,7 +287,7 @@ impl PerProcess {
             if events.threads.is_empty() {
                 totals.process_opened(label);
             }
-            events.read(&self.parts, self.cost, totals);
+            events.read(&self.parts, cost, totals);
             events.close();
             for member in members {
                 if events.open(&opening, *member, totals) {
@@ -330,8 +335,9 @@ impl Meter for PerProcess {
     }
 
     fn read(&mut self, totals: &mut GroupTotals) {
+        let cost = self.cost();
         for events in self.labels.values_mut() {
-            events.read(&self.parts, self.cost, totals);
+            events.read(&self.parts, cost, totals);
         }
     }
 

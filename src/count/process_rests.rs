@@ -5,10 +5,10 @@
 use std::time::{Duration, Instant};
 
 use super::rests;
-use super::thread_events::{Mode, ThreadEvents};
+use super::thread_events::ThreadEvents;
 use crate::kernel::{Node, instant_at, monotonic_nanoseconds};
 use crate::model::{CpuId, Overhead};
-use crate::overhead::{Activity, Board, Governor, Share, Step};
+use crate::overhead::{Activity, Board, Governor, Mode, Share};
 
 const BUSIEST_CPU: CpuId = CpuId(0);
 /// A thread's events cannot wake the agent, so their switches are read this often.
@@ -50,6 +50,10 @@ impl ProcessRests {
         }
     }
 
+    pub fn cost(&self) -> Duration {
+        self.governor.cost()
+    }
+
     pub fn overhead(&self) -> Overhead {
         self.governor.overhead()
     }
@@ -81,22 +85,17 @@ impl ProcessRests {
         let switches = busiest_switches(&traced, time);
         self.governor.note_events(BUSIEST_CPU, switches as u64);
         let allowance = self.share.allowance(self.governor.demand());
-        while let Some(step) = self.governor.step(monotonic_nanoseconds(), allowance) {
-            let mode = match step {
-                Step::Rest(_) | Step::EndSlice(_) => Mode::Resting,
-                Step::BeginSlice { .. } => Mode::InSlice,
-                Step::Resume(_) => Mode::Exact,
-            };
-            self.change(threads, mode);
+        while self
+            .governor
+            .step(monotonic_nanoseconds(), allowance)
+            .is_some()
+        {
+            self.change(threads, self.governor.mode_of(BUSIEST_CPU));
         }
-        if !self.governor.is_resting() {
+        let mode = self.governor.mode_of(BUSIEST_CPU);
+        if mode == Mode::Exact {
             return;
         }
-        let mode = if self.governor.is_in_slice() {
-            Mode::InSlice
-        } else {
-            Mode::Resting
-        };
         let cost = self.governor.cost().as_nanos() as f64;
         let quiet_switches = time * allowance * QUIET_PART / cost / threads.len() as f64;
         for (thread, traced) in threads.iter_mut().zip(&traced) {

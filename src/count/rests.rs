@@ -9,14 +9,10 @@ use crate::kernel::monotonic_nanoseconds;
 use crate::model::{CgroupId, Map};
 use crate::overhead::{Activity, Governor, RestScaler, SliceShape};
 
-const SLICE: SliceShape = SliceShape {
-    shortest: Duration::from_millis(3),
-    tail: Duration::ZERO,
-};
-
 /// The governor of an engine for which a record, or a switch, costs so much.
 pub fn governor(cost: Duration) -> Governor {
-    Governor::new(cost, SLICE, monotonic_nanoseconds(), fastrand::Rng::new())
+    let shape = SliceShape::WITHOUT_TAIL;
+    Governor::new(cost, shape, monotonic_nanoseconds(), fastrand::Rng::new())
 }
 
 /// A CPU's counts, scaled for the time in which they were off the PMU.

@@ -12,17 +12,10 @@ use super::scaler::Scaler;
 use super::totals::{GroupTotals, Subject};
 use crate::kernel::{Control, Kernel, Target};
 use crate::model::{Attr, CpuId, Flag, Pid, Text};
-use crate::overhead::{Activity, Stretch};
+use crate::overhead::{Activity, Mode, Stretch};
 
 /// Counts stand for a rest once they cover this much CPU time, in nanoseconds.
 const LEAST_EVIDENCE: f64 = 1e6;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Mode {
-    Exact,
-    Resting,
-    InSlice,
-}
 
 /// What was seen while the events were on.
 #[derive(Default)]

@@ -134,9 +134,13 @@ pub fn monotonic_nanoseconds() -> u64 {
     Duration::try_from(now).unwrap_or_default().as_nanos() as u64
 }
 
-/// The instant at which that clock has a time.
+/// How long it is until that clock has a time.
+pub fn time_until(nanoseconds: u64) -> Duration {
+    Duration::from_nanos(nanoseconds.saturating_sub(monotonic_nanoseconds()))
+}
+
 pub fn instant_at(nanoseconds: u64) -> Instant {
-    Instant::now() + Duration::from_nanos(nanoseconds.saturating_sub(monotonic_nanoseconds()))
+    Instant::now() + time_until(nanoseconds)
 }
 
 /// Hands freed heap pages back, which glibc otherwise keeps after a large symbol table is dropped.

@@ -18,7 +18,9 @@ use std::time::Duration;
 pub use bell::{Bell, wait};
 pub use cost::{Trial, open_probe};
 pub use inode::inode_generation;
-pub use linux::{Linux, instant_at, keep_heap_small, monotonic_nanoseconds, release_freed_memory};
+pub use linux::{
+    Linux, instant_at, keep_heap_small, monotonic_nanoseconds, release_freed_memory, time_until,
+};
 pub use process_memory::{PAGE, Page, ProcessMemory, ProcfsMemory};
 pub use ring::{AuxBuffer, Ring};
 pub use spin::{INSTRUCTIONS_IN_A_ROUND, spin};

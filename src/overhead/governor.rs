@@ -26,6 +26,14 @@ pub struct SliceShape {
     pub tail: Duration,
 }
 
+impl SliceShape {
+    /// For a source that waits for the end of nothing.
+    pub const WITHOUT_TAIL: Self = Self {
+        shortest: Duration::from_millis(3),
+        tail: Duration::ZERO,
+    };
+}
+
 /// What the source is to do now.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Step {
@@ -52,7 +60,7 @@ impl Step {
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
-enum Mode {
+pub enum Mode {
     #[default]
     Exact,
     Resting,
@@ -139,6 +147,10 @@ impl Governor {
     /// The load on the busiest CPU, if the source never rested.
     pub fn demand(&self) -> f64 {
         self.cpus.values().map(|cpu| cpu.demand).fold(0.0, f64::max)
+    }
+
+    pub fn mode_of(&self, cpu: CpuId) -> Mode {
+        self.cpus.get(&cpu).map_or(Mode::Exact, |cpu| cpu.mode)
     }
 
     pub fn demand_of(&self, cpu: CpuId) -> f64 {

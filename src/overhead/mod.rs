@@ -10,6 +10,6 @@ mod slowdown;
 
 pub use board::{Board, Share};
 pub use credit::Credit;
-pub use governor::{Governor, SliceShape, Step};
+pub use governor::{Governor, Mode, SliceShape, Step};
 pub use scaling::{Activity, RestScaler, Stretch};
 pub use slowdown::Slowdown;

@@ -6,8 +6,9 @@ use std::os::fd::BorrowedFd;
 
 use perf_event_open_sys::bindings::{PERF_COUNT_SW_DUMMY, PERF_SAMPLE_TID, PERF_SAMPLE_TIME};
 
-use super::pairs::{End, FollowedBy, Start};
+use super::pairs::{End, Start};
 use super::pipeline::{Change, Dispatcher};
+use super::plan::FollowedBy;
 use crate::decode::record::{self, Record};
 use crate::kernel::{Event, Node, Ring, Target, monotonic_nanoseconds};
 use crate::model::{Attr, Flag, Pid};

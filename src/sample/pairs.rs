@@ -4,29 +4,10 @@
 //! slice is followed to its end, so a long pair is as likely to be timed as a short one.
 
 use super::pipeline::NextTracing;
-use super::plan::PlannedEvent;
-use crate::model::{Attr, CpuId};
+use crate::model::CpuId;
 
 /// Tracing slows only threads whose pairs are short, and so come in quick succession.
 const LONGEST_SLOWED_PAIR: u64 = 64_000;
-
-/// How a thread's own event tells that its pair has ended.
-pub enum FollowedBy {
-    /// It gets a CPU.
-    SwitchIn,
-    /// It hits the one of these that [`Start::end_event`] picks.
-    Tracepoints(Vec<Attr>),
-}
-
-/// What a kind that may rest tells of its events.
-pub struct RestPlan {
-    /// `None` if each sample is whole by itself.
-    pub followed_by: Option<FollowedBy>,
-    /// Their number matters, and not only their time. The plan's first event then gives their rate.
-    pub are_counted: bool,
-    /// Events of like cost to measure, if passing a byte through a pipe does not hit the plan's own.
-    pub stand_ins: Option<Vec<PlannedEvent>>,
-}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Start {
@@ -106,6 +87,23 @@ impl TracedCpus {
         &mut self.0[index]
     }
 
+    #[inline]
+    fn get(&self, cpu: Option<CpuId>) -> TracedCpu {
+        let traced = cpu.and_then(|cpu| self.0.get(cpu.0 as usize));
+        traced.copied().unwrap_or_default()
+    }
+
+    /// How many samples one stands for that is taken on this CPU now. `None` while it rests.
+    #[inline]
+    pub fn sample_weight(&self, cpu: Option<CpuId>) -> Option<f32> {
+        let traced = self.get(cpu);
+        match traced.tracing {
+            Tracing::Exact => Some(1.0),
+            Tracing::Resting => None,
+            Tracing::Slice { weight } => Some(weight * traced.slowdown.max(1.0)),
+        }
+    }
+
     /// `None` if what starts now on this CPU is not timed.
     #[inline]
     pub fn start(&self, time: u64, cpu: Option<CpuId>) -> Option<Start> {
@@ -123,8 +121,7 @@ impl TracedCpus {
     /// A pair whose thread goes to a CPU now. `None` if it is no longer timed.
     #[inline]
     pub fn moved(&self, start: Start, cpu: Option<CpuId>) -> Option<Start> {
-        let traced = cpu.and_then(|cpu| self.0.get(cpu.0 as usize));
-        let traced = traced.copied().unwrap_or_default();
+        let traced = self.get(cpu);
         match traced.tracing {
             _ if start.is_followed => Some(start),
             Tracing::Exact => Some(Start { cpu, ..start }),

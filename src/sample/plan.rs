@@ -5,7 +5,6 @@ use std::ffi::CString;
 use perf_event_open_sys::bindings::PERF_SAMPLE_RAW;
 
 use super::decoder::Sampler;
-use super::pairs::RestPlan;
 use super::session::Reach;
 use super::source::SampleSource;
 use crate::config::{Session, SymbolDepth};
@@ -35,6 +34,24 @@ pub struct PlannedEvent {
     pub leader: Option<Attr>,
     pub filter: Option<CString>,
     pub output: Output,
+}
+
+/// How a thread's own event tells that its pair has ended.
+pub enum FollowedBy {
+    /// It gets a CPU.
+    SwitchIn,
+    /// It hits the one of these that [`super::pairs::Start::end_event`] picks.
+    Tracepoints(Vec<Attr>),
+}
+
+/// What a kind that may rest tells of its events.
+pub struct RestPlan {
+    /// `None` if each sample is whole by itself.
+    pub followed_by: Option<FollowedBy>,
+    /// Their number matters, and not only their time. The plan's first event then gives their rate.
+    pub are_counted: bool,
+    /// Events of like cost to measure, if passing a byte through a pipe does not hit the plan's own.
+    pub stand_ins: Option<Vec<PlannedEvent>>,
 }
 
 pub struct EventPlan {

@@ -8,9 +8,10 @@ use std::time::Duration;
 
 use super::cpu_events::CpuEvents;
 use super::followers::Followers;
-use super::pairs::{End, RestPlan, Tracing};
+use super::pairs::{End, Tracing};
 use super::pipeline::{Change, Dispatcher};
-use crate::kernel::{Control, Event, Node, monotonic_nanoseconds};
+use super::plan::RestPlan;
+use crate::kernel::{Control, Event, Node, monotonic_nanoseconds, time_until};
 use crate::model::{CpuId, Map};
 use crate::overhead::{Governor, Share, SliceShape, Slowdown, Step};
 
@@ -117,10 +118,7 @@ impl Resting {
     /// The time until it has something to do.
     pub fn time_to_wait(&self) -> Option<Duration> {
         let countings = self.cpus.values().filter_map(|cpu| cpu.counting_until);
-        let due = countings.chain(self.governor.due()).min()?;
-        Some(Duration::from_nanos(
-            due.saturating_sub(monotonic_nanoseconds()),
-        ))
+        countings.chain(self.governor.due()).min().map(time_until)
     }
 
     fn trace_migrations(&mut self, is_wanted: bool) {

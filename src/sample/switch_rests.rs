@@ -8,13 +8,8 @@ use std::time::Duration;
 use super::cpu_events::CpuEvents;
 use super::pairs::Tracing;
 use super::pipeline::{Change, Dispatcher, NextTracing};
-use crate::kernel::{Node, monotonic_nanoseconds};
+use crate::kernel::{Node, monotonic_nanoseconds, time_until};
 use crate::overhead::{Governor, Share, SliceShape, Step};
-
-const SLICE: SliceShape = SliceShape {
-    shortest: Duration::from_millis(3),
-    tail: Duration::ZERO,
-};
 
 pub struct SwitchRests {
     pub governor: Governor,
@@ -24,15 +19,15 @@ pub struct SwitchRests {
 impl SwitchRests {
     /// `cost` is that of one record.
     pub fn new(node: &Node, cost: Duration) -> Self {
+        let shape = SliceShape::WITHOUT_TAIL;
         Self {
-            governor: Governor::new(cost, SLICE, monotonic_nanoseconds(), fastrand::Rng::new()),
+            governor: Governor::new(cost, shape, monotonic_nanoseconds(), fastrand::Rng::new()),
             share: node.overhead.join(),
         }
     }
 
     pub fn time_to_wait(&self) -> Option<Duration> {
-        let wait = self.governor.due()?.saturating_sub(monotonic_nanoseconds());
-        Some(Duration::from_nanos(wait))
+        self.governor.due().map(time_until)
     }
 
     /// Takes the steps that are due, just after all buffers were drained.
@@ -54,7 +49,12 @@ impl SwitchRests {
                     length: None,
                 },
                 // Their last records must be drained before they start again.
-                Step::Rest(_) | Step::EndSlice(_) => return cpus.for_each(CpuEvents::rest_aux),
+                Step::Rest(_) | Step::EndSlice(_) => {
+                    for events in cpus {
+                        events.rest_aux();
+                    }
+                    return;
+                }
             };
             for events in cpus {
                 let change = Change::AtNextSwitch(events.cpu, next);

@@ -13,8 +13,8 @@ use crate::model::{
 };
 use crate::runtimes::Urgency;
 use crate::sample::decoder::{Decoder, Postponed, Sampler, Sink};
-use crate::sample::pairs::RestPlan;
-use crate::sample::plan::{EventPlan, Plan, PlannedEvent, Setup};
+use crate::sample::pairs::round_at_random;
+use crate::sample::plan::{EventPlan, Plan, PlannedEvent, RestPlan, Setup};
 use crate::sample::recording::Recorded;
 use crate::sample::stacks::{self, Callers};
 use crate::sample::tally::{WEIGHT, one_sample};
@@ -74,7 +74,7 @@ struct CpuDecoder {
 impl Decoder for CpuDecoder {
     #[inline]
     fn sample(&mut self, _role: usize, sample: &Sample, sink: &mut Sink) -> Result<(), Postponed> {
-        let Some(start) = sink.cpus.start(0, sample.cpu) else {
+        let Some(weight) = sink.cpus.sample_weight(sample.cpu) else {
             return Ok(());
         };
         let Some(origin) = sink.origin(sample) else {
@@ -83,7 +83,7 @@ impl Decoder for CpuDecoder {
         self.callers.read(origin, sample, sink, &mut self.stack)?;
         let sampled = sink.sampled(origin);
         sink.tally.samples += 1;
-        let times = start.times(0);
+        let times = round_at_random(weight);
         let weights = one_sample(sample.period).map(|weight| weight.saturating_mul(times));
         sink.tally.stacks.add(sampled, &self.stack, &weights);
         Ok(())

@@ -17,8 +17,8 @@ use crate::model::{
 };
 use crate::sample::decoder::{Decoder, Postponed, Sampler, Sink};
 use crate::sample::naming::StackResolver;
-use crate::sample::pairs::{End, FollowedBy, RestPlan, Start, round_at_random};
-use crate::sample::plan::{EventPlan, Plan, Setup, required_field};
+use crate::sample::pairs::{End, Start, round_at_random};
+use crate::sample::plan::{EventPlan, FollowedBy, Plan, RestPlan, Setup, required_field};
 use crate::sample::recording::{Recorded, RecordedSampler};
 use crate::sample::stack_counts::Sampled;
 use crate::sample::stacks::{self, Callers};

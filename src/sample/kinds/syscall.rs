@@ -12,8 +12,10 @@ use crate::model::{
     CgroupId, Family, Function, Labels, Map, Method, Pid, Problem, Scale, TopLabel,
 };
 use crate::sample::decoder::{Decoder, MAX_OPEN_PAIRS, Postponed, Sampler, Sink};
-use crate::sample::pairs::{End, FollowedBy, RestPlan, Start};
-use crate::sample::plan::{EventPlan, Plan, PlannedEvent, Setup, required_field};
+use crate::sample::pairs::{End, Start};
+use crate::sample::plan::{
+    EventPlan, FollowedBy, Plan, PlannedEvent, RestPlan, Setup, required_field,
+};
 use crate::sample::recording::{Recorded, RecordedSampler};
 use crate::sample::tally::Slot;
 use crate::syntax::{syscall_name, syscall_name_for_32_bits};

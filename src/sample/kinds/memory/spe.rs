@@ -169,7 +169,7 @@ impl SpeStream {
     /// Counts the records of one thread, which are some of a batch. They have few distinct accesses, and each is
     /// interpreted once.
     fn count_thread(&self, batch: &[Record], own: u64, origin: Origin, sink: &mut Sink) {
-        let Some(start) = sink.cpus.start(0, self.cpu) else {
+        let Some(weight) = sink.cpus.sample_weight(self.cpu) else {
             return;
         };
         let sampled = sink.sampled(origin);
@@ -192,9 +192,9 @@ impl SpeStream {
             let access = self.dialect.access(&batch[first]);
             super::count(sink.tally, origin.owner, &access, operations);
         }
-        if start.weight > 1.0 {
+        if weight > 1.0 {
             for index in set_bits(own) {
-                self.count_rest(&batch[index], start.weight, origin, sink);
+                self.count_rest(&batch[index], weight, origin, sink);
             }
         }
     }
