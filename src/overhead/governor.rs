@@ -75,6 +75,8 @@ struct Cpu {
     spent: f64,
     /// Since the slice began.
     spent_in_slice: f64,
+    /// What the source took of the last slice.
+    slice_load: f64,
     /// What the source would take if it never rested.
     demand: f64,
 }
@@ -153,8 +155,9 @@ impl Governor {
         self.cpus.get(&cpu).map_or(Mode::Exact, |cpu| cpu.mode)
     }
 
-    pub fn demand_of(&self, cpu: CpuId) -> f64 {
-        self.cpus.get(&cpu).map_or(0.0, |cpu| cpu.demand)
+    /// The load on a CPU in its last slice.
+    pub fn slice_load_of(&self, cpu: CpuId) -> f64 {
+        self.cpus.get(&cpu).map_or(0.0, |cpu| cpu.slice_load)
     }
 
     /// From now on all CPUs rest and resume together.
@@ -263,7 +266,10 @@ impl Governor {
                     .values_mut()
                     .filter(|cpu| cpu.mode == Mode::InSlice)
                 {
-                    cpu.demand = (cpu.spent_in_slice / (self.now - since) as f64).min(1.0);
+                    cpu.slice_load = (cpu.spent_in_slice / (self.now - since) as f64).min(1.0);
+                    // A workload that shares its CPU misses some slices whole. Taken for quiet after one of those,
+                    // the CPU would run into debt, and the long cycles that pay for it have few slices.
+                    cpu.demand = cpu.demand.midpoint(cpu.slice_load);
                 }
                 Step::EndSlice(self.change(Mode::Resting, |cpu| cpu.mode == Mode::InSlice))
             }
@@ -309,6 +315,8 @@ mod tests {
     const MS: u64 = 1_000_000;
     const TICK: u64 = MS / 4;
     const BUDGET: f64 = 0.01;
+    /// A source looks at its rings this often, unless a step is due.
+    const POLL_INTERVAL: u64 = 40 * MS;
 
     /// What became of one CPU.
     #[derive(Clone, Default)]
@@ -341,7 +349,8 @@ mod tests {
         // For a CPU that is on, until when its events count, and for how many.
         let mut windows = vec![Some((u64::MAX, 1.0)); cpus as usize];
         for now in (0..seconds * 1000 * MS).step_by(TICK as usize) {
-            while let Some(step) = governor.step(now, BUDGET) {
+            let is_awake = now % POLL_INTERVAL == 0 || governor.due().is_some_and(|due| due <= now);
+            while is_awake && let Some(step) = governor.step(now, BUDGET) {
                 let (cpus, window) = match &step {
                     Step::Rest(cpus) | Step::EndSlice(cpus) => (cpus, None),
                     Step::Resume(cpus) => (cpus, Some((u64::MAX, 1.0))),
@@ -399,6 +408,16 @@ mod tests {
         );
         assert!((1000 * MS..1100 * MS).contains(&outcomes[0].first_rest.unwrap()));
         assert!(outcomes[0].is_exact);
+    }
+
+    #[test]
+    fn a_workload_that_takes_turns_with_one_that_never_switches_is_estimated_within_a_tenth() {
+        let turns = |_, now: u64| 600_000 * (now / (4 * MS) % 2);
+        for seed in 0..12 {
+            let outcome = &simulate(120, seed, 1, turns)[0];
+            let ratio = outcome.estimate / outcome.events;
+            assert!((ratio - 1.0).abs() < 0.1, "seed {seed}: {ratio}");
+        }
     }
 
     #[test]

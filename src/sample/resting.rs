@@ -192,7 +192,7 @@ impl Resting {
             .filter(|_| self.are_pairs_counted)
         {
             let (_, traced_rate) = cpu.take_hits(events);
-            let load = self.governor.demand_of(events.cpu);
+            let load = self.governor.slice_load_of(events.cpu);
             cpu.last_counted_rate = cpu.counted_rate.take().unwrap_or(cpu.last_counted_rate);
             let slowdown = (cpu.slowdown).update(cpu.last_counted_rate, traced_rate, load);
             dispatcher.traced_cpus.entry(events.cpu).slowdown = slowdown as f32;
