@@ -340,7 +340,8 @@ impl Dispatcher {
                 if claim.lane.stage == Stage::Read {
                     let is_current = Arc::ptr_eq(&context, &self.context);
                     let tables = result.tables.take().filter(|_| is_current);
-                    self.cache.put_back(source, claim.lane.account, tables);
+                    self.cache
+                        .put_back(source, claim.lane.account, tables, Instant::now());
                 } else if result.losses.contains(&Loss::SlowDwarf) {
                     let rest = took.min(LONGEST_COUNTED_TIME) * SLOW_DWARF_REST;
                     self.no_lines_until.insert(source, Instant::now() + rest);
@@ -395,13 +396,14 @@ impl Dispatcher {
         if let Some(file) = result.reopened {
             self.hold(source, file, claim);
         }
+        let now = Instant::now();
         if let Source::Mapped(file) = source {
-            self.cache.touch(Source::Unwind(file), claim.lane.account);
+            self.cache
+                .touch(Source::Unwind(file), claim.lane.account, now);
         }
         let Some(pending) = self.requests.get_mut(&part.request) else {
             return;
         };
-        let now = Instant::now();
         for module in pending.modules_of(part.index) {
             self.files.add_user(module, Some(now));
         }

@@ -23,6 +23,8 @@ struct Holdings {
 pub struct FairLru<T> {
     entries: Map<Source, Entry<T>>,
     accounts: Map<Account, Holdings>,
+    /// All but the kernel's.
+    by_age: BTreeMap<u64, Source>,
     total_cost: usize,
     insertions: u64,
 }
@@ -32,6 +34,7 @@ impl<T> Default for FairLru<T> {
         Self {
             entries: Map::default(),
             accounts: Map::default(),
+            by_age: BTreeMap::new(),
             total_cost: 0,
             insertions: 0,
         }
@@ -64,6 +67,9 @@ impl<T> FairLru<T> {
         let holdings = self.accounts.entry(account).or_default();
         holdings.cost += cost;
         holdings.by_age.insert(self.insertions, source);
+        if account != Account::Kernel {
+            self.by_age.insert(self.insertions, source);
+        }
         let entry = Entry {
             value,
             account,
@@ -76,6 +82,7 @@ impl<T> FairLru<T> {
     pub fn remove(&mut self, source: Source) -> Option<T> {
         let entry = self.entries.remove(&source)?;
         self.total_cost -= entry.cost;
+        self.by_age.remove(&entry.inserted);
         let holdings = self.accounts.get_mut(&entry.account)?;
         holdings.cost -= entry.cost;
         holdings.by_age.remove(&entry.inserted);
@@ -83,6 +90,12 @@ impl<T> FairLru<T> {
             self.accounts.remove(&entry.account);
         }
         Some(entry.value)
+    }
+
+    /// The least recently used of any account but the kernel's.
+    pub fn oldest(&self) -> Option<(Source, &T)> {
+        let source = *self.by_age.values().next()?;
+        Some((source, self.get(source)?))
     }
 
     /// The kernel's goes last, since it serves every cgroup.

@@ -3,6 +3,7 @@
 use std::hash::BuildHasher;
 use std::sync::mpsc::SyncSender;
 use std::sync::{Arc, Weak};
+use std::time::Instant;
 
 use foldhash::fast::FixedState;
 use tokio::sync::watch;
@@ -129,7 +130,8 @@ impl UnwindTables {
         if let Some(Tables::Unwind(kept)) = cache.lend(source) {
             table = kept;
         }
-        cache.put_back(source, request.account, Some(Tables::Unwind(table.clone())));
+        let tables = Tables::Unwind(table.clone());
+        cache.put_back(source, request.account, Some(tables), Instant::now());
         if !cache.contains(source) && context.settings.symfs.is_none() {
             return request.answer_loss(Loss::LargeUnwindTable);
         }
