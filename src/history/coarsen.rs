@@ -74,7 +74,9 @@ fn drop_callers(run: &mut FinishedRun, first: usize) {
         if samples.stack.len() > 1 {
             samples.stack = [samples.own, gap].into();
         }
-        if let Some(thread) = &mut samples.thread {
+        if let Some(thread) = &mut samples.thread
+            && thread.tid != 0
+        {
             *thread = Arc::new(Thread {
                 tid: 0,
                 ..Thread::clone(thread)
@@ -124,6 +126,13 @@ fn drop_owners(run: &mut FinishedRun, kept: usize) {
     let mut times = Vec::from_iter(std::mem::take(&mut run.cgroup_times.cgroups));
     times.sort_by_key(|(_, growth)| Reverse(growth.during));
     run.cgroup_times.cgroups = times.into_iter().take(kept).collect();
+}
+
+/// The `kept` below which [`coarsen`] makes a run without addresses smaller.
+pub fn kept_to_shrink(run: &FinishedRun) -> usize {
+    let has_callers = run.stacks.iter().any(|samples| samples.stack.len() > 1);
+    let stacks = run.stacks.len() / if has_callers { 1 } else { 2 };
+    stacks.max(run.measures.len())
 }
 
 /// Leaves `kept` whole stacks, as many functions without callers, and `[other]` in each cgroup.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::coarsen::coarsen;
+use super::coarsen::{coarsen, kept_to_shrink};
 use super::filter::Filter;
 use super::merge::{BoundedMerge, Merge};
 use crate::model::{
@@ -104,10 +104,10 @@ impl Interval {
         while interval.bytes() > max_bytes && kept > 0 {
             // The first round takes only addresses.
             if run.detail == Detail::Coarse {
-                kept = (kept * max_bytes / interval.bytes()).min(kept * 3 / 4);
+                // A round costs several merges, so it aims low enough that one nearly always does.
+                kept = kept.min(kept_to_shrink(&run)) * max_bytes / interval.bytes() * 3 / 4;
             }
             run = coarsen(run, kept);
-            kept = kept.min(run.stacks.len().max(run.measures.len()));
             interval = Self::of(&run);
         }
         interval
