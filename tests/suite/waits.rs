@@ -191,6 +191,22 @@ fn a_cgroup_at_its_quota_shows_as_throttled() {
         metrics.get("runqueue_throttled_seconds_total", &[job.label()])
             < metrics.get("session_active_seconds_total", &[])
     );
+
+    let profile = [
+        &*binary(),
+        "profile",
+        "--kind",
+        "runqueue",
+        "--duration",
+        "2s",
+    ];
+    let table = run(&[Launch::TRACEFS, &profile, &["--cgroup", &job.path]].concat());
+    let mut lines = table.lines();
+    let throttled = lines.find(|line| line.contains("runqueue throttled seconds"));
+    assert!(
+        (0.5..3.0).contains(&figure(throttled.expect(&table), "")),
+        "{table}"
+    );
 }
 
 #[test]

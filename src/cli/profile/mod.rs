@@ -130,7 +130,12 @@ impl Profile {
             "frequency": has_frequency.then(|| self.frequency.unwrap_or(usual)),
             "processes": Vec::from_iter(target.pid()),
         });
-        let config = json!({"counters": [], "sessions": [session], "symbols": self.symbols.word()});
+        let config = json!({
+            "cgroups": {"include": "/**"},
+            "counters": [],
+            "sessions": [session],
+            "symbols": self.symbols.word(),
+        });
         let config = Arc::new(Config::parse(&config.to_string()).map_err(Failure::Input)?);
         let mut sessions = config.sessions();
         let assignment = sessions.find_map(|one| Assignment::new(&node.host, &config, one));
@@ -181,7 +186,9 @@ impl Profile {
                 model::Value::Number(_) => None,
             });
         run.samples = counts.sum();
-        run.cgroup_times.cgroups.clear();
+        // A cgroup that did nothing would get a table for its throttled time alone.
+        let times = &mut run.cgroup_times.cgroups;
+        times.retain(|_, growth| !growth.during.is_zero());
         let mut report = report_recording(settings.name(), settings, &Config::default(), run);
         report.blocks.retain(|block| {
             let owner = block.owner.as_ref();
