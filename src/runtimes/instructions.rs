@@ -7,6 +7,7 @@ use crate::unwind::{Frame, Offsets, Stack};
 /// No prologue is longer.
 const BYTES_BEFORE: usize = 96;
 const BYTES_AFTER: usize = 4;
+pub const ARM64_RET: u32 = 0xd65f_03c0;
 
 /// How much of its frame a function has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,6 +22,8 @@ pub enum Shape {
     Sized(u64),
     /// The frame pointer points to those two.
     Linked,
+    /// The same, but saved registers lie above them, so the caller's stack pointer is not known.
+    LinkedBelowSaved,
 }
 
 impl Shape {
@@ -41,6 +44,10 @@ impl Shape {
                 stack.step_by_frame_pointer(&mut caller).ok()?;
                 // Generated code keeps the two at the top of its frame on arm64 too.
                 caller.set(abi.stack_pointer, record.checked_add(16));
+                return Some(caller);
+            }
+            Self::LinkedBelowSaved => {
+                stack.step_by_frame_pointer(&mut caller).ok()?;
                 return Some(caller);
             }
         };

@@ -5,6 +5,7 @@ mod cache;
 mod cpython;
 mod hotspot;
 mod instructions;
+mod jumps;
 mod lines;
 mod memory;
 mod processes;

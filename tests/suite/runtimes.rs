@@ -48,7 +48,10 @@ fn assert_split(service: &Service, stacks: &Stacks) {
             "{function} has {share}: {stacks:?}"
         );
     }
-    let named = stacks.share(|stack| stack.is_whole() && !stack.has("[unknown]"));
+    // The built-ins of a stripped Node.js have no names.
+    let is_stripped =
+        service.runtime == "node" && std::env::var_os("PMUSCOPE_STRIPPED_NODE").is_some();
+    let named = stacks.share(|stack| stack.is_whole() && (is_stripped || !stack.has("[unknown]")));
     assert!(named >= 0.95, "{named} are whole and named: {stacks:?}");
 }
 

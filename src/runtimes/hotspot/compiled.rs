@@ -4,12 +4,12 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use super::code_cache::{Blob, BlobAddress};
-use super::jumps::jumps;
 use super::methods::Methods;
 use super::stream::Stream;
 use super::structs::{Integer, Structs};
 use crate::model::Arch;
 use crate::runtimes::cache::Cache;
+use crate::runtimes::jumps::jumps;
 use crate::runtimes::memory::Memory;
 use crate::runtimes::runtime::{Refusal, SourceFrame};
 
@@ -167,10 +167,11 @@ impl Layout {
         })
     }
 
-    /// The entry that interrupted x86-64 code comes to next. A loop's safepoint may lie before its body.
+    /// The entry that interrupted code comes to next. A loop's safepoint may lie before its body.
     fn entry_reached_from(
         &self,
         memory: &mut Memory,
+        arch: Arch,
         table: &Range<u64>,
         code_start: u64,
         mut offset: u64,
@@ -180,7 +181,7 @@ impl Layout {
             let length = next.offset.checked_sub(offset)?.min(MAX_FOLLOWED_BYTES);
             let code = memory.bytes(code_start + offset, length as usize)?;
             // A condition is taken to hold only if it closes a loop with an entry in it.
-            let taken = jumps(&code, offset).find(|jump| {
+            let taken = jumps(arch, &code, offset).find(|jump| {
                 !jump.is_conditional
                     || self
                         .entry_at(memory, table, jump.target)
@@ -249,10 +250,7 @@ impl Compiled {
         let layout = &self.layout;
         let (table, scopes) = layout.debug_info(memory, blob.address)?;
         let offset = address.checked_sub(blob.code_start)?;
-        let entry = match self.arch {
-            Arch::X86_64 => layout.entry_reached_from(memory, &table, blob.code_start, offset),
-            _ => layout.entry_at(memory, &table, offset),
-        };
+        let entry = layout.entry_reached_from(memory, self.arch, &table, blob.code_start, offset);
         let mut scope = entry?.scope;
         let mut frames = Vec::new();
         while scope != NO_SCOPE {

@@ -5,7 +5,6 @@
 
 mod code_cache;
 mod compiled;
-mod jumps;
 mod methods;
 mod prologue;
 mod stream;
@@ -53,7 +52,11 @@ const X86_64_INTERPRETER: Interpreter = Interpreter {
 const ARM64_INTERPRETER: Interpreter = Interpreter {
     bytecode_slot: 9,
     bytecode_register: 22,
+    caller_stack_register: 19,
+};
+const ARM64_INTERPRETER_BEFORE_20: Interpreter = Interpreter {
     caller_stack_register: 13,
+    ..ARM64_INTERPRETER
 };
 
 pub struct HotSpot;
@@ -132,6 +135,7 @@ impl Jvm {
     fn interpreter(&self) -> &'static Interpreter {
         match self.arch {
             Arch::X86_64 => &X86_64_INTERPRETER,
+            _ if self.version < 20 => &ARM64_INTERPRETER_BEFORE_20,
             _ => &ARM64_INTERPRETER,
         }
     }

@@ -2,7 +2,7 @@
 
 use super::code_cache::Blob;
 use crate::model::Arch;
-use crate::runtimes::instructions::{Shape, Window};
+use crate::runtimes::instructions::{ARM64_RET, Shape, Window};
 
 /// `sub` or `add` of this many bytes to the stack pointer, in its short and its long form.
 fn x86_adjustments(operation: u8, bytes: u64) -> [Vec<u8>; 2] {
@@ -62,7 +62,6 @@ fn arm64_shape(window: &Window, frame_bytes: u64, is_in_prologue: bool) -> Shape
     const PUSH_PAIR: u32 = 0xa980_7bfd;
     const POP_PAIR: u32 = 0xa8c0_7bfd;
     const LOAD_PAIR: u32 = 0xa940_7bfd;
-    const RET: u32 = 0xd65f_03c0;
     /// An epilogue has at most so many instructions.
     const LONGEST_EPILOGUE: usize = 7;
 
@@ -82,7 +81,10 @@ fn arm64_shape(window: &Window, frame_bytes: u64, is_in_prologue: bool) -> Shape
         };
     }
     let recent = earlier.iter().take(LONGEST_EPILOGUE);
-    let recent: Vec<u32> = recent.take_while(|word| **word != RET).copied().collect();
+    let recent: Vec<u32> = recent
+        .take_while(|word| **word != ARM64_RET)
+        .copied()
+        .collect();
     let has_left = recent.iter().any(|word| is_pair(*word, POP_PAIR))
         || recent
             .windows(2)

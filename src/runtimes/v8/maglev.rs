@@ -6,6 +6,7 @@ use super::layout::Layout;
 use super::translations::{self, InterpretedFrame};
 use crate::decode::little_endian;
 use crate::model::{Arch, Map};
+use crate::runtimes::jumps::jumps;
 use crate::runtimes::memory::Memory;
 use crate::symbols::x86_conditional_jumps;
 
@@ -44,22 +45,13 @@ fn entry_field(memory: &mut Memory, data: Object, entry: u64, field: u64) -> Opt
 }
 
 /// Where each conditional jump ends, and where it leads. On x86-64 some are only bytes that look like one.
-fn jumps(arch: Arch, code: &[u8]) -> Vec<(usize, i64)> {
+fn conditional_jumps(arch: Arch, code: &[u8]) -> Vec<(usize, i64)> {
     if arch == Arch::X86_64 {
         return x86_conditional_jumps(code).collect();
     }
-    let mut jumps = Vec::new();
-    for (index, word) in code.as_chunks().0.iter().enumerate() {
-        let word = i32::from_le_bytes(*word);
-        // `b.cond`, with 19 bits of distance in words.
-        if word >> 24 == 0x54 {
-            jumps.push((
-                4 * index + 4,
-                4 * (index as i64 + i64::from(word << 8 >> 13)),
-            ));
-        }
-    }
-    jumps
+    let conditional = jumps(arch, code, 0).filter(|jump| jump.is_conditional);
+    let ends_and_targets = conditional.map(|jump| (jump.end as usize, jump.target as i64));
+    ends_and_targets.collect()
 }
 
 /// A check jumps to an exit of its own, at the end of the code.
@@ -79,7 +71,12 @@ fn checks(memory: &mut Memory, arch: Arch, data: Object, code: &[u8]) -> Option<
             recipe: *recipes.get(&target)?,
         })
     };
-    Some(jumps(arch, code).into_iter().filter_map(check).collect())
+    Some(
+        conditional_jumps(arch, code)
+            .into_iter()
+            .filter_map(check)
+            .collect(),
+    )
 }
 
 /// A safepoint is its offset, its entry counted from 1, another offset, a byte, and the registers that hold objects.

@@ -9,6 +9,7 @@ mod layout;
 mod maglev;
 mod optimized;
 mod positions;
+mod prologue;
 mod translations;
 
 use std::ffi::OsStr;
@@ -33,11 +34,10 @@ const CONTEXT_SLOT: u64 = 1;
 const FUNCTION_SLOT: u64 = 2;
 const BYTECODE_SLOT: u64 = 4;
 const BYTECODE_OFFSET_SLOT: u64 = 5;
+/// What the two frames by which native code enters JavaScript have for a context.
+const ENTRY_MARKERS: [u64; 2] = [2, 4];
 /// A built-in without a frame pushes no more words than this.
 const MOST_PUSHED: u64 = 32;
-/// Code has built its frame after so many bytes, and has returned within so many of taking it down.
-const LONGEST_PROLOGUE: usize = 48;
-const LONGEST_EPILOGUE: usize = 10;
 
 pub struct V8;
 
@@ -88,25 +88,6 @@ struct Node {
     optimized: Optimized,
     /// The depth of the stack after the last built-in that had a stub's frame.
     last_stub: Option<usize>,
-}
-
-/// The shape that interrupted machine code seems to have.
-fn shape_in(window: &Window, is_near_start: bool) -> Shape {
-    let (set_frame_pointer, restore_frame_pointer): (&[u8], &[u8]) = match window.arch {
-        Arch::X86_64 => (&[0x55, 0x48, 0x89, 0xe5], &[0x48, 0x8b, 0xe5, 0x5d]),
-        _ => (&[0xfd, 0x03, 0x00, 0x91], &[0xfd, 0x7b, 0xc1, 0xa8]),
-    };
-    let has = |code: &[u8], wanted: &[u8]| code.windows(wanted.len()).any(|one| one == wanted);
-    let before = window.before();
-    let recent = &before[before.len().saturating_sub(LONGEST_EPILOGUE + 4)..];
-    window.boundary_shape().unwrap_or({
-        if (is_near_start && !has(before, set_frame_pointer)) || has(recent, restore_frame_pointer)
-        {
-            Shape::Frameless
-        } else {
-            Shape::Linked
-        }
-    })
 }
 
 impl Node {
@@ -209,7 +190,8 @@ impl Node {
         let stack = walk.stack;
         let Some(shared) = self.script_function(frame, stack, memory) else {
             walk.frames.locations.push(location);
-            if slot(frame, stack, CONTEXT_SLOT) == Some(self.layout.stub_marker) {
+            let marker = slot(frame, stack, CONTEXT_SLOT);
+            if marker == Some(self.layout.stub_marker) {
                 self.last_stub = Some(walk.frames.locations.len());
             }
             let mut caller = None;
@@ -218,7 +200,12 @@ impl Node {
                 let shape = window.and_then(|window| window.boundary_shape());
                 caller = shape.and_then(|shape| self.caller_by(shape, frame, stack, memory));
             }
-            let caller = caller.or_else(|| Shape::Linked.caller(frame, stack));
+            let is_entry = marker.is_some_and(|marker| ENTRY_MARKERS.contains(&marker));
+            let shape = match self.arch {
+                Arch::Arm64 if is_entry => Shape::LinkedBelowSaved,
+                _ => Shape::Linked,
+            };
+            let caller = caller.or_else(|| shape.caller(frame, stack));
             return Step::to(frame, caller);
         };
         if self.push_interpreted(frame, shared, walk, memory).is_none() {
@@ -261,7 +248,7 @@ impl Node {
             return None;
         };
         let window = Window::read(memory, self.arch, code.start, address)?;
-        match shape_in(&window, address - code.start < LONGEST_PROLOGUE as u64) {
+        match prologue::shape_at(&window, address - code.start) {
             Shape::Linked => None,
             shape => self.caller_by(shape, frame, stack, memory),
         }

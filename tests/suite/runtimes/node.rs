@@ -34,6 +34,21 @@ fn the_first_instruction_of_an_inlined_loop_is_the_loops_own() {
 }
 
 #[test]
+fn samples_in_prologues_and_epilogues_have_their_true_caller() {
+    need!("root", "unshare", "node");
+    let service = Service::node().with("--no-turbo-inlining");
+    let words = service.words(&["calls"]);
+    let stacks = warm_stacks(&rig(), "calls", &words, "dispatch", 800.0);
+    for callee in ["square", "line"] {
+        let is_true = |stack: &stacks::Stack| {
+            stack.is_whole() && stack.calls("again", "dispatch") && stack.calls("dispatch", callee)
+        };
+        let share = stacks.with(callee).share(is_true);
+        assert!(share > 0.97, "{callee}: {stacks:?}");
+    }
+}
+
+#[test]
 fn a_built_in_stands_between_its_caller_and_its_callback() {
     need!("root", "unshare", "node");
     let stacks = warm_stacks(
