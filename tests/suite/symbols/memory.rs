@@ -3,7 +3,6 @@
 use pmuscope::config::SymbolDepth;
 use pmuscope::symbols::NameRequest;
 
-use super::Rig;
 use super::store::*;
 use crate::support::*;
 
@@ -102,7 +101,7 @@ fn a_cgroup_with_many_files_evicts_only_its_own_tables() {
 fn the_agent_stays_within_128_mib_beside_big_tables() {
     need!("root", "perl", "objcopy");
     let programs = ["units", "names"].map(big_tables);
-    let rig = Rig::narrowed("frequency: 9999, symbols: dwarf");
+    let rig = super::Rig::narrowed("frequency: 9999, symbols: dwarf");
     let units = rig.start("units", &format!("exec {}", programs[0]));
     let names = rig.start("names", &format!("exec {}", programs[1]));
     rig.expect(&units.1, "main", "units");
