@@ -3,12 +3,12 @@
 use std::fs::File;
 use std::io;
 use std::mem::offset_of;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use perf_event_open_sys::bindings::{perf_event_mmap_page as Page, *};
 use pmuscope::kernel::{Control, Event, Kernel, Target, Trial};
 use pmuscope::model::{Attr, Flag};
@@ -92,12 +92,17 @@ impl Memory {
             - page
     }
 
-    fn append(&self, record: &[u8], report: impl Fn(u64) -> Vec<u8>) {
+    fn ring(&self) -> MutexGuard<'_, RingState> {
         let mut ring = self.ring.lock();
-        let page = rustix::param::page_size() as u64;
         if ring.size == 0 {
-            ring.size = self.mapped_size(page);
+            ring.size = self.mapped_size(rustix::param::page_size() as u64);
         }
+        ring
+    }
+
+    fn append(&self, record: &[u8], report: impl Fn(u64) -> Vec<u8>) {
+        let mut ring = self.ring();
+        let page = rustix::param::page_size() as u64;
         let mut data = Vec::new();
         if ring.lost > 0 {
             data = report(ring.lost);
@@ -259,6 +264,8 @@ impl FakeEvent {
         if state.enabled_since.is_none() {
             return false;
         }
+        // Finding the ring's size is slow. Left to `announce`, it would count as the time of the agent's thread.
+        drop(memory.ring());
         let [start, size, head, tail] = [
             offset_of!(Page, aux_offset),
             offset_of!(Page, aux_size),
@@ -355,12 +362,13 @@ impl Event for Descriptor {
                 }
             }
             Control::Output(ring) => {
-                let owns = |other: &Arc<FakeEvent>| {
-                    other.memory.get().is_some_and(|memory| {
-                        format!("{:?}", memory.file.as_fd()) == format!("{ring:?}")
-                    })
+                let owns = |other: &FakeEvent| {
+                    other
+                        .memory
+                        .get()
+                        .is_some_and(|memory| memory.file.as_raw_fd() == ring.as_raw_fd())
                 };
-                event.state.lock().output = event.machine.events(|_| true).into_iter().find(owns);
+                event.state.lock().output = event.machine.events(owns).pop();
             }
             _ => {}
         }
