@@ -23,8 +23,6 @@ struct Holdings {
 pub struct FairLru<T> {
     entries: Map<Source, Entry<T>>,
     accounts: Map<Account, Holdings>,
-    /// All but the kernel's.
-    by_age: BTreeMap<u64, Source>,
     total_cost: usize,
     insertions: u64,
 }
@@ -34,7 +32,6 @@ impl<T> Default for FairLru<T> {
         Self {
             entries: Map::default(),
             accounts: Map::default(),
-            by_age: BTreeMap::new(),
             total_cost: 0,
             insertions: 0,
         }
@@ -67,9 +64,6 @@ impl<T> FairLru<T> {
         let holdings = self.accounts.entry(account).or_default();
         holdings.cost += cost;
         holdings.by_age.insert(self.insertions, source);
-        if account != Account::Kernel {
-            self.by_age.insert(self.insertions, source);
-        }
         let entry = Entry {
             value,
             account,
@@ -82,7 +76,6 @@ impl<T> FairLru<T> {
     pub fn remove(&mut self, source: Source) -> Option<T> {
         let entry = self.entries.remove(&source)?;
         self.total_cost -= entry.cost;
-        self.by_age.remove(&entry.inserted);
         let holdings = self.accounts.get_mut(&entry.account)?;
         holdings.cost -= entry.cost;
         holdings.by_age.remove(&entry.inserted);
@@ -94,8 +87,12 @@ impl<T> FairLru<T> {
 
     /// The least recently used of any account but the kernel's.
     pub fn oldest(&self) -> Option<(Source, &T)> {
-        let source = *self.by_age.values().next()?;
-        Some((source, self.get(source)?))
+        let accounts = self.accounts.iter();
+        let (_, source) = accounts
+            .filter(|(account, _)| **account != Account::Kernel)
+            .filter_map(|(_, holdings)| holdings.by_age.first_key_value())
+            .min_by_key(|(inserted, _)| **inserted)?;
+        Some((*source, self.get(*source)?))
     }
 
     /// The kernel's goes last, since it serves every cgroup.
