@@ -71,6 +71,7 @@ fn spe_rests_where_switches_cost_too_much_and_its_counts_stay_near_the_truth() {
         store: true,
         ..miss
     };
+    assert_eq!(stores(), 0.0);
     // The gauge is that of the last run's end, so the CPU may be resting still.
     eventually("an exact count", || {
         let before = stores();
