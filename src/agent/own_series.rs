@@ -69,7 +69,7 @@ pub fn cgroups_report(sources: &SourceReader, config: &Config) -> Option<Report>
     Some(Report {
         source: Source::new("service", "[cgroups]".into(), false, detail, vec![problem]),
         blocks: Vec::new(),
-        profile: None,
+        latest: None,
     })
 }
 

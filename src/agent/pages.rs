@@ -26,8 +26,8 @@ use crate::export::page::{self, CgroupState, Coverage, Situation, Stacks};
 use crate::export::workloads::WorkloadProfile;
 use crate::export::{folded, pprof};
 use crate::history::{Comparison, Contents, Interval, TimeSpan};
-use crate::model::{Profile, Snapshot, Text, is_within};
-use crate::series::{Disclosure, Scopes};
+use crate::model::{Disclosure, Profile, Snapshot, Text, is_within};
+use crate::series::Scopes;
 
 /// The bytes of all unread responses together, and so of the largest.
 const BUDGET: usize = 16 << 20;

@@ -7,8 +7,7 @@ use super::responses::RenderError;
 use super::sources::SourceReader;
 use crate::export::units;
 use crate::history::{Filter, Interval, SessionHistory, TimeSpan, merge_stacks};
-use crate::model::Profile;
-use crate::series::{Disclosure, profile_of_run};
+use crate::model::{Disclosure, Profile};
 
 const EXCLUDED: &str = "the config excludes that cgroup from this session";
 
@@ -55,19 +54,18 @@ pub fn check_session(sources: &SourceReader, session: &str) -> Result<(), Render
 impl ProfileFinder<'_> {
     fn latest(&self, filter: &Filter) -> Result<Profile, RenderError> {
         let reports = self.sources.sessions();
-        let profiles = || reports.iter().filter_map(|report| report.profile.as_ref());
-        let Some(profile) = profiles().find(|profile| *profile.session == *self.query.session)
-        else {
-            let known: Vec<&str> = profiles().map(|profile| &*profile.session).collect();
+        let latest = || reports.iter().filter_map(|report| report.latest.as_ref());
+        let Some(runs) = latest().find(|runs| *runs.session == *self.query.session) else {
+            let known: Vec<&str> = latest().map(|runs| &*runs.session).collect();
             return Err(not_found(format!(
                 "that session has no finished run with a profile; these have: {}",
                 known.join(", ")
             )));
         };
+        let mut profile = runs.profile();
         if profile.excludes(&filter.cgroup) {
             return Err(not_found(EXCLUDED));
         }
-        let mut profile = Profile::clone(profile);
         filter.narrow(&mut profile);
         Ok(profile)
     }
@@ -87,7 +85,7 @@ impl ProfileFinder<'_> {
                 )
             })?,
         };
-        let profile = profile_of_run(&session.into(), &run);
+        let profile = Profile::of_run(&session.into(), &run);
         let profile = profile.ok_or_else(|| not_found("that session names no functions"))?;
         if profile.rows.is_empty()
             && filter.cgroup != "/"

@@ -8,8 +8,7 @@ use tokio::sync::Notify;
 
 use crate::export::workloads::{WorkloadProfile, Workloads};
 use crate::history::{Filter, Interval, merge_stacks};
-use crate::model::Text;
-use crate::series::profile_of_run;
+use crate::model::{Profile, Text};
 
 /// Past this the oldest runs are dropped. All queues share their runs, so together they take little more than one.
 const MAX_BYTES: usize = 8 << 20;
@@ -30,7 +29,7 @@ impl EndedRun {
     pub fn merge(runs: &[Arc<Self>]) -> Option<WorkloadProfile> {
         let intervals: Vec<_> = runs.iter().map(|run| run.interval.clone()).collect();
         let merged = merge_stacks(&intervals, &Filter::of_cgroup("/"))?;
-        let profile = profile_of_run(&runs.first()?.session, &merged)?;
+        let profile = Profile::of_run(&runs.first()?.session, &merged)?;
         let workloads = runs.iter().flat_map(|run| run.workloads.clone());
         Some(WorkloadProfile::new(profile, workloads.collect()))
     }

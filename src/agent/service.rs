@@ -57,7 +57,7 @@ impl Services {
             Some(Report {
                 source: status.borrow().source.clone()?,
                 blocks: Vec::new(),
-                profile: None,
+                latest: None,
             })
         })
     }

@@ -17,7 +17,6 @@ use crate::export::page::{self, Stacks};
 use crate::history::{Comparison, Normalization};
 use crate::model::Profile;
 use crate::sample::Replay;
-use crate::series::profile_of_run;
 
 /// For a pprof or folded profile, after gunzip.
 const MAX_BYTES: u64 = 256 << 20;
@@ -114,7 +113,7 @@ fn read_recording(path: &Path) -> Result<Profile, String> {
     }
     let mut profiles = runs
         .iter()
-        .filter_map(|one| profile_of_run(&one.name.as_str().into(), &one.run));
+        .filter_map(|one| Profile::of_run(&one.name.as_str().into(), &one.run));
     let profile = profiles.find(|profile| !profile.rows.is_empty());
     profile.ok_or_else(|| format!("{}: it has no samples of functions", path.display()))
 }

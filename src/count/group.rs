@@ -313,7 +313,7 @@ impl Group {
         Report {
             source: Source::new("group", name, is_working, detail, self.problems()),
             blocks,
-            profile: None,
+            latest: None,
         }
     }
 }

@@ -3,19 +3,13 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use super::merge::Merge;
+use super::merge::{Addresses, Merge};
 use crate::model::{
-    Detail, FinishedRun, Frame, FrameKind, Function, Labels, Map, OwnerId, SAMPLES, Thread,
+    FinishedRun, Frame, FrameKind, Function, Labels, Map, OwnerId, SAMPLES, StackSamples, Thread,
 };
 
 /// So many cgroups keep their totals, however little else is kept.
 const LEAST_OWNERS: usize = 16;
-
-/// Frames become their functions.
-pub fn drop_addresses(run: &mut FinishedRun) {
-    run.detail = Detail::Coarse;
-    run.frames = run.frames.iter().map(Frame::whole_function).collect();
-}
 
 fn add_placeholder(run: &mut FinishedRun, name: &str, kind: FrameKind) -> u32 {
     let frame = Frame {
@@ -29,8 +23,8 @@ fn add_placeholder(run: &mut FinishedRun, name: &str, kind: FrameKind) -> u32 {
     run.frames.len() as u32 - 1
 }
 
-/// Sorts the heaviest first. A light cgroup's stacks count for more than their weight, so that it keeps some too.
-fn sort_stacks(run: &mut FinishedRun) {
+/// For each stack, whether it is none of the `kept` heaviest. There must be more than those.
+fn find_light_stacks(run: &FinishedRun, kept: usize) -> Vec<bool> {
     let column = run
         .method
         .rankings
@@ -40,55 +34,61 @@ fn sort_stacks(run: &mut FinishedRun) {
     for samples in &run.stacks {
         totals[samples.owner.index()] += samples.weights[column] as f64;
     }
-    run.stacks.sort_by_cached_key(|samples| {
+    let ranks = run.stacks.iter().enumerate().map(|(index, samples)| {
+        // A light cgroup's stacks count for more than their weight, so that it keeps some too.
         let rank = samples.weights[column] as f64 / totals[samples.owner.index()].sqrt();
         // The bits of floats that are not negative sort as the floats do.
-        Reverse(rank.to_bits())
+        (Reverse(rank.to_bits()), index)
     });
+    let mut ranks = Vec::from_iter(ranks);
+    ranks.select_nth_unstable(kept);
+    let mut is_light = vec![true; run.stacks.len()];
+    for (_, index) in &ranks[..kept] {
+        is_light[*index] = false;
+    }
+    is_light
 }
 
-/// Adds up the stacks and measures that have become equal. A large run is in memory only twice meanwhile.
+/// All but the `kept` heaviest. There must be more than those.
+fn light_stacks(run: &mut FinishedRun, kept: usize) -> impl Iterator<Item = &mut StackSamples> {
+    let is_light = find_light_stacks(run, kept);
+    let stacks = run.stacks.iter_mut().zip(is_light);
+    stacks.filter_map(|(samples, is_light)| is_light.then_some(samples))
+}
+
+/// Drops addresses, and adds up what has become equal. A large run is in memory only twice meanwhile.
 fn merge_equals(run: FinishedRun) -> FinishedRun {
-    let merge = Merge::of(&run);
+    let merge = Merge::of(&run, Addresses::Dropped);
     drop(run);
     merge.finish()
 }
 
-/// Applies a change to all but the first `kept` stacks, and merges those that it has made equal.
-fn change_light_stacks(
-    mut run: FinishedRun,
-    kept: usize,
-    change: impl FnOnce(&mut FinishedRun, usize),
-) -> FinishedRun {
-    if run.stacks.len() <= kept {
-        return run;
-    }
-    sort_stacks(&mut run);
-    change(&mut run, kept);
-    merge_equals(run)
-}
-
-fn drop_callers(run: &mut FinishedRun, first: usize) {
+/// A light stack loses its callers, and keeps its process but not its thread.
+fn drop_callers(run: &mut FinishedRun, kept: usize) {
     let gap = add_placeholder(run, Function::TRUNCATED, FrameKind::Gap);
-    for samples in &mut run.stacks[first..] {
+    let mut cut_stacks: Vec<Option<Arc<[u32]>>> = vec![None; run.frames.len()];
+    let mut processes = Map::<Arc<Thread>, Arc<Thread>>::default();
+    for samples in light_stacks(run, kept) {
         if samples.stack.len() > 1 {
-            samples.stack = [samples.own, gap].into();
+            let cut = &mut cut_stacks[samples.own as usize];
+            samples.stack = cut.get_or_insert_with(|| [samples.own, gap].into()).clone();
         }
-        if let Some(thread) = &mut samples.thread
-            && thread.tid != 0
-        {
-            *thread = Arc::new(Thread {
-                tid: 0,
-                ..Thread::clone(thread)
+        if let Some(thread) = samples.thread.take() {
+            let process = processes.entry(thread).or_insert_with_key(|thread| {
+                Arc::new(Thread {
+                    tid: 0,
+                    ..Thread::clone(thread)
+                })
             });
+            samples.thread = Some(process.clone());
         }
     }
 }
 
-fn drop_functions(run: &mut FinishedRun, first: usize) {
+fn drop_functions(run: &mut FinishedRun, kept: usize) {
     let other = add_placeholder(run, Function::OTHER, FrameKind::Native);
     let stack: Arc<[u32]> = [other].into();
-    for samples in &mut run.stacks[first..] {
+    for samples in light_stacks(run, kept) {
         samples.stack = stack.clone();
         samples.own = other;
         samples.thread = None;
@@ -137,10 +137,21 @@ pub fn kept_to_shrink(run: &FinishedRun) -> usize {
 
 /// Leaves `kept` whole stacks, as many functions without callers, and `[other]` in each cgroup.
 pub fn coarsen(mut run: FinishedRun, kept: usize) -> FinishedRun {
-    drop_addresses(&mut run);
     drop_measure_labels(&mut run, kept);
     run.contended_lines.truncate(kept);
     drop_owners(&mut run, kept.saturating_mul(4).max(LEAST_OWNERS));
-    let run = change_light_stacks(merge_equals(run), kept, drop_callers);
-    change_light_stacks(run, kept.saturating_mul(2), drop_functions)
+    if run.stacks.len() > kept && !run.frames.iter().all(Frame::is_whole_function) {
+        // A stack's weight is that of all its addresses.
+        run = merge_equals(run);
+    }
+    if run.stacks.len() > kept {
+        drop_callers(&mut run, kept);
+    }
+    run = merge_equals(run);
+    let functions = kept.saturating_mul(2);
+    if run.stacks.len() > functions {
+        drop_functions(&mut run, functions);
+        run = merge_equals(run);
+    }
+    run
 }

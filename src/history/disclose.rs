@@ -2,11 +2,10 @@
 
 use std::borrow::Cow;
 
-use super::coarsen::drop_addresses;
-use super::merge::Merge;
+use super::merge::{Addresses, Merge};
 use crate::identity::Directory;
-use crate::model::{Detail, FinishedRun, OwnerId, SampleOwner, StackSamples};
-use crate::series::{Disclosure, Scopes};
+use crate::model::{Disclosure, FinishedRun, OwnerId, SampleOwner, StackSamples};
+use crate::series::Scopes;
 
 /// All that the history keeps of a run but its stacks, which may be too many to copy.
 fn without_stacks(run: &FinishedRun) -> FinishedRun {
@@ -28,14 +27,11 @@ fn without_stacks(run: &FinishedRun) -> FinishedRun {
 /// Stacks keep their cgroups as in a profile. Measures go to the nearest selected cgroup, or else to the node.
 pub fn disclose(
     whole: &FinishedRun,
-    detail: Detail,
+    addresses: Addresses,
     scopes: &Scopes,
     directory: &Directory,
 ) -> FinishedRun {
     let mut run = without_stacks(whole);
-    if detail == Detail::Coarse {
-        drop_addresses(&mut run);
-    }
     let mut disclosures = Vec::new();
     let mut nearest = Vec::new();
     for owner in &mut run.owners {
@@ -73,7 +69,8 @@ pub fn disclose(
         }),
         _ => Cow::Borrowed(samples),
     });
-    let mut merge = Merge::of(&run);
+    let mut merge = Merge::of(&run, addresses);
+    merge.reserve(whole.stacks.len());
     merge.add_stacks(&run, stacks);
     merge.finish()
 }

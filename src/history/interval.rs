@@ -1,6 +1,5 @@
 //! One or more runs of a session, merged and compressed.
 
-use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,26 +8,17 @@ use serde::{Deserialize, Serialize};
 
 use super::coarsen::{coarsen, kept_to_shrink};
 use super::filter::Filter;
-use super::merge::{BoundedMerge, Merge};
+use super::merge::{Addresses, BoundedMerge, Merge};
+use super::packed::PackedStacks;
 use crate::model::{
-    ClockGrowth, ContendedLine, Detail, FinishedRun, Frame, Function, Measure, Method, RunTime,
-    SampleOwner, StackSamples, Text, Value,
+    ClockGrowth, Detail, FinishedRun, Measure, Method, RunTime, SampleOwner, Text, Value,
 };
 
 const FASTEST_LEVEL: i32 = 1;
 /// What an interval takes beside its compressed parts: itself, its method and its allocations.
 const OVERHEAD: usize = size_of::<Interval>() + 256;
 
-#[derive(Default, Serialize, Deserialize)]
-struct Stacks<'a> {
-    owners: Vec<SampleOwner>,
-    functions: Arc<[Function]>,
-    frames: Arc<[Frame]>,
-    stacks: Cow<'a, [StackSamples]>,
-    contended_lines: Vec<ContendedLine>,
-}
-
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 struct Measures {
     owners: Vec<SampleOwner>,
     measures: Vec<Measure>,
@@ -79,20 +69,13 @@ impl Interval {
                 .map(|(path, growth)| (path.clone(), growth.during))
                 .collect(),
         };
-        let stacks = Stacks {
-            owners: run.owners.clone(),
-            functions: run.functions.clone(),
-            frames: run.frames.clone(),
-            stacks: Cow::Borrowed(&run.stacks),
-            contended_lines: run.contended_lines.clone(),
-        };
         Self {
             method: run.method.clone(),
             time: run.time,
             detail: run.detail,
             samples: run.samples,
             weight: weight_of(run),
-            stacks: pack(&stacks),
+            stacks: pack(&PackedStacks::of(run)),
             measures: pack(&measures),
         }
     }
@@ -115,7 +98,13 @@ impl Interval {
 
     /// This one and the next as one.
     pub(super) fn joined(&self, next: &Self, max_bytes: usize) -> Self {
-        let mut merge = Merge::of(&self.run());
+        // The two together are no smaller than either.
+        let addresses = if self.bytes().max(next.bytes()) > max_bytes {
+            Addresses::Dropped
+        } else {
+            Addresses::Kept
+        };
+        let mut merge = Merge::of(&self.run(), addresses);
         merge.add(&next.run());
         Self::within(merge.finish(), max_bytes)
     }
@@ -124,31 +113,38 @@ impl Interval {
         OVERHEAD + self.stacks.len() + self.measures.len()
     }
 
-    fn run_with(&self, stacks: Stacks, measures: Measures) -> FinishedRun {
-        let mut run = FinishedRun {
+    /// The run without its stacks and measures.
+    fn totals(&self) -> FinishedRun {
+        FinishedRun {
             method: self.method.clone(),
             time: self.time,
             detail: self.detail,
             samples: self.samples,
-            // Both parts have the same list.
-            owners: std::cmp::max_by_key(stacks.owners, measures.owners, Vec::len),
-            functions: stacks.functions,
-            frames: stacks.frames,
-            stacks: stacks.stacks.into_owned(),
-            contended_lines: stacks.contended_lines,
-            measures: measures.measures,
             ..FinishedRun::default()
-        };
-        for (path, during) in measures.cgroup_times {
+        }
+    }
+
+    fn unpack_stacks(&self, run: &mut FinishedRun) {
+        unpack::<PackedStacks>(&self.stacks).move_into(run);
+    }
+
+    fn unpack_measures(&self, run: &mut FinishedRun) {
+        let part: Measures = unpack(&self.measures);
+        // Both parts have the same list.
+        run.owners = part.owners;
+        run.measures = part.measures;
+        for (path, during) in part.cgroup_times {
             let before = Duration::ZERO;
             let growth = ClockGrowth { before, during };
             run.cgroup_times.cgroups.insert(path, growth);
         }
-        run
     }
 
     pub(super) fn run(&self) -> FinishedRun {
-        self.run_with(unpack(&self.stacks), unpack(&self.measures))
+        let mut run = self.totals();
+        self.unpack_stacks(&mut run);
+        self.unpack_measures(&mut run);
+        run
     }
 }
 
@@ -162,7 +158,8 @@ fn like_the_last(intervals: &[Arc<Interval>]) -> &[Arc<Interval>] {
 pub fn merge_stacks(intervals: &[Arc<Interval>], filter: &Filter) -> Option<FinishedRun> {
     let mut merge = BoundedMerge::default();
     for interval in like_the_last(intervals) {
-        let mut run = interval.run_with(unpack(&interval.stacks), Measures::default());
+        let mut run = interval.totals();
+        interval.unpack_stacks(&mut run);
         filter.narrow_run(&mut run);
         merge.add(&run);
     }
@@ -173,7 +170,9 @@ pub fn merge_stacks(intervals: &[Arc<Interval>], filter: &Filter) -> Option<Fini
 pub fn merge_measures(intervals: &[Arc<Interval>]) -> Option<FinishedRun> {
     let mut merge = BoundedMerge::default();
     for interval in like_the_last(intervals) {
-        merge.add(&interval.run_with(Stacks::default(), unpack(&interval.measures)));
+        let mut run = interval.totals();
+        interval.unpack_measures(&mut run);
+        merge.add(&run);
     }
     merge.finish()
 }

@@ -1,6 +1,7 @@
 //! Adds runs up, so that each distinct stack and measure is there once.
 
 use std::borrow::Cow;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use foldhash::fast::RandomState;
@@ -8,8 +9,8 @@ use indexmap::{IndexMap, IndexSet};
 
 use super::coarsen::coarsen;
 use crate::model::{
-    BlockReason, ContendedLine, Family, FinishedRun, Frame, FrameTable, Labels, LevelWaits, Map,
-    Measure, OwnerId, SampleOwner, SparseWaits, StackSamples, Thread, Value, Weights, add_weights,
+    BlockReason, ContendedLine, Detail, Family, FinishedRun, Frame, FrameTable, Labels, LevelWaits,
+    Map, Measure, OwnerId, SampleOwner, StackSamples, Thread, Value, add_weights,
 };
 
 /// What a frame takes with its key in the table, its strings and its share of a function.
@@ -17,35 +18,68 @@ const FRAME_BYTES: usize = 448;
 /// A merge that has grown to this is made coarser.
 const MAX_BYTES: usize = 16 << 20;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Addresses {
+    Kept,
+    /// Frames become their functions.
+    Dropped,
+}
+
 #[derive(PartialEq, Eq, Hash)]
-struct StackKey {
+struct SamplesKey {
     owner: OwnerId,
     /// An index into [`Merge::threads`].
     thread: Option<u32>,
-    stack: Arc<[u32]>,
+    /// An index into [`Merge::stacks`].
+    stack: u32,
     own: u32,
     reason: Option<BlockReason>,
 }
 
-#[derive(Default)]
-struct StackSums {
-    weights: Weights,
-    levels: Option<SparseWaits>,
+fn add_samples(total: &mut StackSamples, more: &StackSamples) {
+    add_weights(&mut total.weights, &more.weights);
+    match (&total.levels, &more.levels) {
+        (_, None) => {}
+        (None, Some(more)) => total.levels = Some(more.clone()),
+        (Some(so_far), Some(more)) => {
+            let mut both = LevelWaits::default();
+            both.add(so_far);
+            both.add(more);
+            total.levels = both.to_sparse();
+        }
+    }
 }
 
-impl StackSums {
-    fn add(&mut self, samples: &StackSamples) {
-        add_weights(&mut self.weights, &samples.weights);
-        match (&self.levels, &samples.levels) {
-            (_, None) => {}
-            (None, Some(more)) => self.levels = Some(more.clone()),
-            (Some(so_far), Some(more)) => {
-                let mut both = LevelWaits::default();
-                both.add(so_far);
-                both.add(more);
-                self.levels = both.to_sparse();
-            }
+/// The indexes that one run's functions and frames have in a merge, as far as they have been met.
+struct Renumbering<'a> {
+    run: &'a FinishedRun,
+    addresses: Addresses,
+    functions: Vec<Option<u32>>,
+    frames: Vec<Option<u32>>,
+}
+
+impl<'a> Renumbering<'a> {
+    fn new(run: &'a FinishedRun, addresses: Addresses) -> Self {
+        Self {
+            run,
+            addresses,
+            functions: vec![None; run.functions.len()],
+            frames: vec![None; run.frames.len()],
         }
+    }
+
+    fn frame(&mut self, index: u32, table: &mut FrameTable) -> u32 {
+        *self.frames[index as usize].get_or_insert_with(|| {
+            let frame = &self.run.frames[index as usize];
+            let function = frame.function as usize;
+            let function = *self.functions[function]
+                .get_or_insert_with(|| table.add_function(self.run.functions[function].clone()));
+            let frame = match self.addresses {
+                Addresses::Kept => frame.clone(),
+                Addresses::Dropped => frame.whole_function(),
+            };
+            table.add_frame(Frame { function, ..frame })
+        })
     }
 }
 
@@ -61,29 +95,37 @@ struct MeasureKey {
 pub struct Merge {
     /// All but what the other fields hold.
     whole: FinishedRun,
+    addresses: Addresses,
     table: FrameTable,
     owners: IndexSet<SampleOwner, RandomState>,
     threads: IndexSet<Arc<Thread>, RandomState>,
     last_thread: usize,
-    stacks: IndexMap<StackKey, StackSums, RandomState>,
+    stacks: IndexSet<Arc<[u32]>, RandomState>,
+    /// Indexes into the stacks of `whole`.
+    samples: Map<SamplesKey, u32>,
     measures: IndexMap<MeasureKey, Value, RandomState>,
     stack_bytes: usize,
 }
 
 impl Merge {
-    pub fn of(first: &FinishedRun) -> Self {
+    pub fn of(first: &FinishedRun, addresses: Addresses) -> Self {
         let mut whole = FinishedRun {
             method: first.method.clone(),
             ..FinishedRun::default()
         };
         whole.time.start = first.time.start;
+        if addresses == Addresses::Dropped {
+            whole.detail = Detail::Coarse;
+        }
         let mut merge = Self {
             whole,
+            addresses,
             table: FrameTable::default(),
             owners: IndexSet::from_iter([SampleOwner::default()]),
             threads: IndexSet::default(),
             last_thread: 0,
-            stacks: IndexMap::default(),
+            stacks: IndexSet::default(),
+            samples: Map::default(),
             measures: IndexMap::default(),
             stack_bytes: 0,
         };
@@ -108,48 +150,56 @@ impl Merge {
         self.last_thread as u32
     }
 
+    fn stack(&mut self, frames: &[u32]) -> u32 {
+        let known = self.stacks.get_index_of(frames);
+        known.unwrap_or_else(|| self.stacks.insert_full(frames.into()).0) as u32
+    }
+
+    /// Makes room for so many more stacks.
+    pub fn reserve(&mut self, stacks: usize) {
+        self.samples.reserve(stacks);
+        self.whole.stacks.reserve(stacks);
+    }
+
     /// Adds stacks whose frames and owners are those of `run`.
     pub fn add_stacks<'a>(
         &mut self,
         run: &FinishedRun,
         stacks: impl IntoIterator<Item = Cow<'a, StackSamples>>,
     ) {
-        let mut renumbered = vec![None; run.frames.len()];
+        let mut renumbering = Renumbering::new(run, self.addresses);
         let mut owners = vec![None; run.owners.len()];
-        // A run without callers has only stacks of one frame, and many cgroups and threads share each.
-        let mut lone_frames = Map::<u32, Arc<[u32]>>::default();
+        let mut frames = Vec::new();
         for samples in stacks {
-            let mut renumber = |index: &u32| {
-                *renumbered[*index as usize].get_or_insert_with(|| {
-                    let frame = &run.frames[*index as usize];
-                    let function = run.functions[frame.function as usize].clone();
-                    let function = self.table.add_function(function);
-                    self.table.add_frame(Frame {
-                        function,
-                        ..frame.clone()
-                    })
-                })
-            };
-            let stack = if let [alone] = &*samples.stack {
-                let frame = renumber(alone);
-                let known = lone_frames.entry(frame);
-                known.or_insert_with(|| [frame].into()).clone()
-            } else {
-                samples.stack.iter().map(&mut renumber).collect()
-            };
-            let key = StackKey {
-                stack,
+            let mut renumber = |index: &u32| renumbering.frame(*index, &mut self.table);
+            frames.clear();
+            frames.extend(samples.stack.iter().map(&mut renumber));
+            let key = SamplesKey {
                 own: renumber(&samples.own),
+                stack: self.stack(&frames),
                 reason: samples.reason,
                 owner: *owners[samples.owner.index()]
                     .get_or_insert_with(|| self.owner(run, samples.owner)),
                 thread: samples.thread.as_ref().map(|thread| self.thread(thread)),
             };
-            let sums = self.stacks.entry(key).or_insert_with(|| {
-                self.stack_bytes += samples.bytes();
-                StackSums::default()
-            });
-            sums.add(&samples);
+            let all = &mut self.whole.stacks;
+            match self.samples.entry(key) {
+                Entry::Occupied(known) => add_samples(&mut all[*known.get() as usize], &samples),
+                Entry::Vacant(new) => {
+                    let key = new.key();
+                    all.push(StackSamples {
+                        owner: key.owner,
+                        thread: key.thread.map(|index| self.threads[index as usize].clone()),
+                        stack: self.stacks[key.stack as usize].clone(),
+                        own: key.own,
+                        reason: key.reason,
+                        weights: samples.weights,
+                        levels: samples.levels.clone(),
+                    });
+                    new.insert(all.len() as u32 - 1);
+                    self.stack_bytes += samples.bytes();
+                }
+            }
         }
     }
 
@@ -170,6 +220,7 @@ impl Merge {
 
     /// Adds a later run.
     pub fn add(&mut self, run: &FinishedRun) {
+        self.reserve(run.stacks.len());
         self.add_stacks(run, run.stacks.iter().map(Cow::Borrowed));
         self.add_measures(run);
         let whole = &mut self.whole;
@@ -204,18 +255,7 @@ impl Merge {
         let mut whole = self.whole;
         self.table.move_into(&mut whole);
         whole.owners = self.owners.into_iter().collect();
-        whole.stacks.reserve_exact(self.stacks.len());
-        for (key, sums) in self.stacks {
-            whole.stacks.push(StackSamples {
-                owner: key.owner,
-                thread: key.thread.map(|index| self.threads[index as usize].clone()),
-                stack: key.stack,
-                own: key.own,
-                reason: key.reason,
-                weights: sums.weights,
-                levels: sums.levels,
-            });
-        }
+        whole.stacks.shrink_to_fit();
         for (key, value) in self.measures {
             whole.measures.push(Measure {
                 owner: key.owner,
@@ -256,13 +296,13 @@ impl BoundedMerge {
                 merge.add(run);
                 merge
             }
-            None => Merge::of(run),
+            None => Merge::of(run, Addresses::Kept),
         };
         if merge.bytes() > self.max_bytes {
             // The first round takes only addresses. Half of the room is freed, so that this is seldom needed.
-            let mut kept = merge.stacks.len().max(merge.measures.len());
+            let mut kept = merge.samples.len().max(merge.measures.len());
             while merge.bytes() > self.max_bytes / 2 && kept > 0 {
-                merge = Merge::of(&coarsen(merge.finish(), kept));
+                merge = Merge::of(&coarsen(merge.finish(), kept), Addresses::Kept);
                 kept /= 2;
             }
         }

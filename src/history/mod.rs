@@ -8,6 +8,7 @@ mod disclose;
 mod filter;
 mod interval;
 mod merge;
+mod packed;
 mod span;
 mod store;
 #[cfg(test)]

@@ -6,10 +6,11 @@ use std::time::{Duration, SystemTime};
 
 use super::Interval;
 use super::disclose::disclose;
+use super::merge::Addresses;
 use crate::config::{self, Config, Session};
 use crate::host::Tree;
 use crate::identity::Directory;
-use crate::model::{Counts, Detail, FinishedRun, Map, Owner, SampleOwner, Text};
+use crate::model::{Counts, FinishedRun, Map, Owner, SampleOwner, Text};
 use crate::series::Scopes;
 
 /// One run may take one part in so many of the memory. A merged interval may take less, so that many fit.
@@ -91,7 +92,7 @@ impl Contents {
     /// Adds a recording's one run.
     pub fn add_recording(&mut self, name: &str, scopes: Scopes, run: &FinishedRun) {
         let directory = Directory::new(Arc::new(Tree::of_recording()));
-        let run = disclose(run, Detail::Whole, &scopes, &directory);
+        let run = disclose(run, Addresses::Kept, &scopes, &directory);
         let session = SessionHistory {
             scopes,
             window: None,
@@ -154,7 +155,7 @@ impl History {
                     for interval in old.intervals {
                         let run = disclose(
                             &interval.run(),
-                            Detail::Whole,
+                            Addresses::Kept,
                             &session.scopes,
                             &self.directory,
                         );
@@ -206,12 +207,12 @@ impl History {
             session.intervals.clear();
         }
         // Merging and compressing a run only to find it too large would take several times its memory.
-        let detail = if run.stacks.len() > max_bytes / LEAST_PACKED_STACK_BYTES {
-            Detail::Coarse
+        let addresses = if run.stacks.len() > max_bytes / LEAST_PACKED_STACK_BYTES {
+            Addresses::Dropped
         } else {
-            Detail::Whole
+            Addresses::Kept
         };
-        let run = disclose(run, detail, &session.scopes, &self.directory);
+        let run = disclose(run, addresses, &session.scopes, &self.directory);
         let owners = run.owners.clone();
         let interval = Arc::new(Interval::within(run, max_bytes));
         if max_kept_bytes > 0 {

@@ -148,6 +148,47 @@ fn spans_that_meet_share_no_run_and_say_what_they_cover() {
 }
 
 #[test]
+fn a_run_comes_back_with_its_threads_files_and_own_frames() {
+    let mut run = run(0, &["/web", "/batch"], 40);
+    let in_a_file = |frame: &Frame| Frame {
+        offset: Some(4),
+        mangled: Some(format!("_Z{}", frame.function).into()),
+        path: Some(format!("/lib/{}.so", frame.function % 3).into()),
+        build_id: frame.function.is_multiple_of(2).then(|| "abcd".into()),
+        ..frame.clone()
+    };
+    run.frames = run.frames.iter().map(in_a_file).collect();
+    for (index, samples) in (0..).zip(&mut run.stacks) {
+        samples.own = samples.stack[index as usize % samples.stack.len()];
+        samples.thread = (index % 4 > 0).then(|| {
+            Arc::new(Thread {
+                tid: index % 4,
+                ..Thread::default()
+            })
+        });
+    }
+    let spelt_out = |run: &FinishedRun| {
+        let frame = |index: &u32| {
+            let mut frame = run.frames[*index as usize].clone();
+            let function = &run.functions[std::mem::take(&mut frame.function) as usize];
+            format!("{function:?} {frame:?}")
+        };
+        let line = |one: &StackSamples| {
+            let stack = Vec::from_iter(one.stack.iter().chain([&one.own]).map(frame));
+            let owner = &run.owners[one.owner.index()];
+            format!("{owner:?} {:?} {:?} {stack:?}", one.thread, one.weights)
+        };
+        Vec::from_iter(run.stacks.iter().map(line))
+    };
+    let mut history = history("cgroups: {include: '/*'}");
+    add(&mut history, &run);
+    assert_eq!(
+        spelt_out(&merged(&history, 0, 10).unwrap()),
+        spelt_out(&run)
+    );
+}
+
+#[test]
 fn runs_go_after_keep_and_no_memory_keeps_none() {
     let mut brief = history("history: {keep: 1m}");
     let mut none = history("history: {memory: 0}");

@@ -7,43 +7,74 @@ use indexmap::IndexSet;
 
 use super::{FinishedRun, Frame, FrameKind, Function, Map, Text};
 
+/// Where a frame's code is from.
+#[derive(PartialEq, Eq, Hash)]
+struct CodeFile {
+    path: Option<Text>,
+    build_id: Option<Text>,
+    /// A runtime's functions have no file that is mapped, and those of two source files may have one name.
+    source: Option<Text>,
+}
+
 /// What makes two frames the same. So the processes that map one file share its frames.
 #[derive(PartialEq, Eq, Hash)]
 struct FrameKey {
     function: u32,
+    /// An index into [`FrameTable::files`].
+    file: u32,
     address: u64,
     offset: Option<u64>,
-    path: Option<Text>,
-    build_id: Option<Text>,
-    /// A runtime's functions have no file that is mapped, and those of two source files may have one name.
-    source_file: Option<Text>,
 }
 
 #[derive(Default)]
 pub struct FrameTable {
     functions: IndexSet<Function, RandomState>,
+    files: IndexSet<CodeFile, RandomState>,
+    last_file: usize,
     frames: Vec<Frame>,
     indexes: Map<FrameKey, u32>,
 }
 
 impl FrameTable {
+    /// Makes room for so many more frames.
+    pub fn reserve(&mut self, frames: usize) {
+        self.frames.reserve(frames);
+        self.indexes.reserve(frames);
+    }
+
     /// Returns the function's index.
     pub fn add_function(&mut self, function: Function) -> u32 {
         self.functions.insert_full(function).0 as u32
+    }
+
+    fn add_file(&mut self, frame: &Frame) -> u32 {
+        let source = match (frame.kind, frame.lines.first()) {
+            (FrameKind::Runtime, Some(line)) => line.file.as_ref(),
+            _ => None,
+        };
+        // The frames of a file often follow each other.
+        let is_last = self.files.get_index(self.last_file).is_some_and(|last| {
+            last.path == frame.path
+                && last.build_id == frame.build_id
+                && last.source.as_ref() == source
+        });
+        if !is_last {
+            (self.last_file, _) = self.files.insert_full(CodeFile {
+                path: frame.path.clone(),
+                build_id: frame.build_id.clone(),
+                source: source.cloned(),
+            });
+        }
+        self.last_file as u32
     }
 
     /// Returns the frame's index.
     pub fn add_frame(&mut self, frame: Frame) -> u32 {
         let key = FrameKey {
             function: frame.function,
+            file: self.add_file(&frame),
             address: frame.address,
             offset: frame.offset,
-            path: frame.path.clone(),
-            build_id: frame.build_id.clone(),
-            source_file: match (frame.kind, frame.lines.first()) {
-                (FrameKind::Runtime, Some(line)) => line.file.clone(),
-                _ => None,
-            },
         };
         let next = self.frames.len() as u32;
         let index = *self.indexes.entry(key).or_insert(next);

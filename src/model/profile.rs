@@ -5,7 +5,10 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::{BlockReason, ContendedLine, Contention, Detail, FrameTable, Pid, SparseWaits, Text};
+use super::{
+    BlockReason, ContendedLine, Contention, Detail, FinishedRun, FrameTable, Pid, SAMPLES,
+    SparseWaits, Text,
+};
 
 /// A function as its labels name it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -52,6 +55,17 @@ pub enum FrameKind {
     Runtime,
     /// No code: frames are missing here.
     Gap,
+}
+
+impl FrameKind {
+    /// Whether a user stack with this at its root is whole. `None` if such a stack has no user frames.
+    pub fn completes_stack(self) -> Option<bool> {
+        match self {
+            Self::Native | Self::Runtime => Some(true),
+            Self::Gap => Some(false),
+            Self::Kernel => None,
+        }
+    }
 }
 
 /// What the weights of a profile are.
@@ -124,6 +138,16 @@ impl Frame {
 
     pub fn is_whole_function(&self) -> bool {
         self.address == 0 && self.offset.is_none()
+    }
+
+    /// Whether it is known which function it lies in. `functions` are those of its run.
+    pub fn is_named(&self, functions: &[Function]) -> bool {
+        if self.is_whole_function() {
+            let function = &functions[self.function as usize];
+            return self.path.is_some() && &*function.name != Function::UNKNOWN;
+        }
+        // Only an address within a known function has an offset in it.
+        self.offset.is_some()
     }
 
     /// The places in the functions that were inlined here, the innermost first.
@@ -199,6 +223,38 @@ pub fn is_within(cgroup: &str, ancestor: &str) -> bool {
 }
 
 impl Profile {
+    /// `None` if the run names no functions.
+    pub fn of_run(session: &Text, run: &FinishedRun) -> Option<Self> {
+        let ranking = run.method.rankings.first()?;
+        let mut rows = Vec::with_capacity(run.stacks.len());
+        for samples in &run.stacks {
+            rows.push(Row {
+                cgroup: run.owners[samples.owner.index()].cgroup.clone(),
+                thread: samples.thread.clone(),
+                stack: samples.stack.clone(),
+                own: samples.own,
+                samples: samples.weights[SAMPLES],
+                weight: samples.weights[ranking.column],
+                levels: samples.levels.clone(),
+                reason: samples.reason,
+            });
+        }
+        Some(Self {
+            session: session.clone(),
+            sample_type: ranking.sample_type,
+            start: run.time.start,
+            end: run.time.end(),
+            duration: run.time.covered(),
+            detail: run.detail,
+            functions: run.functions.clone(),
+            frames: run.frames.clone(),
+            rows,
+            excluded: Vec::new(),
+            contention: run.method.contention,
+            contended_lines: run.contended_lines.clone(),
+        })
+    }
+
     /// One that was read from a file, and so has no session and no time.
     pub fn of_rows(sample_type: SampleType, table: FrameTable, rows: Vec<Row>) -> Self {
         let (functions, frames) = table.into_lists();
@@ -230,49 +286,6 @@ impl Profile {
         cgroup != "/"
             && self.excluded.iter().any(|path| is_within(path, cgroup))
             && self.rows_of(cgroup).next().is_none()
-    }
-
-    fn is_named(&self, index: u32) -> bool {
-        let frame = &self.frames[index as usize];
-        if frame.is_whole_function() {
-            return frame.path.is_some() && &*self.function(index).name != Function::UNKNOWN;
-        }
-        // Only an address within a known function has an offset in it.
-        frame.offset.is_some()
-    }
-
-    /// The share of the samples that got a function name. `None` if there are none.
-    pub fn named_ratio(&self) -> Option<f64> {
-        let mut named = 0.0;
-        let mut all = 0.0;
-        for row in &self.rows {
-            all += row.samples as f64;
-            if self.is_named(row.own) {
-                named += row.samples as f64;
-            }
-        }
-        (all > 0.0).then(|| named / all)
-    }
-
-    /// Of the samples with user frames, the share whose stack has no gap at its root. `None` if there are none.
-    pub fn complete_ratio(&self) -> Option<f64> {
-        let mut whole = 0.0;
-        let mut all = 0.0;
-        for row in &self.rows {
-            let root = row
-                .stack
-                .last()
-                .map(|frame| self.frames[*frame as usize].kind);
-            match root {
-                Some(FrameKind::Native | FrameKind::Runtime) => {
-                    whole += row.samples as f64;
-                    all += row.samples as f64;
-                }
-                Some(FrameKind::Gap) => all += row.samples as f64,
-                Some(FrameKind::Kernel) | None => {}
-            }
-        }
-        (all > 0.0).then(|| whole / all)
     }
 
     /// The weight that one sample stands for, where all are meant to weigh alike, and else 1.

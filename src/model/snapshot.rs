@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use super::{
-    Block, Family, Labels, Map, Owner, Problem, Profile, Series, Set, Source, State, Tier,
+    Block, Family, Labels, LatestRuns, Map, Owner, Problem, Series, Set, Source, State, Tier,
 };
 
 /// A series, with its cgroup if it has one.
@@ -31,7 +31,7 @@ pub struct NodeNames {
 pub struct Report {
     pub source: Source,
     pub blocks: Vec<Arc<Block>>,
-    pub profile: Option<Arc<Profile>>,
+    pub latest: Option<Arc<LatestRuns>>,
 }
 
 impl Report {
@@ -98,7 +98,8 @@ pub struct Snapshot {
     pub labels: Labels,
     pub sources: Vec<Source>,
     pub blocks: Vec<Arc<Block>>,
-    pub profiles: Vec<Arc<Profile>>,
+    /// Of each session that has a profile.
+    pub latest: Vec<Arc<LatestRuns>>,
 }
 
 impl Snapshot {
@@ -108,7 +109,7 @@ impl Snapshot {
             labels,
             sources: vec![],
             blocks: vec![],
-            profiles: vec![],
+            latest: vec![],
         };
         let mut states = Vec::new();
         for report in reports {
@@ -119,7 +120,7 @@ impl Snapshot {
             states.push(Series::gauge(Family::SourceState, labels, 1.0));
             snapshot.sources.push(report.source.clone());
             snapshot.blocks.extend(report.blocks.iter().cloned());
-            snapshot.profiles.extend(report.profile.clone());
+            snapshot.latest.extend(report.latest.clone());
         }
         snapshot
             .blocks
@@ -173,7 +174,7 @@ mod tests {
         Report {
             source: Source::new("group", path.into(), true, String::new(), Vec::new()),
             blocks: vec![Arc::new(block)],
-            profile: None,
+            latest: None,
         }
     }
 

@@ -50,8 +50,11 @@ pub struct NamedLocations {
     pub table: FrameTable,
     modules: Map<ModuleId, ModuleAnswers>,
     frames: Map<Location, u32>,
-    /// The stacks of one frame. A run without callers has no others, and many cgroups and threads share each.
-    lone_frames: Map<u32, Arc<[u32]>>,
+    /// By frame, the stack of that frame alone. A run without callers has no others, and many cgroups and threads
+    /// share each.
+    lone_frames: Vec<Option<Arc<[u32]>>>,
+    /// By path, the `module` label.
+    labels: Map<Text, Text>,
     /// The modules that did not turn out to be the file whose unwind table was used, so their callers are not known.
     pub misread: Set<ModuleId>,
 }
@@ -62,16 +65,19 @@ struct LastFunction {
     index: u32,
 }
 
-fn function_of(symbol: &Symbol, key: &ModuleKey) -> Function {
+fn function_of(symbol: &Symbol, key: &ModuleKey, labels: &mut Map<Text, Text>) -> Function {
     let name = match (&symbol.function, key) {
         (Some(name), _) => name.clone(),
         (None, ModuleKey::Firmware(_)) => format!("{:#x}", symbol.file_address).into(),
         (None, _) => Function::UNKNOWN.into(),
     };
-    let file_name = symbol.module.rsplit('/').next().unwrap_or_default();
+    let module = labels.entry(symbol.module.clone()).or_insert_with(|| {
+        let file_name = symbol.module.rsplit('/').next().unwrap_or_default();
+        label(&file_name.into())
+    });
     Function {
         name,
-        module: label(&file_name.into()),
+        module: module.clone(),
     }
 }
 
@@ -97,6 +103,14 @@ fn frame_of(symbol: Symbol, key: &ModuleKey, function: u32, instruction: Option<
 }
 
 impl NamedLocations {
+    /// With room for so many locations.
+    pub fn with_capacity(locations: usize) -> Self {
+        let mut named = Self::default();
+        named.table.reserve(locations);
+        named.frames.reserve(locations);
+        named
+    }
+
     pub fn function(&self, location: &Location) -> Option<&Function> {
         Some(self.table.function_of(*self.frames.get(location)?))
     }
@@ -109,7 +123,9 @@ impl NamedLocations {
             let symbol = answers.symbol(location.offset);
             let function = match (&last, &symbol.function) {
                 (Some(last), Some(name)) if Arc::ptr_eq(&last.name, name) => last.index,
-                _ => self.table.add_function(function_of(&symbol, key)),
+                _ => self
+                    .table
+                    .add_function(function_of(&symbol, key, &mut self.labels)),
             };
             last = symbol.function.clone().map(|name| LastFunction {
                 name,
@@ -137,7 +153,9 @@ impl NamedLocations {
             return self.frame(Location::UNKNOWN);
         };
         let symbol = answers.symbol(location.offset);
-        let function = self.table.add_function(function_of(&symbol, &answers.key));
+        let function =
+            self.table
+                .add_function(function_of(&symbol, &answers.key, &mut self.labels));
         let frame = frame_of(symbol, &answers.key, function, None);
         self.table.add_frame(frame.whole_function())
     }
@@ -191,8 +209,9 @@ impl NamedLocations {
     }
 
     pub fn lone_frame(&mut self, frame: u32) -> Arc<[u32]> {
-        let stack = self.lone_frames.entry(frame);
-        stack.or_insert_with(|| [frame].into()).clone()
+        self.lone_frames.resize(self.table.frame_count(), None);
+        let stack = &mut self.lone_frames[frame as usize];
+        stack.get_or_insert_with(|| [frame].into()).clone()
     }
 
     fn line_use(&mut self, touch: &Touch, variable: Option<Text>) -> LineUse {

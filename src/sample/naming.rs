@@ -110,10 +110,14 @@ impl UnnamedRun {
 
     /// The locations with the most samples of their own, sorted by location.
     fn hottest_locations(&self) -> Vec<Location> {
-        let samples = self.stacks.own_samples();
-        let mut hottest: Vec<_> = samples.keys().copied().collect();
-        hottest.sort_by_cached_key(|location| (Reverse(samples[location]), *location));
-        hottest.truncate(DISASSEMBLED);
+        let samples = self.stacks.own_samples().into_iter();
+        let mut ranked =
+            Vec::from_iter(samples.map(|(location, count)| (Reverse(count), location)));
+        if ranked.len() > DISASSEMBLED {
+            ranked.select_nth_unstable(DISASSEMBLED);
+            ranked.truncate(DISASSEMBLED);
+        }
+        let mut hottest = Vec::from_iter(ranked.into_iter().map(|(_, location)| location));
         hottest.sort_unstable();
         hottest
     }
@@ -142,7 +146,7 @@ impl UnnamedRun {
         depth: SymbolDepth,
         deadline: Option<Duration>,
     ) -> NamedLocations {
-        let mut named = NamedLocations::default();
+        let mut named = NamedLocations::with_capacity(self.stacks.locations().len());
         for frame in &self.runtime_frames {
             named.add_runtime_frame(frame);
         }

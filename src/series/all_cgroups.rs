@@ -189,9 +189,9 @@ impl AllCgroups {
         let run = update.run;
         let mut cgroups = scopes.roll_up(&self.directory, run);
         self.weigh(run, scopes, &cgroups);
-        let window = update.window.as_ref();
-        let window = window.map(|window| scopes.roll_up(&self.directory, window.run));
-        let mut window = window.unwrap_or_default();
+        let window_runs = update.window.iter().flat_map(|window| window.runs);
+        let mut window =
+            Vec::from_iter(window_runs.map(|run| scopes.roll_up(&self.directory, run)));
         self.budget
             .refill(room.limits.new_series_per_hour, update.now.instant);
         let total_activity = self.accounts.total_activity();
@@ -223,8 +223,12 @@ impl AllCgroups {
             let is_limited = tier(&run.method) == Tier::Detail && !has_ended(account);
             account.data.visibility = left.visibility(rank, share);
             let mut portions = portions.unwrap_or_default();
-            for (processor, portion) in window.remove(path).unwrap_or_default() {
-                portions.entry(processor).or_default().window_stacks = portion.stacks;
+            for (index, of_run) in window.iter_mut().enumerate() {
+                for (processor, portion) in of_run.remove(path).unwrap_or_default() {
+                    let by_run = &mut portions.entry(processor).or_default().window_stacks;
+                    by_run.resize_with(index, Vec::new);
+                    by_run.push(portion.stacks);
+                }
             }
             let take_lines = |wanted| !is_limited || left.take_lines(wanted);
             account

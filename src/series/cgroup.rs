@@ -37,7 +37,7 @@ pub enum Gauges {
 pub struct Update<'a> {
     pub run: &'a FinishedRun,
     pub functions: RunFunctions<'a>,
-    /// All runs of the session's window as one, if that is more than this run.
+    /// Of all runs in the session's window, if that is more than this run.
     pub window: Option<RunFunctions<'a>>,
     pub settings: &'a Session,
     /// The `session` label.
@@ -130,16 +130,17 @@ impl CgroupSeries {
             series.measures.add(update.run, &labels, &portion.measures);
             let counters = self.cpu_seconds.as_ref();
             let has_counter = |function: &_| counters.is_some_and(|all| all.has_counter(function));
+            let own_stacks = std::slice::from_ref(&portion.stacks);
             let (functions, stacks) = match &update.window {
-                Some(window) => (window, &portion.window_stacks),
-                None => (&update.functions, &portion.stacks),
+                Some(window) => (window, portion.window_stacks.as_slice()),
+                None => (&update.functions, own_stacks),
             };
             let shares = series
                 .functions
                 .update(functions, &labels, stacks, budget, has_counter);
             if processor.is_none() {
                 whole = match update.window {
-                    Some(_) => update.functions.shares(&portion.stacks, &shares),
+                    Some(_) => update.functions.shares(own_stacks, &shares),
                     None => shares,
                 };
             }

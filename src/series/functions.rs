@@ -1,47 +1,79 @@
 //! The hottest functions of one cgroup, CPU or device in the last run or the session's window, as gauges.
 
 use std::cmp::Reverse;
+use std::sync::Arc;
+
+use foldhash::fast::RandomState;
+use indexmap::IndexSet;
 
 use super::top::{NewSeriesBudget, TopN};
 use crate::config::Session;
 use crate::model::{
-    Family, FinishedRun, Function, Labels, Map, Ranking, SAMPLES, Series, Set, StackSamples,
-    Weights, add_weights,
+    Family, FinishedRun, Function, Labels, Map, Method, Ranking, SAMPLES, Series, Set,
+    StackSamples, Weights, add_weights,
 };
 
 /// How many functions the `watch` patterns may add to one cgroup.
 const MAX_WATCHED: usize = 100;
 
-/// A run, with what is worked out once for all its cgroups.
+/// The stacks of one cgroup, CPU or device, in a list for each run. The last runs may have no list.
+type StacksByRun<'a> = [Vec<&'a StackSamples>];
+
+/// One run or several alike, with what is worked out once for all their cgroups.
 pub struct RunFunctions<'a> {
-    pub run: &'a FinishedRun,
+    /// Never empty.
+    pub runs: &'a [Arc<FinishedRun>],
     top: usize,
-    /// By frame. Frames are large, and are looked at for every stack of every cgroup.
-    functions: Vec<u32>,
+    /// Those of all the runs, each once.
+    functions: IndexSet<&'a Function, RandomState>,
+    /// For each run, its frames' functions. Frames are large, and are looked at for every stack of every cgroup.
+    frame_functions: Vec<Vec<u32>>,
     /// By function, whether a `watch` pattern matches.
     is_watched: Vec<bool>,
     has_stacks: bool,
 }
 
 impl<'a> RunFunctions<'a> {
-    pub fn new(run: &'a FinishedRun, settings: &Session) -> Self {
-        let is_watched = |function: &Function| {
+    pub fn new(runs: &'a [Arc<FinishedRun>], settings: &Session) -> Self {
+        let mut functions = IndexSet::default();
+        let mut frame_functions = Vec::new();
+        for run in runs {
+            let add = |function| functions.insert_full(function).0 as u32;
+            let indexes = Vec::from_iter(run.functions.iter().map(add));
+            let frames = run.frames.iter();
+            frame_functions.push(frames.map(|one| indexes[one.function as usize]).collect());
+        }
+        let is_watched = |function: &&Function| {
             let mut patterns = settings.watch.iter();
             patterns.any(|pattern| pattern.matches(&function.name))
         };
-        let has_callers = run.stacks.iter().any(|samples| samples.stack.len() > 1);
+        let mut stacks = runs.iter().flat_map(|run| &run.stacks);
         Self {
-            run,
+            runs,
             top: settings.top(),
-            functions: run.frames.iter().map(|frame| frame.function).collect(),
-            is_watched: run.functions.iter().map(is_watched).collect(),
-            has_stacks: settings.stacks() && has_callers,
+            is_watched: functions.iter().map(is_watched).collect(),
+            functions,
+            frame_functions,
+            has_stacks: settings.stacks() && stacks.any(|samples| samples.stack.len() > 1),
         }
+    }
+
+    fn method(&self) -> &'a Method {
+        &self.runs[0].method
+    }
+
+    /// Each stack, with the functions of its run's frames.
+    fn each<'s>(
+        &'s self,
+        stacks: &'s StacksByRun,
+    ) -> impl Iterator<Item = (&'s StackSamples, &'s [u32])> {
+        let runs = stacks.iter().zip(&self.frame_functions);
+        runs.flat_map(|(stacks, functions)| stacks.iter().map(|one| (*one, &functions[..])))
     }
 
     /// The series that one more function in a top takes: its samples, its share, and what else the run has.
     fn series_per_function(&self) -> usize {
-        let method = &self.run.method;
+        let method = self.method();
         let optional = [
             self.has_stacks,
             method.latency.is_some(),
@@ -53,25 +85,26 @@ impl<'a> RunFunctions<'a> {
     /// The shares of the functions in this run alone. Those that the window has published count as published.
     pub fn shares(
         &self,
-        stacks: &[&StackSamples],
+        stacks: &StacksByRun,
         in_window: &[FunctionShare],
     ) -> Vec<FunctionShare<'a>> {
         let published = in_window.iter().filter(|share| share.is_published);
         let published: Set<_> = published.map(|share| share.function).collect();
         let column = self
-            .run
-            .method
+            .method()
             .rankings
             .first()
             .map_or(SAMPLES, |first| first.column);
         let mut weights = Map::<u32, f64>::default();
-        for samples in stacks.iter().filter(|samples| samples.weights[column] > 0) {
-            let function = self.functions[samples.own as usize];
-            *weights.entry(function).or_default() += samples.weights[column] as f64;
+        for (samples, functions) in self.each(stacks) {
+            if samples.weights[column] > 0 {
+                let function = functions[samples.own as usize];
+                *weights.entry(function).or_default() += samples.weights[column] as f64;
+            }
         }
         let total: f64 = weights.values().sum();
         let share = |(index, weight)| {
-            let function = &self.run.functions[index as usize];
+            let function = self.functions[index as usize];
             FunctionShare {
                 function,
                 share: weight / total,
@@ -81,17 +114,17 @@ impl<'a> RunFunctions<'a> {
         weights.into_iter().map(share).collect()
     }
 
-    fn weigh(&self, stacks: &[&StackSamples]) -> Vec<Weighed<'a>> {
-        let function_of = |frame: &u32| self.functions[*frame as usize] as usize;
+    fn weigh(&self, stacks: &StacksByRun) -> Vec<Weighed<'a>> {
         let blank = |index: usize| Weighed {
-            function: &self.run.functions[index],
+            function: self.functions[index],
             is_watched: self.is_watched[index],
             own: Weights::default(),
             inclusive: Weights::default(),
         };
         let mut functions = Map::<usize, Weighed>::default();
         let mut on_stack = Vec::new();
-        for samples in stacks {
+        for (samples, frame_functions) in self.each(stacks) {
+            let function_of = |frame: &u32| frame_functions[*frame as usize] as usize;
             let own = function_of(&samples.own);
             let weighed = functions.entry(own).or_insert_with(|| blank(own));
             add_weights(&mut weighed.own, &samples.weights);
@@ -130,7 +163,7 @@ pub struct FunctionShare<'a> {
 
 /// Makes the gauges of one ranking.
 struct GaugeWriter<'a> {
-    run: &'a FinishedRun,
+    method: &'a Method,
     ranking: &'a Ranking,
     labels: Labels,
     /// The weight of all functions.
@@ -145,7 +178,7 @@ impl GaugeWriter<'_> {
 
     fn write(&mut self, function: &Function, own: &Weights, inclusive: Option<&Weights>) {
         let labels = self.labels.of_function(function);
-        let latency = self.run.method.latency;
+        let latency = self.method.latency;
         let mean_latency = latency
             .filter(|columns| own[columns.count] > 0)
             .map(|columns| own[columns.sum] as f64 / own[columns.count] as f64);
@@ -178,17 +211,17 @@ impl HotFunctions {
         &mut self,
         functions: &RunFunctions<'a>,
         labels: &Labels,
-        stacks: &[&StackSamples],
+        stacks: &StacksByRun,
         budget: &mut NewSeriesBudget,
         has_counter: impl Fn(&Function) -> bool,
     ) -> Vec<FunctionShare<'a>> {
         self.gauges.clear();
         let mut weighed = functions.weigh(stacks);
         let mut first_shares = Vec::new();
-        for (index, ranking) in functions.run.method.rankings.iter().enumerate() {
+        for (index, ranking) in functions.method().rankings.iter().enumerate() {
             let weights = weighed.iter().map(|one| one.own[ranking.column]);
             let mut writer = GaugeWriter {
-                run: functions.run,
+                method: functions.method(),
                 ranking,
                 labels: labels.and(&[("by", ranking.by)]),
                 total: weights.fold(0, u64::saturating_add),

@@ -7,7 +7,6 @@ mod cgroup;
 mod cpu_seconds;
 mod functions;
 mod measures;
-mod profile;
 mod retiring;
 mod runtimes;
 mod scopes;
@@ -20,9 +19,8 @@ mod window;
 
 use std::time::{Instant, SystemTime};
 
-pub use profile::of_run as profile_of_run;
 pub use runtimes::report_runtimes;
-pub use scopes::{Disclosure, Scopes};
+pub use scopes::Scopes;
 pub use session::{SessionSeries, report_recording};
 pub use status::Status;
 

@@ -71,7 +71,7 @@ fn report(language: Language, processes: &[&RuntimeProcess]) -> Report {
             problems(processes),
         ),
         blocks: vec![Arc::new(Block::unowned(Tier::Health, series))],
-        profile: None,
+        latest: None,
     }
 }
 

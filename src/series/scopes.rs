@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use crate::config::{Cgroups, Per, Scope, Session};
 use crate::identity::{Directory, Selection};
 use crate::model::{
-    FinishedRun, Map, Measure, OwnerId, Processors, SampleOwner, StackSamples, Text, is_within,
+    Disclosure, FinishedRun, Map, Measure, OwnerId, Processors, SampleOwner, StackSamples, Text,
+    is_within,
 };
 
 pub const NODE: &str = "/";
@@ -15,8 +16,8 @@ pub const NODE: &str = "/";
 pub struct Portion<'a> {
     pub stacks: Vec<&'a StackSamples>,
     pub measures: Vec<&'a Measure>,
-    /// The stacks of the session's window, if that is more than this run.
-    pub window_stacks: Vec<&'a StackSamples>,
+    /// The stacks of each run in the session's window, if that is more than this run.
+    pub window_stacks: Vec<Vec<&'a StackSamples>>,
 }
 
 /// A cgroup's portions: the whole under `None`, and then each CPU's or device's.
@@ -29,18 +30,6 @@ struct Target {
     processor: Option<u32>,
     /// The waits of tasks within this cgroup are not blamed on the target.
     own_tasks: Option<Text>,
-}
-
-/// What a profile may say of the cgroup that a sample was taken in.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Disclosure {
-    Named,
-    /// The config excludes it. Its samples go under the selected ancestor that includes them, if there is one.
-    Excluded {
-        ancestor: Option<Text>,
-    },
-    /// The session leaves its samples out.
-    LeftOut,
 }
 
 /// Which cgroups a session publishes.

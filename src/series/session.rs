@@ -8,12 +8,12 @@ use super::cgroup::{Gauges, Update};
 use super::functions::RunFunctions;
 use super::scopes::Scopes;
 use super::window::Window;
-use super::{Now, Status, profile};
+use super::{Now, Status};
 use crate::config::{Config, Session};
 use crate::host::Tree;
 use crate::identity::Directory;
 use crate::model::{
-    Block, Counts, Family, FinishedRun, Labels, Profile, Report, RuntimeProcess, Series,
+    Block, Counts, Family, FinishedRun, Labels, LatestRuns, Report, RuntimeProcess, Series,
     SessionEvent, State, Text, Tier, Totals, Value,
 };
 
@@ -32,7 +32,7 @@ enum Input {
 
 struct LastRun {
     ended: Instant,
-    profile: Option<Arc<Profile>>,
+    latest: Option<Arc<LatestRuns>>,
     named_ratio: Option<f64>,
     complete_ratio: Option<f64>,
     pmu_coverage: Option<f64>,
@@ -116,8 +116,8 @@ impl SessionSeries {
         let linger = self.config.cgroups.linger.0;
         self.cgroups.select(&self.scopes, linger, now.instant);
         let last_run = self.last_run.as_mut();
-        if let Some(profile) = last_run.and_then(|run| run.profile.as_mut()) {
-            profile::restrict(Arc::make_mut(profile), &self.scopes, &self.directory);
+        if let Some(latest) = last_run.and_then(|run| run.latest.as_mut()) {
+            Arc::make_mut(latest).restrict(|path| self.scopes.disclosure(&self.directory, path));
         }
         self.block_inputs = None;
         self.refresh(now);
@@ -174,11 +174,11 @@ impl SessionSeries {
             lines: lines.saturating_sub(OWN_LINES),
         };
         let window = self.window.add(run, &self.settings, now.instant);
-        let merged = window.merged.as_ref();
         let update = Update {
             run,
-            functions: RunFunctions::new(run, &self.settings),
-            window: merged.map(|merged| RunFunctions::new(merged, &self.settings)),
+            functions: RunFunctions::new(std::slice::from_ref(run), &self.settings),
+            window: (window.runs.len() > 1)
+                .then(|| RunFunctions::new(&window.runs, &self.settings)),
             settings: &self.settings,
             labels: &self.labels,
             now,
@@ -190,19 +190,17 @@ impl SessionSeries {
         }
         self.own.dropped(&self.name, "window_limit", window.shed);
         self.add_own_totals(run);
-        let mut profile = profile::of_run(&self.name, merged.unwrap_or(run));
-        if let Some(profile) = &mut profile {
-            profile::restrict(profile, &self.scopes, &self.directory);
-        }
+        let disclosure = |path: Option<&Text>| self.scopes.disclosure(&self.directory, path);
+        let latest = LatestRuns::new(self.name.clone(), window.runs, disclosure);
         self.last_run = Some(LastRun {
             ended: now.instant,
-            named_ratio: profile.as_ref().and_then(Profile::named_ratio),
-            complete_ratio: profile
+            named_ratio: latest.as_ref().and_then(LatestRuns::named_ratio),
+            complete_ratio: latest
                 .as_ref()
                 .filter(|_| run.method.unwinds)
-                .and_then(Profile::complete_ratio),
+                .and_then(LatestRuns::complete_ratio),
             pmu_coverage: run.pmu_coverage,
-            profile: profile.map(Arc::new),
+            latest: latest.map(Arc::new),
             runtimes: run.runtimes.clone(),
         });
         self.block_inputs = None;
@@ -324,7 +322,7 @@ impl SessionSeries {
         Report {
             source: self.status.source(self.name.clone(), kind),
             blocks,
-            profile: self.last_run.as_ref().and_then(|run| run.profile.clone()),
+            latest: self.last_run.as_ref().and_then(|run| run.latest.clone()),
         }
     }
 }

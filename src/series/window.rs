@@ -7,7 +7,7 @@ use std::time::Instant;
 use crate::config::Session;
 use crate::model::FinishedRun;
 
-/// The runs of a window take at most this much, and as much again once they are merged.
+/// The runs of a window take at most this much.
 const MAX_BYTES: usize = 12 << 20;
 
 struct KeptRun {
@@ -23,8 +23,8 @@ pub struct Window {
 }
 
 pub struct WindowRuns {
-    /// `None` if the window is the last run alone.
-    pub merged: Option<FinishedRun>,
+    /// The oldest first. The last run is there whatever its size.
+    pub runs: Vec<Arc<FinishedRun>>,
     /// The runs that left the window early, for lack of memory.
     pub shed: u64,
 }
@@ -32,8 +32,8 @@ pub struct WindowRuns {
 impl Window {
     /// Adds the run that has just ended, and lets go of those that are now too old.
     pub fn add(&mut self, run: &Arc<FinishedRun>, settings: &Session, now: Instant) -> WindowRuns {
-        let mut runs = WindowRuns {
-            merged: None,
+        let mut window = WindowRuns {
+            runs: vec![run.clone()],
             shed: 0,
         };
         let Some(span) = settings
@@ -41,7 +41,7 @@ impl Window {
             .filter(|_| !run.method.rankings.is_empty())
         else {
             self.runs.clear();
-            return runs;
+            return window;
         };
         // A run belongs to the window if its middle does.
         self.runs.retain(|kept| {
@@ -55,12 +55,11 @@ impl Window {
         });
         while self.runs.iter().map(|kept| kept.bytes).sum::<usize>() > MAX_BYTES {
             self.runs.pop_front();
-            runs.shed += 1;
+            window.shed += 1;
         }
-        let mut kept = self.runs.iter().map(|kept| &*kept.run);
-        if self.runs.len() > 1 {
-            runs.merged = kept.next().map(|first| first.merged(kept));
+        if !self.runs.is_empty() {
+            window.runs = self.runs.iter().map(|kept| kept.run.clone()).collect();
         }
-        runs
+        window
     }
 }

@@ -29,7 +29,7 @@ use crate::history::Split;
 use crate::kernel::Node;
 use crate::model::{self, Contention, FinishedRun, Labels, Pid, Snapshot};
 use crate::sample::Assignment;
-use crate::series::{profile_of_run, report_recording};
+use crate::series::report_recording;
 
 const DEFAULT_DURATION: Duration = Duration::from_secs(10);
 /// Every CPU is sampled, whatever the target, so a large node gets the lower one.
@@ -216,7 +216,7 @@ impl Profile {
             [program, ..] => program.to_string_lossy().into_owned(),
             [] => target.name(),
         };
-        match profile_of_run(&settings.name().into(), &run) {
+        match model::Profile::of_run(&settings.name().into(), &run) {
             Some(profile) => self.write_profile(profile, &title),
             None => self.write_measures(run, target, settings),
         }

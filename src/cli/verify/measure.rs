@@ -12,9 +12,10 @@ use crate::config::{Config, SymbolDepth};
 use crate::count::Counting;
 use crate::host::{Chip, Host};
 use crate::kernel::Node;
-use crate::model::{Family, FinishedRun, Level, LevelWaits, Problem, SessionEvent, State, Text};
+use crate::model::{
+    Family, FinishedRun, Level, LevelWaits, Problem, Profile, SessionEvent, State, Text,
+};
 use crate::sample::{Assignment, SessionThread};
-use crate::series::profile_of_run;
 use crate::symbols::{ModuleKey, ModuleStore, Settings};
 
 const SAMPLING_TIME: Duration = Duration::from_secs(3);
@@ -138,7 +139,7 @@ pub fn split_share(node: &Node) -> Result<f64, Problem> {
         Work::Split,
     )?;
     let profile =
-        profile_of_run(&"verify".into(), &run).filter(|profile| profile.total_weight() > 0);
+        Profile::of_run(&"verify".into(), &run).filter(|profile| profile.total_weight() > 0);
     let profile = profile.ok_or_else(|| failure("the session took no sample"))?;
     let rows = profile
         .rows

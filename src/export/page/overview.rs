@@ -209,8 +209,8 @@ pub fn overview(out: &mut impl std::io::Write, situation: &Situation) -> serde_j
     let mut views = Vec::new();
     for (name, history) in sessions {
         let mut view = SessionView::new(name, history);
-        let mut profiles = situation.snapshot.profiles.iter();
-        view.has_profile |= profiles.any(|profile| profile.session == *name);
+        let mut latest = situation.snapshot.latest.iter();
+        view.has_profile |= latest.any(|runs| runs.session == *name);
         if let Some(run) = runs.get(name) {
             let waits = measures::waits(run);
             add_run(&mut cgroups, run, &waits);

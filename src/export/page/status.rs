@@ -45,11 +45,7 @@ pub fn status(snapshot: &Snapshot, cgroup: &str) -> impl Serialize {
         host: host_info.map(|(_, series)| label_map(&series.labels)),
         sources: &snapshot.sources,
         cgroups: cgroups.collect(),
-        profiles: snapshot
-            .profiles
-            .iter()
-            .map(|profile| &*profile.session)
-            .collect(),
+        profiles: snapshot.latest.iter().map(|runs| &*runs.session).collect(),
         summary: Summary::of(snapshot, cgroup),
     }
 }

@@ -6,8 +6,8 @@ fn two_cgroups() -> Run {
         .sampled("/b", "private", 400)
 }
 
-fn profile(session: &Session) -> Arc<Profile> {
-    session.series.report().profile.unwrap()
+fn profile(session: &Session) -> Profile {
+    session.series.report().latest.unwrap().profile()
 }
 
 #[test]
@@ -22,6 +22,16 @@ fn a_cgroup_that_a_reload_excludes_lingers_and_retires() {
     assert_eq!(session.cgroups(), ["/", "/a", "/b"]);
     session.wait(1);
     assert_eq!(session.cgroups(), ["/", "/a"]);
+}
+
+#[test]
+fn a_reload_that_ends_an_exclusion_shows_nothing_of_the_run_that_was_under_it() {
+    let mut session = Session::of(parse("exclude: /b", "", ""));
+    session.add(two_cgroups());
+    session.reload(parse("", "", ""));
+    assert!(profile(&session).excludes("/b"));
+    session.add(two_cgroups());
+    assert_eq!(profile(&session).rows_of("/b").count(), 1);
 }
 
 #[test]
@@ -56,6 +66,6 @@ fn the_gauges_and_the_profile_go_after_three_periods_without_a_run() {
     );
     session.wait(1);
     assert!(session.by("function", Family::HotShare, "/a").is_empty());
-    assert!(session.series.report().profile.is_none());
+    assert!(session.series.report().latest.is_none());
     assert_eq!(session.seconds("/a")["public"], 0.6);
 }

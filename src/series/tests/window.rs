@@ -21,7 +21,7 @@ fn gauges_and_the_profile_add_up_the_runs_of_the_window_and_seconds_follow_each_
         samples(&session, "/a"),
         [("early".into(), 100.0), ("late".into(), 600.0)]
     );
-    let profile = session.series.report().profile.unwrap();
+    let profile = session.series.report().latest.unwrap().profile();
     assert_eq!(profile.duration, Duration::from_secs(3));
     assert_eq!(profile.rows.iter().map(|row| row.samples).sum::<u64>(), 700);
     assert_eq!(session.seconds("/a")["early"], 0.1);
@@ -29,6 +29,19 @@ fn gauges_and_the_profile_add_up_the_runs_of_the_window_and_seconds_follow_each_
     // A cgroup that the last run did not see keeps what the window has of it.
     session.add(Run::cpu().sampled("/b", "other", 50));
     assert_eq!(samples(&session, "/a"), [("late".into(), 600.0)]);
+}
+
+#[test]
+fn a_cgroup_that_a_run_in_the_middle_did_not_see_has_the_functions_of_the_others() {
+    let mut session = Session::new("duration: 1s, every: 1s, window: 5s");
+    session.add(Run::cpu().sampled("/a", "early", 100));
+    session.add(Run::cpu().sampled("/b", "other", 50));
+    let last = Run::cpu().sampled("/a", "late", 300);
+    session.add(last.sampled("/a", "early", 20));
+    assert_eq!(
+        samples(&session, "/a"),
+        [("early".into(), 120.0), ("late".into(), 300.0)]
+    );
 }
 
 #[test]
