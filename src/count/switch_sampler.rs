@@ -258,66 +258,61 @@ impl SwitchSampler {
             } else {
                 &self.tracker_layout
             };
-            match record::parse(layout, bytes) {
-                Some(Record::Sample(record::Sample {
-                    cgroup: Some(cgroup),
-                    id,
-                    time,
-                    read,
-                    ..
-                })) => {
-                    samples += 1;
-                    if is_from_group {
-                        let trigger = if id == self.timer_id {
-                            Trigger::Timer
-                        } else {
-                            Trigger::Switch
-                        };
-                        let time = has_tracker.then_some(time);
-                        if self.mode == Mode::Exact && !self.switches.has_rested {
-                            return self.switches.group_sample(
-                                cgroup,
-                                time,
-                                read,
-                                trigger,
-                                attribution,
-                            );
-                        }
-                        self.switches.group_sample(
+            let mut sample = record::Sample::default();
+            if record::is_sample(bytes)
+                && record::read_sample(layout, bytes, &mut sample).is_some()
+                && let Some(cgroup) = sample.cgroup
+            {
+                let record::Sample { id, time, read, .. } = sample;
+                samples += 1;
+                if is_from_group {
+                    let trigger = if id == self.timer_id {
+                        Trigger::Timer
+                    } else {
+                        Trigger::Switch
+                    };
+                    let time = has_tracker.then_some(time);
+                    if self.mode == Mode::Exact && !self.switches.has_rested {
+                        return self.switches.group_sample(
                             cgroup,
                             time,
                             read,
                             trigger,
-                            &mut self.since_tick,
+                            attribution,
                         );
-                        let is_in_slice =
-                            matches!(self.mode, Mode::SliceBeforeTick | Mode::SliceAfterTick);
-                        if trigger == Trigger::Timer || !is_in_slice {
-                            let is_evidence = self.mode == Mode::SliceAfterTick;
-                            hand_over(
-                                &mut self.since_tick,
-                                is_evidence,
-                                &mut self.rests,
-                                attribution,
-                            );
-                        }
-                        if trigger == Trigger::Timer && is_in_slice {
-                            self.mode = Mode::SliceAfterTick;
-                        }
-                    } else {
-                        self.switches.tracker_sample(cgroup, time);
                     }
+                    self.switches
+                        .group_sample(cgroup, time, read, trigger, &mut self.since_tick);
+                    let is_in_slice =
+                        matches!(self.mode, Mode::SliceBeforeTick | Mode::SliceAfterTick);
+                    if trigger == Trigger::Timer || !is_in_slice {
+                        let is_evidence = self.mode == Mode::SliceAfterTick;
+                        hand_over(
+                            &mut self.since_tick,
+                            is_evidence,
+                            &mut self.rests,
+                            attribution,
+                        );
+                    }
+                    if trigger == Trigger::Timer && is_in_slice {
+                        self.mode = Mode::SliceAfterTick;
+                    }
+                } else {
+                    self.switches.tracker_sample(cgroup, time);
                 }
-                Some(Record::Throttle { time, id }) => self.throttling.begin(time, id),
-                Some(Record::Unthrottle { time }) => {
-                    self.switches.throttled += self.throttling.end(time)
+            } else {
+                match record::parse(layout, bytes) {
+                    Some(Record::Throttle { time, id }) => self.throttling.begin(time, id),
+                    Some(Record::Unthrottle { time }) => {
+                        self.switches.throttled += self.throttling.end(time)
+                    }
+                    Some(Record::Cgroup { id, path }) => tree.learn(id, path),
+                    Some(Record::Lost(count)) => {
+                        lost_records += count;
+                        self.switches.lose_track();
+                    }
+                    _ => {}
                 }
-                Some(Record::Cgroup { id, path }) => tree.learn(id, path),
-                Some(Record::Lost(count)) => {
-                    lost_records += count;
-                    self.switches.lose_track();
-                }
-                _ => {}
             }
             if self.mode == Mode::Resting {
                 self.switches.lose_track();
