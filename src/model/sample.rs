@@ -55,8 +55,8 @@ impl LevelWaits {
     }
 
     pub fn add(&mut self, more: &SparseWaits) {
-        for (level, more) in more.0.iter() {
-            let wait = &mut self.0[usize::from(*level)];
+        for (level, more) in more.iter() {
+            let wait = &mut self.0[usize::from(level)];
             wait.samples = wait.samples.saturating_add(more.samples);
             wait.cycles = wait.cycles.saturating_add(more.cycles);
         }
@@ -64,23 +64,36 @@ impl LevelWaits {
 
     /// `None` if no level has a sample.
     pub fn to_sparse(&self) -> Option<SparseWaits> {
-        let mut used = [(0, LevelWait::default()); Level::VARIANTS.len()];
-        let mut count = 0;
-        for (level, wait) in (0..).zip(self.0).filter(|(_, wait)| wait.samples > 0) {
-            used[count] = (level, wait);
-            count += 1;
+        let mut bytes = [0; MAX_ENCODED_WAIT * Level::VARIANTS.len()];
+        let mut len = 0;
+        for used in (0u8..).zip(self.0).filter(|(_, wait)| wait.samples > 0) {
+            let encoded = postcard::to_slice(&used, &mut bytes[len..]);
+            len += encoded.expect("there is room for the largest").len();
         }
-        (count > 0).then(|| SparseWaits(used[..count].into()))
+        (len > 0).then(|| SparseWaits(bytes[..len].into()))
     }
 }
 
-/// The places in [`LevelWaits`] that have samples. Most addresses have only one or two.
+/// A place, and two numbers of up to ten bytes.
+const MAX_ENCODED_WAIT: usize = 21;
+
+/// The places in [`LevelWaits`] that have samples, each with its wait. A large node's run has tens of thousands of
+/// these, and their numbers are small, so they are kept as varints.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct SparseWaits(Arc<[(u8, LevelWait)]>);
+pub struct SparseWaits(Arc<[u8]>);
 
 impl SparseWaits {
     pub fn bytes(&self) -> usize {
-        size_of_val(&*self.0)
+        self.0.len()
+    }
+
+    fn iter(&self) -> impl Iterator<Item = (u8, LevelWait)> {
+        let mut rest = &*self.0;
+        std::iter::from_fn(move || {
+            let next;
+            (next, rest) = postcard::take_from_bytes(rest).ok()?;
+            Some(next)
+        })
     }
 }
 
@@ -134,4 +147,26 @@ pub enum BlockReason {
     Sleep,
     Memory,
     Other,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn waits_of_any_size_come_back_from_their_sparse_form() {
+        let largest = LevelWait {
+            samples: u64::MAX,
+            cycles: u64::MAX,
+        };
+        let mut few = LevelWaits::default();
+        assert_eq!(few.to_sparse(), None);
+        few.record(Level::L1, 0);
+        few.record(Level::Dram, 300);
+        for waits in [few, LevelWaits([largest; Level::VARIANTS.len()])] {
+            let mut back = LevelWaits::default();
+            back.add(&waits.to_sparse().unwrap());
+            assert_eq!(back, waits);
+        }
+    }
 }
