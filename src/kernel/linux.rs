@@ -143,6 +143,12 @@ pub fn instant_at(nanoseconds: u64) -> Instant {
     Instant::now() + time_until(nanoseconds)
 }
 
+/// The CPU time that the calling thread has used.
+pub fn thread_time() -> Duration {
+    let used = rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime);
+    used.try_into().unwrap_or_default()
+}
+
 /// Hands freed heap pages back, which glibc otherwise keeps after a large symbol table is dropped.
 pub fn release_freed_memory() {
     #[cfg(target_env = "gnu")]

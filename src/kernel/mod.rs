@@ -19,7 +19,8 @@ pub use bell::{Bell, wait};
 pub use cost::{Trial, open_probe};
 pub use inode::inode_generation;
 pub use linux::{
-    Linux, instant_at, keep_heap_small, monotonic_nanoseconds, release_freed_memory, time_until,
+    Linux, instant_at, keep_heap_small, monotonic_nanoseconds, release_freed_memory, thread_time,
+    time_until,
 };
 pub use process_memory::{PAGE, Page, ProcessMemory, ProcfsMemory};
 pub use ring::{AuxBuffer, Ring};

@@ -5,14 +5,13 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use rustix::time::{ClockId, clock_gettime};
 use tokio::sync::watch;
 
 use super::clocks::{self, Reading};
 use super::namer::{Namer, lost_to_a_panic};
 use super::session::{Assignment, Heartbeat, Order, Reporter};
 use super::source::{self, Refusal, SampleSource};
-use crate::kernel::{Bell, Node, wait};
+use crate::kernel::{Bell, Node, thread_time, wait};
 use crate::model::{FinishedRun, Map, Method, Problem, SessionEvent};
 use crate::symbols::{Module, ModuleStore};
 use crate::tasks::{ModuleId, Tasks};
@@ -23,12 +22,6 @@ const LEAST_BUDGET: Duration = Duration::from_millis(20);
 const LONGEST_SLEEP: Duration = Duration::from_secs(5);
 /// A run is degraded if records were lost for more than this share of it.
 const TOLERATED_LOSS: f64 = 0.1;
-
-fn thread_time() -> Duration {
-    clock_gettime(ClockId::ThreadCPUTime)
-        .try_into()
-        .unwrap_or_default()
-}
 
 /// The start or the end of a run.
 #[derive(Clone)]

@@ -12,7 +12,8 @@ use super::cache::Cache;
 use super::open_files::{HeldFile, OpenFiles};
 use super::pending::{Answer, PendingRequest};
 use super::queue::{Claim, Queue, STAGES, Stage};
-use super::unwind_tables::{UnwindRequest, UnwindTables};
+use super::rereads::Rereads;
+use super::unwind_tables::{Loaded, UnwindRequest, UnwindTables};
 use super::workers::{WorkerId, Workers};
 use crate::host::Host;
 use crate::model::Map;
@@ -22,7 +23,7 @@ use crate::symbols::open::{OpenFile, Opening};
 use crate::symbols::read::ReadResult;
 use crate::symbols::settings::Context;
 use crate::symbols::store::search::Search;
-use crate::symbols::{NameRequest, Settings, UnwindTable};
+use crate::symbols::{NameRequest, Settings};
 
 /// How often the clock is looked at while a deadline or a job's turn depends on it.
 const SHORT_SLEEP: Duration = Duration::from_millis(10);
@@ -90,7 +91,7 @@ pub enum Outcome {
     Answered,
     Unwind {
         request: UnwindRequest,
-        loaded: Result<Option<UnwindTable>, Loss>,
+        loaded: Box<Loaded>,
     },
 }
 
@@ -185,6 +186,7 @@ impl Dispatcher {
     fn configure(&mut self, settings: Settings) {
         if settings != self.context.settings {
             self.cache.reset(settings.memory);
+            self.unwind_tables.rereads = Rereads::default();
             self.context = Context::new(self.context.host.clone(), settings);
         }
     }
@@ -267,6 +269,7 @@ impl Dispatcher {
     fn sweep(&mut self, now: Instant) {
         self.last_sweep = now;
         self.no_lines_until.retain(|_, until| now < *until);
+        self.unwind_tables.rereads.forget_old(now);
         self.drop_unwanted_tasks();
         for held in self.files.take_unused(now) {
             self.close(held);
@@ -355,7 +358,7 @@ impl Dispatcher {
             Outcome::Answered => {}
             Outcome::Unwind { request, loaded } => {
                 self.unwind_tables
-                    .finish(&request, loaded, &mut self.cache, &self.context);
+                    .finish(&request, *loaded, &mut self.cache, &self.context);
             }
         }
         self.close_excess_files();

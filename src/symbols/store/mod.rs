@@ -9,6 +9,7 @@ mod fair_lru;
 mod open_files;
 mod pending;
 mod queue;
+mod rereads;
 mod search;
 mod unwind_tables;
 mod workers;
@@ -67,7 +68,7 @@ impl ModuleStore {
             settings,
             inbox.clone(),
             memory.clone(),
-            UnwindTables(publish),
+            UnwindTables::new(publish),
         )?;
         std::thread::Builder::new()
             .name("symbols".into())

@@ -3,12 +3,13 @@
 use std::hash::BuildHasher;
 use std::sync::mpsc::SyncSender;
 use std::sync::{Arc, Weak};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use foldhash::fast::FixedState;
 use tokio::sync::watch;
 
 use super::cache::Cache;
+use super::rereads::Rereads;
 use crate::model::{FileId, Map, Mapping, Problem};
 use crate::symbols::budget::Account;
 use crate::symbols::image::FileKey;
@@ -95,32 +96,60 @@ impl UnwindRequest {
     }
 }
 
-pub struct UnwindTables(pub watch::Sender<Published>);
+/// What a worker has made of a request.
+pub struct Loaded {
+    pub table: Result<Option<UnwindTable>, Loss>,
+    pub cpu_time: Duration,
+}
+
+pub struct UnwindTables {
+    published: watch::Sender<Published>,
+    pub rereads: Rereads<MappedName>,
+}
 
 impl UnwindTables {
+    pub fn new(published: watch::Sender<Published>) -> Self {
+        Self {
+            published,
+            rereads: Rereads::default(),
+        }
+    }
+
     fn published(&self, key: &ModuleKey) -> Option<Arc<UnwindTable>> {
         let name = MappedName::of(key.mapping()?);
-        self.0.borrow().get(&name)?.upgrade()
+        self.published.borrow().get(&name)?.upgrade()
     }
 
     /// Returns false if the table has to be read.
-    pub fn answer_if_kept(&self, request: &UnwindRequest, context: &Context) -> bool {
-        let Some(table) = self.published(&request.key) else {
-            return false;
-        };
-        request.answer_table(table, context);
-        true
+    pub fn answer_at_once(&self, request: &UnwindRequest, context: &Context) -> bool {
+        if let Some(table) = self.published(&request.key) {
+            request.answer_table(table, context);
+            return true;
+        }
+        let name = request.key.mapping().map(MappedName::of);
+        let is_resting = name.is_some_and(|name| self.rereads.is_resting(&name, Instant::now()));
+        if is_resting {
+            request.answer_loss(Loss::LargeUnwindTable);
+        }
+        is_resting
     }
 
     /// Takes in what a worker has read.
     pub fn finish(
-        &self,
+        &mut self,
         request: &UnwindRequest,
-        loaded: Result<Option<UnwindTable>, Loss>,
+        loaded: Loaded,
         cache: &mut Cache,
         context: &Context,
     ) {
-        let mut table = match loaded {
+        // A recording waits for every table, and a file that could not be opened was not read.
+        if let (Some(mapping), None) = (request.key.mapping(), &context.settings.symfs)
+            && !matches!(loaded.table, Ok(None))
+        {
+            let name = MappedName::of(mapping);
+            self.rereads.note(name, loaded.cpu_time, Instant::now());
+        }
+        let mut table = match loaded.table {
             Ok(Some(table)) => Arc::new(table),
             Ok(None) => return,
             Err(loss) => return request.answer_loss(loss),
@@ -142,7 +171,7 @@ impl UnwindTables {
     }
 
     fn publish(&self, name: MappedName, table: &Arc<UnwindTable>) {
-        self.0.send_modify(|published| {
+        self.published.send_modify(|published| {
             if published.len() >= MAX_PUBLISHED {
                 published.retain(|_, table| table.strong_count() > 0);
             }
@@ -157,7 +186,7 @@ impl UnwindTables {
         if let Some(mapping) = key.mapping()
             && self.published(key).is_some_and(|table| table.file != file)
         {
-            self.0.send_modify(|published| {
+            self.published.send_modify(|published| {
                 published.remove(&MappedName::of(mapping));
             });
         }

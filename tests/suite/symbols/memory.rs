@@ -1,7 +1,7 @@
 //! Files whose tables are costly to read: the store sheds, counts it, and keeps naming the others.
 
 use pmuscope::config::SymbolDepth;
-use pmuscope::symbols::NameRequest;
+use pmuscope::symbols::{ModuleStore, NameRequest, UnwindAnswer};
 
 use super::store::*;
 use crate::support::*;
@@ -114,4 +114,37 @@ fn the_agent_stays_within_128_mib_beside_big_tables() {
     let peak = rig.agent.process.mebibytes("VmHWM");
     println!("peak: {peak} MiB");
     assert!(peak < 128.0, "{peak} MiB");
+}
+
+#[test]
+fn unwind_tables_that_push_each_other_out_are_not_read_without_end() {
+    let folder = folder();
+    let copies = ["one", "other"].map(|name| {
+        let path = folder.path().join(name).display().to_string();
+        std::fs::copy("/bin/bash", &path).unwrap();
+        path
+    });
+    let is_given = |store: &ModuleStore, path: &str| {
+        let key = key(std::process::id(), path, inode_of(path));
+        match store.request_unwind_table(key, None).recv().unwrap() {
+            UnwindAnswer::Lost(reason, _) => {
+                assert_eq!(reason, "symbol_limit");
+                false
+            }
+            UnwindAnswer::Kept(_) | UnwindAnswer::Owned(_) => true,
+        }
+    };
+    let roomy = store();
+    assert!(is_given(&roomy, &copies[0]));
+    until("the table's size", || roomy.memory() > 0);
+    let store = store_of(roomy.memory() * 3 / 2);
+
+    let in_turns = |store| Vec::from_iter((0..40).map(|turn| is_given(store, &copies[turn % 2])));
+    assert_eq!(in_turns(&roomy), [true; 40]);
+    let answers = in_turns(&store);
+    assert_eq!(answers[..4], [true; 4]);
+    assert!(answers.contains(&false));
+    for path in &copies {
+        until("another reading", || is_given(&store, path));
+    }
 }

@@ -3,6 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::{Dispatcher, Outcome, Part, Task};
+use crate::kernel::thread_time;
 use crate::symbols::lookup::{Findings, Loss};
 use crate::symbols::module::{Source, WeakModule};
 use crate::symbols::open::{self, OpenFile, Opening};
@@ -10,7 +11,7 @@ use crate::symbols::read::{ReadJob, ReadResult};
 use crate::symbols::store::open_files::OpenFiles;
 use crate::symbols::store::queue::{Claim, Stage};
 use crate::symbols::store::search::Search;
-use crate::symbols::store::unwind_tables::UnwindRequest;
+use crate::symbols::store::unwind_tables::{Loaded, UnwindRequest};
 use crate::symbols::store::workers::Job;
 
 /// How many of a batch's modules are tried, to open its file again.
@@ -72,14 +73,18 @@ impl Dispatcher {
     }
 
     fn unwind_job(&mut self, request: UnwindRequest) -> Option<Job> {
-        if self.unwind_tables.answer_if_kept(&request, &self.context) {
+        if self.unwind_tables.answer_at_once(&request, &self.context) {
             return None;
         }
         let context = self.context.clone();
         let candidates = self.files.candidates(&request.key);
         Some(Box::new(move || {
+            let before = thread_time();
             let load = AssertUnwindSafe(|| request.load(&context, &candidates));
-            let loaded = catch_unwind(load).unwrap_or(Err(Loss::Panic));
+            let loaded = Box::new(Loaded {
+                table: catch_unwind(load).unwrap_or(Err(Loss::Panic)),
+                cpu_time: thread_time() - before,
+            });
             Outcome::Unwind { request, loaded }
         }))
     }
