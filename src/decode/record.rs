@@ -1,10 +1,13 @@
 //! The records that the kernel writes to a ring, and perf to a file.
 
+mod trim;
+
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
 use perf_event_open_sys::bindings::*;
 
+pub use self::trim::append_trimmed;
 use super::{Reader, Words};
 use crate::model::{Attr, CgroupId, CpuId, Device, FileId, Flag, Inode, Mapping, Pid};
 
@@ -84,8 +87,8 @@ pub struct Sample<'a> {
     pub is_32_bit: bool,
     /// As much of the top of the user stack as could be copied.
     pub stack: &'a [u8],
-    /// The rest of the room for that copy.
-    pub unfilled_stack: &'a [u8],
+    /// All the room for that copy.
+    pub stack_room: &'a [u8],
     pub weight: u64,
     pub data_source: Option<u64>,
     pub physical: u64,
@@ -333,9 +336,9 @@ pub fn read_sample<'a>(attr: &Attr, bytes: &'a [u8], sample: &mut Sample<'a>) ->
     }
     let stack_len = field(attr, reader, PERF_SAMPLE_STACK_USER)?;
     if stack_len > 0 {
-        let copy = reader.take(usize::try_from(stack_len).ok()?)?;
+        sample.stack_room = reader.take(usize::try_from(stack_len).ok()?)?;
         let filled = reader.u64()?.min(stack_len);
-        (sample.stack, sample.unfilled_stack) = copy.split_at(filled as usize);
+        sample.stack = &sample.stack_room[..filled as usize];
     }
     // Of the weight struct, the first 32 bits are the load's latency.
     sample.weight = field(attr, reader, PERF_SAMPLE_WEIGHT | PERF_SAMPLE_WEIGHT_STRUCT)?;

@@ -103,3 +103,31 @@ fn the_quick_readers_agree_with_the_parser_on_any_bytes() {
         }
     }
 }
+
+#[test]
+fn a_trimmed_sample_reads_as_the_whole_one_and_other_records_stay_as_they_are() {
+    let fields = PERF_SAMPLE_IP | PERF_SAMPLE_STACK_USER | PERF_SAMPLE_CGROUP;
+    let attr = Attr::default().sampling(fields);
+    let trimmed = |whole: &[u8]| {
+        let mut bytes = vec![0xEE];
+        append_trimmed(&attr, whole, &mut bytes);
+        bytes.split_off(1)
+    };
+    let read = |bytes: &[u8]| match parse(&attr, bytes) {
+        Some(Record::Sample(one)) => (one.mode, one.ip, one.stack.to_vec(), one.cgroup),
+        other => panic!("{other:?}"),
+    };
+    for (filled, kept) in [(0, 8), (3, 8), (8, 8), (17, 24), (32, 32), (999, 32)] {
+        let whole = record(PERF_RECORD_SAMPLE, 1, &[0x40, 32, 1, 2, 3, 4, filled, 12]);
+        let bytes = trimmed(&whole);
+        assert_eq!(read(&bytes), read(&whole));
+        assert_eq!(bytes.len(), whole.len() - 32 + kept);
+        assert_eq!(header(&bytes), Some((PERF_RECORD_SAMPLE, bytes.len())));
+        assert!((0..whole.len()).all(|cut| trimmed(&whole[..cut]) == whole[..cut]));
+    }
+    let without_stack = record(PERF_RECORD_SAMPLE, 1, &[0x40, 0, 12]);
+    let lost = record(PERF_RECORD_LOST, 1, &[0x40, 32, 1, 2, 3, 4, 0, 12]);
+    for whole in [without_stack, lost] {
+        assert_eq!(trimmed(&whole), whole);
+    }
+}

@@ -5,8 +5,6 @@ mod dispatch;
 mod event_table;
 mod order;
 
-use std::ops::Range;
-
 use perf_event_open_sys::bindings::{PERF_RECORD_COMM, PERF_RECORD_SAMPLE};
 
 pub use changes::{Change, MIGRATION, MigrationFields, NextTracing};
@@ -16,24 +14,7 @@ use order::Order;
 
 use super::aux_stream::Untimed;
 use crate::decode::record::{self, Record};
-use crate::model::Attr;
 use crate::tasks::Tasks;
-
-/// A smaller copy of the stack takes less time to move than to measure.
-const LARGE_COPY: u32 = 4096;
-
-/// The part of a record's room for the stack that the kernel did not fill.
-#[inline]
-fn unfilled_stack(attr: &Attr, bytes: &[u8]) -> Range<usize> {
-    if attr.stack_user >= LARGE_COPY
-        && let Some(Record::Sample(sample)) = record::parse(attr, bytes)
-        && let Some(first) = sample.unfilled_stack.first()
-        && let Some(start) = bytes.element_offset(first)
-    {
-        return start..start + sample.unfilled_stack.len();
-    }
-    0..0
-}
 
 pub struct Pipeline {
     pub events: EventTable,
@@ -91,9 +72,7 @@ impl Pipeline {
             return Some(time);
         }
         match time {
-            Some(time) => self
-                .order
-                .push(time, index, bytes, unfilled_stack(&event.attr, bytes)),
+            Some(time) => self.order.push(time, index, &event.attr, bytes),
             None => self.dispatcher.apply_now(0, event, bytes, tasks),
         }
         if let Some(until) = self.order.overflow() {
@@ -116,10 +95,11 @@ impl Pipeline {
         untimed: Untimed,
         tasks: &mut Tasks,
     ) -> Option<u64> {
+        let has_room = self.order.has_room_to_wait();
         let postponed = self.order.release(until, |time, index, bytes| {
             let event = &self.events.events[index];
-            self.dispatcher
-                .apply(time, event, bytes, time > impatient_until, tasks)
+            let may_wait = has_room && time > impatient_until;
+            self.dispatcher.apply(time, event, bytes, may_wait, tasks)
         });
         let until = postponed.unwrap_or(until);
         self.dispatcher.apply_changes(until, tasks);

@@ -2,11 +2,18 @@
 
 use std::ops::Range;
 
-use crate::decode::record::is_sample;
+use crate::decode::record::{self, is_sample};
+use crate::model::Attr;
 use crate::sample::decoder::Postponed;
 
 /// Past this, the older half is released without waiting for stragglers.
 const MAX_BYTES: usize = 16 << 20;
+/// Past this, no sample waits for an unwind table.
+const MAX_BYTES_TO_WAIT: usize = 6 << 20;
+/// More room than this is given back once a round has used under a quarter of it.
+const KEPT_ROOM: usize = 1 << 20;
+/// A smaller copy of the stack takes less time to move than to measure.
+const LARGE_COPY: u32 = 4096;
 
 #[derive(Clone, Copy)]
 struct Entry {
@@ -26,9 +33,7 @@ impl Entry {
 
 #[derive(Default)]
 pub struct Order {
-    /// It never shrinks, so that taking a record in writes nothing but what is copied.
     bytes: Vec<u8>,
-    used: usize,
     entries: Vec<Entry>,
     /// The time of the newest record so far.
     pub latest: u64,
@@ -37,27 +42,21 @@ pub struct Order {
 }
 
 impl Order {
-    /// A record's header limits it to 16 bits of length. Its `unused` part is not copied, and comes out as anything.
+    /// A record's header limits it to 16 bits of length. It comes out without the room that its stack left unfilled.
     #[inline]
-    pub fn push(&mut self, time: u64, event: usize, record: &[u8], unused: Range<usize>) {
+    pub fn push(&mut self, time: u64, event: usize, attr: &Attr, record: &[u8]) {
+        let start = self.bytes.len();
+        if attr.stack_user >= LARGE_COPY {
+            record::append_trimmed(attr, record, &mut self.bytes);
+        } else {
+            self.bytes.extend_from_slice(record);
+        }
         self.entries.push(Entry {
             time,
-            start: self.used as u32,
-            len: record.len() as u16,
+            start: start as u32,
+            len: (self.bytes.len() - start) as u16,
             event: event as u16,
         });
-        let place = self.used..self.used + record.len();
-        self.used = place.end;
-        if self.bytes.len() < place.end {
-            self.bytes.resize(place.end, 0);
-        }
-        let room = &mut self.bytes[place];
-        if unused.is_empty() {
-            room.copy_from_slice(record);
-        } else {
-            room[..unused.start].copy_from_slice(&record[..unused.start]);
-            room[unused.end..].copy_from_slice(&record[unused.end..]);
-        }
         self.latest = self.latest.max(time);
         if !is_sample(record) {
             self.first_side_band = Some(self.first_side_band().min(time));
@@ -70,10 +69,14 @@ impl Order {
         self.first_side_band.unwrap_or(u64::MAX)
     }
 
+    pub fn has_room_to_wait(&self) -> bool {
+        self.bytes.len() <= MAX_BYTES_TO_WAIT
+    }
+
     /// If too much is waiting, the time up to which it should be released.
     #[inline]
     pub fn overflow(&mut self) -> Option<u64> {
-        if self.used <= MAX_BYTES {
+        if self.bytes.len() <= MAX_BYTES {
             return None;
         }
         self.entries.sort_by_key(|entry| entry.time);
@@ -111,7 +114,11 @@ impl Order {
             entry.start = end as u32;
             end += usize::from(entry.len);
         }
-        self.used = end;
+        let used = self.bytes.len();
+        self.bytes.truncate(end);
+        if self.bytes.capacity() > KEPT_ROOM.max(4 * used) {
+            self.bytes.shrink_to(KEPT_ROOM.max(used));
+        }
     }
 }
 
@@ -135,12 +142,28 @@ mod tests {
             (25, PERF_RECORD_SAMPLE),
         ] {
             let header = u64::from(kind) | 8 << 48;
-            order.push(time, 0, &header.to_le_bytes(), 0..0);
+            order.push(time, 0, &Attr::default(), &header.to_le_bytes());
         }
         for (released, first) in [(0, 20), (20, 30), (30, u64::MAX)] {
             order.release(released, |_, _, _| Ok(()));
             assert_eq!(order.first_side_band(), first);
         }
+    }
+
+    #[test]
+    fn a_burst_ends_the_waiting_for_tables_and_its_memory_is_given_back() {
+        let mut order = Order::default();
+        let record = [0; 1 << 10];
+        for time in 0..(MAX_BYTES / record.len()) as u64 {
+            let has_room = time as usize * record.len() <= MAX_BYTES_TO_WAIT;
+            assert_eq!(order.has_room_to_wait(), has_room);
+            order.push(time, 0, &Attr::default(), &record);
+        }
+        for _round in 0..2 {
+            order.release(u64::MAX, |_, _, _| Ok(()));
+        }
+        assert!(order.has_room_to_wait());
+        assert!(order.bytes.capacity() <= KEPT_ROOM);
     }
 
     #[test]
@@ -152,7 +175,7 @@ mod tests {
             let new_records = if round < 50 { 40 } else { 0 };
             for _ in 0..new_records {
                 let time = round * 100 + rng.u64(1..200);
-                order.push(time, 3, &record_at(time), 0..0);
+                order.push(time, 3, &Attr::default(), &record_at(time));
             }
             order.release(round * 100 + 100, |time, event, bytes| {
                 assert_eq!(event, 3);
