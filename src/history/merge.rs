@@ -299,10 +299,10 @@ impl BoundedMerge {
             None => Merge::of(run, Addresses::Kept),
         };
         if merge.bytes() > self.max_bytes {
-            // The first round takes only addresses. Half of the room is freed, so that this is seldom needed.
+            // The first round takes only addresses, of later runs too. Half of the room is freed, so that this is seldom needed.
             let mut kept = merge.samples.len().max(merge.measures.len());
             while merge.bytes() > self.max_bytes / 2 && kept > 0 {
-                merge = Merge::of(&coarsen(merge.finish(), kept), Addresses::Kept);
+                merge = Merge::of(&coarsen(merge.finish(), kept), Addresses::Dropped);
                 kept /= 2;
             }
         }
