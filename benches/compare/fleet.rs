@@ -11,6 +11,10 @@ use crate::support::records::{Fields, Spe};
 use crate::support::*;
 use crate::{at_most, in_turns, load, meter, populate, scrape_each, show, used, visit_all};
 
+/// The default sessions, but `cpu` has only its kind's own defaults.
+const PERIODIC_SESSIONS: &str =
+    "sessions: [{kind: cpu}, {kind: memory}, {kind: runqueue, duration: 5s}]";
+
 pub fn default_config() {
     let top = Cgroup::new();
     populate(&top, 100);
@@ -21,17 +25,21 @@ pub fn default_config() {
     let spinners = busy
         .each_ref()
         .map(|cgroup| cgroup.start(&[&work(), "shares", "600"]));
-    let agent = Agent::traced(&config);
-    let meter = meter(&agent.process);
-    visit_all(&top);
-    at_most(
-        "100 cgroups, both cores busy, over 2 minutes",
-        load(&meter, || scrape_each(&agent, 15, 8)),
-        "% of a core",
-        0.3,
-    );
-    at_most("peak memory", agent.process.mebibytes("VmHWM"), "MiB", 48.0);
-    drop((spinners, agent));
+    let cost = |config: &str| {
+        let agent = Agent::traced(config);
+        let meter = meter(&agent.process);
+        visit_all(&top);
+        let cpu = load(&meter, || scrape_each(&agent, 15, 8));
+        (cpu, agent.process.mebibytes("VmHWM"))
+    };
+    let (cpu, memory) = cost(&config);
+    let work_done = "100 cgroups, both cores busy, over 2 minutes";
+    at_most(work_done, cpu, "% of a core", 0.3);
+    at_most("peak memory", memory, "MiB", 48.0);
+    let (cpu, memory) = cost(&format!("{config}{PERIODIC_SESSIONS}"));
+    show("with a periodic cpu session, no stacks", cpu, "% of a core");
+    show("peak memory", memory, "MiB");
+    drop(spinners);
     // A fixed job's time varies by a fifth on a shared machine, so the workload reports the time taken from it.
     let agent = Agent::traced(&config);
     let lost = |signal| {
