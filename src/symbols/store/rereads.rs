@@ -3,12 +3,16 @@
 //! Tables that do not fit together would else push each other out, and be read again, for as long as they are used.
 
 use std::hash::Hash;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use crate::model::Map;
 
 /// The files that are read again share one part in so many of a core.
 const PARTS_OF_A_CORE: u32 = 100;
+/// A session that is refused goes without the table for its whole run. That is too much to ask of a small file such
+/// as libc, which most stacks pass through. So a shorter rest only lengthens those of others.
+const SHORTEST_REST: Duration = Duration::from_secs(2);
 const LONGEST_REST: Duration = Duration::from_secs(600);
 /// A file that has not been read for so long after its rest counts as new again.
 const REMEMBERED: Duration = Duration::from_secs(120);
@@ -16,8 +20,8 @@ const REMEMBERED: Duration = Duration::from_secs(120);
 const MAX_FILES: usize = 4096;
 
 pub struct Rereads<K> {
-    /// For each file that was read lately, when it may be read again.
-    rests: Map<K, Instant>,
+    /// For each file that was read lately, from then until it may be read again.
+    rests: Map<K, Range<Instant>>,
 }
 
 impl<K> Default for Rereads<K> {
@@ -30,22 +34,23 @@ impl<K> Default for Rereads<K> {
 
 impl<K: Eq + Hash> Rereads<K> {
     pub fn is_resting(&self, file: &K, now: Instant) -> bool {
-        self.rests.get(file).is_some_and(|until| now < *until)
+        let rest = self.rests.get(file);
+        rest.is_some_and(|rest| now < rest.end && rest.end - rest.start >= SHORTEST_REST)
     }
 
     /// A file's first reading earns it no rest, since any table may be pushed out once.
     pub fn note(&mut self, file: K, cpu_time: Duration, now: Instant) {
-        let sharers = 1 + self.rests.values().filter(|until| now < **until).count() as u32;
-        let rest = LONGEST_REST.min(cpu_time.saturating_mul(PARTS_OF_A_CORE * sharers));
-        if let Some(until) = self.rests.get_mut(&file) {
-            *until = now + rest;
+        let sharers = 1 + self.rests.values().filter(|rest| now < rest.end).count() as u32;
+        let length = LONGEST_REST.min(cpu_time.saturating_mul(PARTS_OF_A_CORE * sharers));
+        if let Some(rest) = self.rests.get_mut(&file) {
+            *rest = now..now + length;
         } else if self.rests.len() < MAX_FILES {
-            self.rests.insert(file, now);
+            self.rests.insert(file, now..now);
         }
     }
 
     pub fn forget_old(&mut self, now: Instant) {
-        self.rests.retain(|_, until| now < *until + REMEMBERED);
+        self.rests.retain(|_, rest| now < rest.end + REMEMBERED);
     }
 }
 
@@ -69,6 +74,19 @@ mod tests {
         rereads.forget_old(later);
         rereads.note("large", READING, later);
         assert!(!rereads.is_resting(&"large", later));
+    }
+
+    #[test]
+    fn a_small_file_rests_only_among_many() {
+        let (mut rereads, now) = (Rereads::default(), Instant::now());
+        let small = Duration::from_millis(1);
+        let mut rests_after_two_readings = |file| {
+            rereads.note(file, small, now);
+            rereads.note(file, small, now);
+            rereads.is_resting(&file, now)
+        };
+        let first = (1..100).find(|file| rests_after_two_readings(*file));
+        assert_eq!(first, Some(20));
     }
 
     #[test]

@@ -119,9 +119,11 @@ fn the_agent_stays_within_128_mib_beside_big_tables() {
 #[test]
 fn unwind_tables_that_push_each_other_out_are_not_read_without_end() {
     let folder = folder();
-    let copies = ["one", "other"].map(|name| {
+    let functions = ".rept 150000\n.cfi_startproc\nret\n.cfi_endproc\n.endr\n";
+    let source = write(folder.path().join("functions.s"), functions);
+    let copies = ["one.so", "other.so"].map(|name| {
         let path = folder.path().join(name).display().to_string();
-        std::fs::copy("/bin/bash", &path).unwrap();
+        run(&["cc", "-shared", "-nostdlib", "-o", &path, &source]);
         path
     });
     let is_given = |store: &ModuleStore, path: &str| {
@@ -144,7 +146,7 @@ fn unwind_tables_that_push_each_other_out_are_not_read_without_end() {
     let answers = in_turns(&store);
     assert_eq!(answers[..4], [true; 4]);
     assert!(answers.contains(&false));
-    for path in &copies {
-        until("another reading", || is_given(&store, path));
-    }
+
+    store.configure(pmuscope::symbols::Settings::live(&Default::default()));
+    assert_eq!(in_turns(&store), [true; 40]);
 }
