@@ -54,9 +54,10 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         prometheus::Format::Protobuf,
     )
     .unwrap();
-    pprof::write(&mut std::io::sink(), &snapshot.profiles, "/").unwrap();
-    folded::write(&mut std::io::sink(), &snapshot.profiles, "/").unwrap();
-    for profile in &snapshot.profiles {
+    let profiles = Vec::from_iter(snapshot.latest.iter().map(|runs| Arc::new(runs.profile())));
+    pprof::write(&mut std::io::sink(), &profiles, "/").unwrap();
+    folded::write(&mut std::io::sink(), &profiles, "/").unwrap();
+    for profile in &profiles {
         page::flames(profile);
         page::Stacks::of(profile);
     }
