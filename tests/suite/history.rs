@@ -91,14 +91,17 @@ fn merged_totals_are_the_sum_of_the_runs_and_an_answer_says_what_it_covers() {
         .unwrap()
         .as_secs_f64();
     assert!((start - 30.0..start + 1.0).contains(&from));
-    let active = agent.fresh().get("session_active_seconds_total", &[]);
-    assert_near(
-        "the time sampled",
-        figure(header("pmuscope-sampled-seconds"), ""),
-        active,
-        0.001,
-    );
     assert_eq!(header("pmuscope-detail"), "coarse");
+    // A run that waits for its names may end between the two requests.
+    eventually("the time sampled", || {
+        let answer = agent.get("/profiles/cpu?from=now-1h", &[]);
+        let sampled = answer.headers["pmuscope-sampled-seconds"].to_str().unwrap();
+        let active = agent.fresh().get("session_active_seconds_total", &[]);
+        let is_same = (figure(sampled, "") / active - 1.0).abs() < 0.001;
+        is_same
+            .then_some(())
+            .ok_or(format!("{sampled} of {active}"))
+    });
 }
 
 #[test]
