@@ -54,7 +54,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         prometheus::Format::Protobuf,
     )
     .unwrap();
-    let profiles = Vec::from_iter(snapshot.latest.iter().map(|runs| Arc::new(runs.profile())));
+    let profiles = snapshot.profiles();
     pprof::write(&mut std::io::sink(), &profiles, "/").unwrap();
     folded::write(&mut std::io::sink(), &profiles, "/").unwrap();
     for profile in &profiles {

@@ -11,7 +11,7 @@ use crate::config::{Config, SymbolDepth};
 use crate::export::cachelines::{self, Addresses};
 use crate::export::{folded, pprof, prometheus, table};
 use crate::history::Contents;
-use crate::model::{ContendedLine, Contention, Labels, Profile, Report, Set, Snapshot};
+use crate::model::{ContendedLine, Contention, Labels, Report, Set, Snapshot};
 use crate::sample::{self, Replayed};
 use crate::series::{Scopes, report_recording};
 
@@ -71,11 +71,6 @@ struct Findings {
     contention: Contention,
     /// The name of the machine that made them.
     node: String,
-}
-
-fn profiles(snapshot: &Snapshot) -> Vec<Arc<Profile>> {
-    let latest = snapshot.latest.iter();
-    latest.map(|runs| Arc::new(runs.profile())).collect()
 }
 
 impl Findings {
@@ -195,9 +190,9 @@ impl Replay {
             Format::Table => table::write(out, &snapshot)?,
             Format::Prometheus => prometheus::write(out, &snapshot, prometheus::Format::Classic)?,
             Format::Folded => {
-                out.write_all(folded::encode(&profiles(&snapshot), "/").as_bytes())?
+                out.write_all(folded::encode(&snapshot.profiles(), "/").as_bytes())?
             }
-            Format::Pprof => out.write_all(&pprof::encode(&profiles(&snapshot), "/")?)?,
+            Format::Pprof => out.write_all(&pprof::encode(&snapshot.profiles(), "/")?)?,
         }
         Ok(())
     }

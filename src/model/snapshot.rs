@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use super::{
-    Block, Family, Labels, LatestRuns, Map, Owner, Problem, Series, Set, Source, State, Tier,
+    Block, Family, Labels, LatestRuns, Map, Owner, Problem, Profile, Series, Set, Source, State,
+    Tier,
 };
 
 /// A series, with its cgroup if it has one.
@@ -126,6 +127,12 @@ impl Snapshot {
             .blocks
             .push(Arc::new(Block::unowned(Tier::Health, states)));
         snapshot
+    }
+
+    /// Merges the latest runs of each session.
+    pub fn profiles(&self) -> Vec<Arc<Profile>> {
+        let latest = self.latest.iter();
+        latest.map(|runs| Arc::new(runs.profile())).collect()
     }
 
     pub fn series(&self) -> impl Iterator<Item = OwnedSeries<'_>> {
