@@ -24,6 +24,9 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
+use tokio::net::TcpSocket;
+
 pub use agent::{Agent, Endpoint, Launch};
 pub use collector::{Collector, Reply};
 pub use metrics::{Metrics, Sample, with_every_switch};
@@ -243,12 +246,18 @@ pub fn assert_near(what: &str, value: f64, expected: f64, share: f64) {
     );
 }
 
+/// A port that refuses connections until the caller starts a server on it.
+///
+/// A socket stays bound to the port and never listens, so the kernel gives the port to no other
+/// test, however long the server is down. The server must set `SO_REUSEADDR`, as nearly all do.
 pub fn free_port() -> u16 {
-    std::net::TcpListener::bind("127.0.0.1:0")
-        .unwrap()
-        .local_addr()
-        .unwrap()
-        .port()
+    static RESERVED: Mutex<Vec<TcpSocket>> = Mutex::new(Vec::new());
+    let socket = TcpSocket::new_v4().unwrap();
+    socket.set_reuseaddr(true).unwrap();
+    socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    let port = socket.local_addr().unwrap().port();
+    RESERVED.lock().push(socket);
+    port
 }
 
 /// Reads lines such as `alpha 1.5`.
