@@ -3,96 +3,93 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use super::merge::{Addresses, Merge};
-use crate::model::{
-    FinishedRun, Frame, FrameKind, Function, Labels, Map, OwnerId, SAMPLES, StackSamples, Thread,
-};
+use super::compact::{CompactRun, Place, RowKey, Tables};
+use super::merge::Merge;
+use super::merged_tables::Addresses;
+use crate::model::{FinishedRun, FrameKind, Function, Labels, Map, OwnerId, SAMPLES, Thread};
 
 /// So many cgroups keep their totals, however little else is kept.
 const LEAST_OWNERS: usize = 16;
 
-fn add_placeholder(run: &mut FinishedRun, name: &str, kind: FrameKind) -> u32 {
-    let frame = Frame {
-        kind,
-        function: run.functions.len() as u32,
-        ..Frame::default()
-    };
-    let functions = run.functions.iter().cloned();
-    run.functions = functions.chain([Function::placeholder(name)]).collect();
-    run.frames = run.frames.iter().cloned().chain([frame]).collect();
-    run.frames.len() as u32 - 1
-}
-
-/// For each stack, whether it is none of the `kept` heaviest. There must be more than those.
-fn find_light_stacks(run: &FinishedRun, kept: usize) -> Vec<bool> {
-    let column = run
-        .method
-        .rankings
-        .first()
-        .map_or(SAMPLES, |one| one.column);
-    let mut totals = vec![1.0; run.owners.len()];
-    for samples in &run.stacks {
-        totals[samples.owner.index()] += samples.weights[column] as f64;
+/// For each row, whether it is none of the `kept` heaviest. There must be more than those.
+fn find_light_rows(run: &CompactRun, kept: usize) -> Vec<bool> {
+    let rankings = &run.head.method.rankings;
+    let column = rankings.first().map_or(SAMPLES, |one| one.column);
+    let mut totals = vec![1.0; run.head.owners.len()];
+    for row in &run.rows {
+        totals[row.key.owner.index()] += row.weights[column] as f64;
     }
-    let ranks = run.stacks.iter().enumerate().map(|(index, samples)| {
+    let ranks = run.rows.iter().enumerate().map(|(index, row)| {
         // A light cgroup's stacks count for more than their weight, so that it keeps some too.
-        let rank = samples.weights[column] as f64 / totals[samples.owner.index()].sqrt();
+        let rank = row.weights[column] as f64 / totals[row.key.owner.index()].sqrt();
+        // Rows are sorted by cgroup, so their order must not decide a tie.
+        let tie_break = (index as u32).reverse_bits();
         // The bits of floats that are not negative sort as the floats do.
-        (Reverse(rank.to_bits()), index)
+        (Reverse(rank.to_bits()), tie_break, index as u32)
     });
     let mut ranks = Vec::from_iter(ranks);
     ranks.select_nth_unstable(kept);
-    let mut is_light = vec![true; run.stacks.len()];
-    for (_, index) in &ranks[..kept] {
-        is_light[*index] = false;
+    let mut is_light = vec![true; run.rows.len()];
+    for (_, _, index) in &ranks[..kept] {
+        is_light[*index as usize] = false;
     }
     is_light
 }
 
-/// All but the `kept` heaviest. There must be more than those.
-fn light_stacks(run: &mut FinishedRun, kept: usize) -> impl Iterator<Item = &mut StackSamples> {
-    let is_light = find_light_stacks(run, kept);
-    let stacks = run.stacks.iter_mut().zip(is_light);
-    stacks.filter_map(|(samples, is_light)| is_light.then_some(samples))
+/// Changes all rows but the `kept` heaviest. There must be more than those.
+fn change_light_rows(
+    run: &mut CompactRun,
+    kept: usize,
+    mut change: impl FnMut(&mut RowKey, &mut Tables),
+) {
+    let is_light = find_light_rows(run, kept);
+    for (row, is_light) in run.rows.iter_mut().zip(is_light) {
+        if is_light {
+            change(&mut row.key, &mut run.tables);
+        }
+    }
 }
 
-/// Drops addresses, and adds up what has become equal. A large run is in memory only twice meanwhile.
-fn merge_equals(run: FinishedRun) -> FinishedRun {
-    let merge = Merge::of(&run, Addresses::Dropped);
-    drop(run);
-    merge.finish()
+/// Drops addresses, and adds up what has become equal.
+fn merge_equals(run: CompactRun) -> CompactRun {
+    Merge::of(run, Addresses::Dropped).finish()
 }
 
 /// A light stack loses its callers, and keeps its process but not its thread.
-fn drop_callers(run: &mut FinishedRun, kept: usize) {
-    let gap = add_placeholder(run, Function::TRUNCATED, FrameKind::Gap);
-    let mut cut_stacks: Vec<Option<Arc<[u32]>>> = vec![None; run.frames.len()];
-    let mut processes = Map::<Arc<Thread>, Arc<Thread>>::default();
-    for samples in light_stacks(run, kept) {
-        if samples.stack.len() > 1 {
-            let cut = &mut cut_stacks[samples.own as usize];
-            samples.stack = cut.get_or_insert_with(|| [samples.own, gap].into()).clone();
+fn drop_callers(run: &mut CompactRun, kept: usize) {
+    let gap = run
+        .tables
+        .add_placeholder(Function::TRUNCATED, FrameKind::Gap);
+    let mut cut_stacks = vec![None; run.tables.frames.len()];
+    let mut processes = vec![None; run.tables.threads.len()];
+    change_light_rows(run, kept, |key, tables| {
+        if tables.stack(key).len() > 1 {
+            let own = tables.own_frame(key);
+            key.stack = *cut_stacks[own as usize]
+                .get_or_insert_with(|| tables.add_stack([own, gap].into()));
         }
-        if let Some(thread) = samples.thread.take() {
-            let process = processes.entry(thread).or_insert_with_key(|thread| {
-                Arc::new(Thread {
+        if let Some(thread) = &mut key.thread {
+            let index = *thread as usize;
+            *thread = *processes[index].get_or_insert_with(|| {
+                tables.add_thread(Arc::new(Thread {
                     tid: 0,
-                    ..Thread::clone(thread)
-                })
+                    ..Thread::clone(&tables.threads[index])
+                }))
             });
-            samples.thread = Some(process.clone());
         }
-    }
+    });
 }
 
-fn drop_functions(run: &mut FinishedRun, kept: usize) {
-    let other = add_placeholder(run, Function::OTHER, FrameKind::Native);
-    let stack: Arc<[u32]> = [other].into();
-    for samples in light_stacks(run, kept) {
-        samples.stack = stack.clone();
-        samples.own = other;
-        samples.thread = None;
-    }
+fn drop_functions(run: &mut CompactRun, kept: usize) {
+    let other = run
+        .tables
+        .add_placeholder(Function::OTHER, FrameKind::Native);
+    let stack = run.tables.add_stack([other].into());
+    change_light_rows(run, kept, |key, _| {
+        key.stack = stack;
+        key.own = None;
+        key.thread = None;
+    });
 }
 
 /// The light measures lose their victim, and the label that a top is chosen by.
@@ -108,11 +105,12 @@ fn drop_measure_labels(run: &mut FinishedRun, kept: usize) {
 }
 
 /// What all but the `kept` busiest cgroups have goes to the node.
-fn drop_owners(run: &mut FinishedRun, kept: usize) {
+fn drop_owners(whole: &mut CompactRun, kept: usize) {
     let mut activity = Map::<OwnerId, f64>::default();
-    for samples in &run.stacks {
-        *activity.entry(samples.owner).or_default() += samples.weights[SAMPLES] as f64;
+    for row in &whole.rows {
+        *activity.entry(row.key.owner).or_default() += row.weights[SAMPLES] as f64;
     }
+    let run = &mut whole.head;
     for measure in &run.measures {
         for owner in measure.owner.into_iter().chain(measure.victim) {
             *activity.entry(owner).or_default() += measure.value.sum();
@@ -128,28 +126,33 @@ fn drop_owners(run: &mut FinishedRun, kept: usize) {
     run.cgroup_times.cgroups = times.into_iter().take(kept).collect();
 }
 
+fn has_addresses(tables: &Tables) -> bool {
+    let mut places = tables.frames.iter().map(|(place, _)| *place);
+    places.any(|place| place != Place::whole_function(place.symbol))
+}
+
 /// The `kept` below which [`coarsen`] makes a run without addresses smaller.
-pub fn kept_to_shrink(run: &FinishedRun) -> usize {
-    let has_callers = run.stacks.iter().any(|samples| samples.stack.len() > 1);
-    let stacks = run.stacks.len() / if has_callers { 1 } else { 2 };
-    stacks.max(run.measures.len())
+pub fn kept_to_shrink(run: &CompactRun) -> usize {
+    let has_callers = run.tables.stacks.iter().any(|stack| stack.len() > 1);
+    let rows = run.rows.len() / if has_callers { 1 } else { 2 };
+    rows.max(run.head.measures.len())
 }
 
 /// Leaves `kept` whole stacks, as many functions without callers, and `[other]` in each cgroup.
-pub fn coarsen(mut run: FinishedRun, kept: usize) -> FinishedRun {
-    drop_measure_labels(&mut run, kept);
-    run.contended_lines.truncate(kept);
+pub fn coarsen(mut run: CompactRun, kept: usize) -> CompactRun {
+    drop_measure_labels(&mut run.head, kept);
+    run.head.contended_lines.truncate(kept);
     drop_owners(&mut run, kept.saturating_mul(4).max(LEAST_OWNERS));
-    if run.stacks.len() > kept && !run.frames.iter().all(Frame::is_whole_function) {
+    if run.rows.len() > kept && has_addresses(&run.tables) {
         // A stack's weight is that of all its addresses.
         run = merge_equals(run);
     }
-    if run.stacks.len() > kept {
+    if run.rows.len() > kept {
         drop_callers(&mut run, kept);
     }
     run = merge_equals(run);
     let functions = kept.saturating_mul(2);
-    if run.stacks.len() > functions {
+    if run.rows.len() > functions {
         drop_functions(&mut run, functions);
         run = merge_equals(run);
     }

@@ -1,37 +1,20 @@
 //! Takes out of a run what the config does not let be seen.
 
-use std::borrow::Cow;
-
-use super::merge::{Addresses, Merge};
+use super::compact::CompactRun;
+use super::merge::Merge;
+use super::merged_tables::Addresses;
 use crate::identity::Directory;
-use crate::model::{Disclosure, FinishedRun, OwnerId, SampleOwner, StackSamples};
+use crate::model::{Disclosure, OwnerId, SampleOwner};
 use crate::series::Scopes;
-
-/// All that the history keeps of a run but its stacks, which may be too many to copy.
-fn without_stacks(run: &FinishedRun) -> FinishedRun {
-    FinishedRun {
-        method: run.method.clone(),
-        time: run.time,
-        detail: run.detail,
-        samples: run.samples,
-        owners: run.owners.clone(),
-        functions: run.functions.clone(),
-        frames: run.frames.clone(),
-        measures: run.measures.clone(),
-        cgroup_times: run.cgroup_times.clone(),
-        contended_lines: run.contended_lines.clone(),
-        ..FinishedRun::default()
-    }
-}
 
 /// Stacks keep their cgroups as in a profile. Measures go to the nearest selected cgroup, or else to the node.
 pub fn disclose(
-    whole: &FinishedRun,
+    mut whole: CompactRun,
     addresses: Addresses,
     scopes: &Scopes,
     directory: &Directory,
-) -> FinishedRun {
-    let mut run = without_stacks(whole);
+) -> CompactRun {
+    let run = &mut whole.head;
     let mut disclosures = Vec::new();
     let mut nearest = Vec::new();
     for owner in &mut run.owners {
@@ -61,16 +44,11 @@ pub fn disclose(
     let times = &mut run.cgroup_times.cgroups;
     times.retain(|path, _| scopes.disclosure(directory, Some(path)) == Disclosure::Named);
 
-    let stacks = whole.stacks.iter().filter(|one| !is_left_out(one.owner));
-    let stacks = stacks.map(|samples| match disclosures[samples.owner.index()] {
-        Disclosure::Excluded { .. } => Cow::Owned(StackSamples {
-            thread: None,
-            ..samples.clone()
-        }),
-        _ => Cow::Borrowed(samples),
-    });
-    let mut merge = Merge::of(&run, addresses);
-    merge.reserve(whole.stacks.len());
-    merge.add_stacks(&run, stacks);
-    merge.finish()
+    whole.rows.retain(|row| !is_left_out(row.key.owner));
+    for row in &mut whole.rows {
+        if let Disclosure::Excluded { .. } = disclosures[row.key.owner.index()] {
+            row.key.thread = None;
+        }
+    }
+    Merge::of(whole, addresses).finish()
 }

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use super::compact::CompactRun;
 use crate::model::{
-    BlockReason, ContendedLine, FinishedRun, Frame, Function, Map, OwnerId, Pid, Profile, Row, Set,
-    Text, Thread, is_within,
+    BlockReason, ContendedLine, Frame, Function, Map, OwnerId, Pid, Profile, Row, Set, Text,
+    Thread, is_within,
 };
 
 /// The kernel cuts the names of processes and threads to this many bytes.
@@ -76,15 +77,17 @@ impl Filter {
         }
     }
 
-    pub fn narrow_run(&self, run: &mut FinishedRun) {
-        let cgroup_of = |owner: OwnerId| run.owners[owner.index()].cgroup.as_deref();
-        run.stacks.retain(|one| {
-            self.allows(one.reason) && self.matches(cgroup_of(one.owner), one.thread.as_deref())
+    pub(super) fn narrow_run(&self, run: &mut CompactRun) {
+        let CompactRun { head, tables, rows } = run;
+        let cgroup_of = |owner: OwnerId| head.owners[owner.index()].cgroup.as_deref();
+        rows.retain(|row| {
+            let thread = tables.thread(&row.key).map(Arc::as_ref);
+            self.allows(row.key.reason) && self.matches(cgroup_of(row.key.owner), thread)
         });
-        run.measures
+        head.measures
             .retain(|one| self.matches(one.owner.and_then(cgroup_of), None));
-        let threads = run.stacks.iter().filter_map(|one| one.thread.as_ref());
-        self.narrow_lines(&mut run.contended_lines, threads);
+        let threads = rows.iter().filter_map(|row| tables.thread(&row.key));
+        self.narrow_lines(&mut head.contended_lines, threads);
     }
 
     pub fn narrow(&self, profile: &mut Profile) {

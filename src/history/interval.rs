@@ -6,10 +6,12 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::bounded_merge::BoundedMerge;
 use super::coarsen::{coarsen, kept_to_shrink};
+use super::compact::CompactRun;
 use super::filter::Filter;
-use super::merge::{Addresses, BoundedMerge, Merge};
-use super::packed::PackedStacks;
+use super::merge::Merge;
+use super::merged_tables::Addresses;
 use crate::model::{
     ClockGrowth, Detail, FinishedRun, Measure, Method, RunTime, SampleOwner, Text, Value,
 };
@@ -49,18 +51,25 @@ fn unpack<T: DeserializeOwned>(packed: &[u8]) -> T {
     postcard::from_bytes(&bytes).expect("`pack` encoded it")
 }
 
-fn weight_of(run: &FinishedRun) -> f64 {
-    let Some(ranking) = run.method.rankings.first() else {
-        let values = run.measures.iter().map(|measure| &measure.value);
+fn weight_of(run: &CompactRun) -> f64 {
+    let Some(ranking) = run.head.method.rankings.first() else {
+        let values = run.head.measures.iter().map(|measure| &measure.value);
         let histograms = values.filter(|value| matches!(value, Value::Histogram(_)));
         return histograms.map(Value::sum).sum();
     };
-    let weights = run.stacks.iter().map(|one| one.weights[ranking.column]);
+    let weights = run.rows.iter().map(|one| one.weights[ranking.column]);
     weights.map(|weight| weight as f64).sum()
 }
 
 impl Interval {
-    fn of(run: &FinishedRun) -> Self {
+    fn of(whole: &CompactRun) -> Self {
+        let run = &whole.head;
+        let stacks = (
+            &run.owners,
+            &run.contended_lines,
+            &whole.tables,
+            &whole.rows,
+        );
         let times = run.cgroup_times.cgroups.iter();
         let measures = Measures {
             owners: run.owners.clone(),
@@ -74,19 +83,19 @@ impl Interval {
             time: run.time,
             detail: run.detail,
             samples: run.samples,
-            weight: weight_of(run),
-            stacks: pack(&PackedStacks::of(run)),
+            weight: weight_of(whole),
+            stacks: pack(&stacks),
             measures: pack(&measures),
         }
     }
 
     /// As detailed as fits in so many bytes. With nothing left to drop it may be larger.
-    pub(super) fn within(mut run: FinishedRun, max_bytes: usize) -> Self {
+    pub(super) fn within(mut run: CompactRun, max_bytes: usize) -> Self {
         let mut interval = Self::of(&run);
-        let mut kept = run.stacks.len().max(run.measures.len());
+        let mut kept = run.rows.len().max(run.head.measures.len());
         while interval.bytes() > max_bytes && kept > 0 {
             // The first round takes only addresses.
-            if run.detail == Detail::Coarse {
+            if run.head.detail == Detail::Coarse {
                 // A round costs several merges, so it aims low enough that one nearly always does.
                 kept = kept.min(kept_to_shrink(&run)) * max_bytes / interval.bytes() * 3 / 4;
             }
@@ -104,8 +113,8 @@ impl Interval {
         } else {
             Addresses::Kept
         };
-        let mut merge = Merge::of(&self.run(), addresses);
-        merge.add(&next.run());
+        let mut merge = Merge::of(self.run(), addresses);
+        merge.add(next.run());
         Self::within(merge.finish(), max_bytes)
     }
 
@@ -114,18 +123,23 @@ impl Interval {
     }
 
     /// The run without its stacks and measures.
-    fn totals(&self) -> FinishedRun {
-        FinishedRun {
+    fn totals(&self) -> CompactRun {
+        let head = FinishedRun {
             method: self.method.clone(),
             time: self.time,
             detail: self.detail,
             samples: self.samples,
             ..FinishedRun::default()
+        };
+        CompactRun {
+            head,
+            ..CompactRun::default()
         }
     }
 
-    fn unpack_stacks(&self, run: &mut FinishedRun) {
-        unpack::<PackedStacks>(&self.stacks).move_into(run);
+    fn unpack_stacks(&self, run: &mut CompactRun) {
+        let CompactRun { head, tables, rows } = run;
+        (head.owners, head.contended_lines, *tables, *rows) = unpack(&self.stacks);
     }
 
     fn unpack_measures(&self, run: &mut FinishedRun) {
@@ -140,10 +154,10 @@ impl Interval {
         }
     }
 
-    pub(super) fn run(&self) -> FinishedRun {
+    pub(super) fn run(&self) -> CompactRun {
         let mut run = self.totals();
         self.unpack_stacks(&mut run);
-        self.unpack_measures(&mut run);
+        self.unpack_measures(&mut run.head);
         run
     }
 }
@@ -161,7 +175,7 @@ pub fn merge_stacks(intervals: &[Arc<Interval>], filter: &Filter) -> Option<Fini
         let mut run = interval.totals();
         interval.unpack_stacks(&mut run);
         filter.narrow_run(&mut run);
-        merge.add(&run);
+        merge.add_compact(run);
     }
     merge.finish()
 }
@@ -171,8 +185,8 @@ pub fn merge_measures(intervals: &[Arc<Interval>]) -> Option<FinishedRun> {
     let mut merge = BoundedMerge::default();
     for interval in like_the_last(intervals) {
         let mut run = interval.totals();
-        interval.unpack_measures(&mut run);
-        merge.add(&run);
+        interval.unpack_measures(&mut run.head);
+        merge.add_compact(run);
     }
     merge.finish()
 }

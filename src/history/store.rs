@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use super::Interval;
+use super::compact::CompactRun;
 use super::disclose::disclose;
-use super::merge::Addresses;
+use super::merged_tables::Addresses;
 use crate::config::{self, Config, Session};
 use crate::host::Tree;
 use crate::identity::Directory;
@@ -92,7 +93,7 @@ impl Contents {
     /// Adds a recording's one run.
     pub fn add_recording(&mut self, name: &str, scopes: Scopes, run: &FinishedRun) {
         let directory = Directory::new(Arc::new(Tree::of_recording()));
-        let run = disclose(run, Addresses::Kept, &scopes, &directory);
+        let run = disclose(CompactRun::of(run), Addresses::Kept, &scopes, &directory);
         let session = SessionHistory {
             scopes,
             window: None,
@@ -154,7 +155,7 @@ impl History {
                     has_new_scopes = true;
                     for interval in old.intervals {
                         let run = disclose(
-                            &interval.run(),
+                            interval.run(),
                             Addresses::Kept,
                             &session.scopes,
                             &self.directory,
@@ -212,8 +213,9 @@ impl History {
         } else {
             Addresses::Kept
         };
+        let run = CompactRun::of(run);
         let run = disclose(run, addresses, &session.scopes, &self.directory);
-        let owners = run.owners.clone();
+        let owners = run.head.owners.clone();
         let interval = Arc::new(Interval::within(run, max_bytes));
         if max_kept_bytes > 0 {
             session

@@ -89,9 +89,10 @@ fn intervals(history: &History) -> Vec<Arc<Interval>> {
 }
 
 fn samples_of(run: &FinishedRun, cgroup: &str) -> u64 {
-    let mut run = run.clone();
-    Filter::of_cgroup(cgroup).narrow_run(&mut run);
-    run.stacks.iter().map(|one| one.weights[SAMPLES]).sum()
+    let is_its_own =
+        |one: &&StackSamples| run.owners[one.owner.index()].cgroup.as_deref() == Some(cgroup);
+    let own = run.stacks.iter().filter(is_its_own);
+    own.map(|one| one.weights[SAMPLES]).sum()
 }
 
 fn merged(history: &History, from: u64, until: u64) -> Option<FinishedRun> {
@@ -178,7 +179,9 @@ fn a_run_comes_back_with_its_threads_files_and_own_frames() {
             let owner = &run.owners[one.owner.index()];
             format!("{owner:?} {:?} {:?} {stack:?}", one.thread, one.weights)
         };
-        Vec::from_iter(run.stacks.iter().map(line))
+        let mut lines = Vec::from_iter(run.stacks.iter().map(line));
+        lines.sort();
+        lines
     };
     let mut history = history("cgroups: {include: '/*'}");
     add(&mut history, &run);

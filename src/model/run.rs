@@ -168,9 +168,12 @@ pub struct StackSamples {
 
 impl StackSamples {
     pub fn bytes(&self) -> usize {
-        let levels = self.levels.as_ref();
+        Self::bytes_with(&self.stack, self.levels.as_ref())
+    }
+
+    pub fn bytes_with(stack: &[u32], levels: Option<&SparseWaits>) -> usize {
         let levels = levels.map_or(0, |levels| ALLOCATION_OVERHEAD + levels.bytes());
-        size_of::<Self>() + ALLOCATION_OVERHEAD + size_of_val(&*self.stack) + levels
+        size_of::<Self>() + ALLOCATION_OVERHEAD + size_of_val(stack) + levels
     }
 }
 

@@ -62,17 +62,15 @@ impl Reports {
     fn note(&mut self, event: SessionEvent, target: &Target) {
         match event {
             SessionEvent::Finished(run) => {
-                let mut run = Arc::unwrap_or_clone(run);
-                target.filter().narrow_run(&mut run);
-                self.merge.add(&run);
+                self.merge.add(&run, &target.filter());
                 self.dropped.merge(&run.dropped);
                 if run.overhead.is_some_and(|overhead| overhead.coverage < 1.0) {
                     let cause =
                         "busy CPUs were traced only in slices, so their figures are estimates";
                     self.add_problem(Problem::degraded(cause, "raise --overhead"));
                 }
-                for problem in run.problems {
-                    self.add_problem(problem);
+                for problem in &run.problems {
+                    self.add_problem(problem.clone());
                 }
             }
             SessionEvent::Failed(problem) | SessionEvent::Skipped(problem) => {
