@@ -39,10 +39,17 @@ pub(super) struct PollTime {
     pub record: u64,
 }
 
+/// When AUX buffers are drained.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Collect {
+    Now,
+    WhenDue,
+}
+
 impl LiveEvents {
     /// Drains every buffer, and sets the time up to which records may be released. Returns the time up to which all
     /// that were written are in the pipeline.
-    pub(super) fn drain(&mut self, tasks: &mut Tasks) -> u64 {
+    pub(super) fn drain(&mut self, collect: Collect, tasks: &mut Tasks) -> u64 {
         let mut overflow = Overflow::default();
         let latest_before = self.pipeline.latest();
         // A record that is still unwritten is of a mapping whose call has not returned, and so that no sample is in.
@@ -59,6 +66,12 @@ impl LiveEvents {
                 self.drain_ring(index, tasks, &mut overflow);
             }
         }
+        if let Some(pace) = &self.aux_pace
+            && collect == Collect::WhenDue
+            && !pace.is_due(Instant::now())
+        {
+            return self.released;
+        }
         let between_rounds = match self.clock {
             RecordClock::Monotonic => monotonic_nanoseconds(),
             RecordClock::Perf => self.pipeline.latest(),
@@ -71,6 +84,9 @@ impl LiveEvents {
         for index in 0..self.cpus.len() {
             self.drain_side_band(index, tasks);
             self.drain_ring_and_aux(index, tasks, &mut overflow);
+        }
+        if let Some(pace) = &mut self.aux_pace {
+            pace.note_collected(Instant::now());
         }
         if let Rests::ForSamples(resting) = &mut self.rests
             && let Some(followers) = &mut resting.followers
@@ -101,6 +117,11 @@ impl LiveEvents {
         // The samples are those taken until now, however long it takes to decode them.
         let now = Instant::now();
         let was_full = cpu.ring.drain(|bytes| {
+            if let Some(pace) = &mut self.aux_pace
+                && let Some((kind, _)) = record::header(bytes)
+            {
+                pace.note_record(kind);
+            }
             match record::header(bytes) {
                 Some((PERF_RECORD_SAMPLE, _)) => samples += 1,
                 Some((PERF_RECORD_SWITCH_CPU_WIDE, _)) => switches += 1,

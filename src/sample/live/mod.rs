@@ -1,5 +1,6 @@
 //! A session's events on this kernel: it opens them on every CPU, and runs the pipeline on their records.
 
+mod aux_pace;
 mod drain;
 mod rests;
 
@@ -7,7 +8,8 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use self::drain::PollTime;
+use self::aux_pace::AuxPace;
+use self::drain::{Collect, PollTime};
 use self::rests::Rests;
 use super::aux_stream::Untimed;
 use super::buffer_sizes::BufferSizes;
@@ -76,6 +78,8 @@ pub struct LiveEvents {
     is_waiting: bool,
     /// `None` unless each sample wakes whoever listens to its ring.
     sample_wakeups: Option<SampleWakeups>,
+    /// `None` without AUX buffers.
+    aux_pace: Option<AuxPace>,
     /// The time in this run in which some buffer had no room.
     lost: Duration,
     /// When the events were disabled, by the monotonic clock.
@@ -154,6 +158,7 @@ impl LiveEvents {
             released: 0,
             is_waiting: false,
             sample_wakeups,
+            aux_pace: has_aux.then(|| AuxPace::new(Instant::now())),
             lost: Duration::ZERO,
             stopped: None,
             rests: Rests::Never,
@@ -216,6 +221,24 @@ impl LiveEvents {
         }
         live.control(Control::Enable);
         Ok(live)
+    }
+
+    fn process_records(&mut self, collect: Collect, tasks: &mut Tasks) {
+        tasks.expire_cgroups();
+        let drained = self.drain(collect, tasks);
+        if self.stopped.is_some() {
+            return self.pipeline.release(u64::MAX, Untimed::Count, tasks);
+        }
+        self.govern(drained, tasks);
+        let impatient_until = self.released.saturating_sub(PATIENCE);
+        let waiting =
+            self.pipeline
+                .release_patiently(self.released, impatient_until, Untimed::Count, tasks);
+        self.is_waiting = waiting.is_some();
+        self.released = waiting.unwrap_or(self.released);
+        if let Some(wakeups) = &mut self.sample_wakeups {
+            wakeups.note_poll(self.pipeline.dispatcher.urgency(), Instant::now());
+        }
     }
 
     /// All CPUs report mappings before any samples. An event that refuses is that of a CPU that has gone offline.
@@ -281,21 +304,7 @@ impl SampleSource for LiveEvents {
     }
 
     fn poll(&mut self, tasks: &mut Tasks) {
-        tasks.expire_cgroups();
-        let drained = self.drain(tasks);
-        if self.stopped.is_some() {
-            return self.pipeline.release(u64::MAX, Untimed::Count, tasks);
-        }
-        self.govern(drained, tasks);
-        let impatient_until = self.released.saturating_sub(PATIENCE);
-        let waiting =
-            self.pipeline
-                .release_patiently(self.released, impatient_until, Untimed::Count, tasks);
-        self.is_waiting = waiting.is_some();
-        self.released = waiting.unwrap_or(self.released);
-        if let Some(wakeups) = &mut self.sample_wakeups {
-            wakeups.note_poll(self.pipeline.dispatcher.urgency(), Instant::now());
-        }
+        self.process_records(Collect::WhenDue, tasks);
     }
 
     fn stop(&mut self) {
@@ -307,7 +316,7 @@ impl SampleSource for LiveEvents {
     }
 
     fn end_run(&mut self, tasks: &mut Tasks, run_memory: usize) -> UnnamedRun {
-        self.poll(tasks);
+        self.process_records(Collect::Now, tasks);
         let end = match self.clock {
             RecordClock::Monotonic => Some(self.stopped.unwrap_or(self.released)),
             RecordClock::Perf => None,

@@ -146,6 +146,14 @@ impl SpeStream {
     /// How many of the uncounted records are due, and are like the first in having a thread and a time.
     fn due_alike(&self, until: u64, untimed: Untimed) -> usize {
         let records = &self.records[self.uncounted.clone()];
+        let is_due = |record: &Record| match self.time_of(record) {
+            Some(time) => time < until,
+            None => untimed == Untimed::Count,
+        };
+        // Every stream is asked at each fork and mapping of the whole node, and most then have nothing due.
+        if !is_due(&records[0]) {
+            return 0;
+        }
         let likeness = |record: &Record| {
             (
                 record.get(Field::Context).is_some(),
@@ -155,10 +163,6 @@ impl SpeStream {
         let first = likeness(&records[0]);
         let alike = records.iter().take_while(|one| likeness(one) == first);
         let alike = &records[..alike.count()];
-        let is_due = |record: &Record| match self.time_of(record) {
-            Some(time) => time < until,
-            None => untimed == Untimed::Count,
-        };
         // One CPU's records are in time order, and nearly always all are due.
         if alike.last().is_some_and(is_due) {
             return alike.len();
