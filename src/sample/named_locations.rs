@@ -18,7 +18,7 @@ pub struct ModuleAnswers {
 }
 
 /// Tells one function of a module from the others.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct FunctionStart {
     alternative: usize,
     address: u64,
@@ -49,7 +49,12 @@ impl ModuleAnswers {
 pub struct NamedLocations {
     pub table: FrameTable,
     modules: Map<ModuleId, ModuleAnswers>,
+    /// For each of `modules`, the first one that got the same answers.
+    first_alike: Map<ModuleId, ModuleId>,
+    first_with_names: Map<Vec<ModuleNames>, ModuleId>,
     frames: Map<Location, u32>,
+    /// The frames of whole functions, by the first of the modules that are alike.
+    function_frames: Map<(ModuleId, FunctionStart), u32>,
     /// By frame, the stack of that frame alone. A run without callers has no others, and many cgroups and threads
     /// share each.
     lone_frames: Vec<Option<Arc<[u32]>>>,
@@ -138,6 +143,8 @@ impl NamedLocations {
                 .add_frame(frame_of(symbol, key, function, instruction));
             self.frames.insert(*location, frame);
         }
+        let first = self.first_with_names.entry(answers.names.clone());
+        self.first_alike.insert(id, *first.or_insert(id));
         self.modules.insert(id, answers);
     }
 
@@ -147,8 +154,20 @@ impl NamedLocations {
         answers.function_start(location.offset)
     }
 
-    /// The frame that stands for the whole function around a location.
-    pub fn function_frame(&mut self, location: Location) -> u32 {
+    /// The frame that stands for the whole function around a location. `start` is its [`Self::function_start`].
+    pub fn function_frame(&mut self, location: Location, start: Option<FunctionStart>) -> u32 {
+        let Some(key) = self.first_alike.get(&location.module).copied().zip(start) else {
+            return self.add_function_frame(location);
+        };
+        if let Some(known) = self.function_frames.get(&key) {
+            return *known;
+        }
+        let frame = self.add_function_frame(location);
+        self.function_frames.insert(key, frame);
+        frame
+    }
+
+    fn add_function_frame(&mut self, location: Location) -> u32 {
         let Some(answers) = self.modules.get(&location.module) else {
             return self.frame(Location::UNKNOWN);
         };

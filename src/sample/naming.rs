@@ -237,7 +237,7 @@ impl UnnamedRun {
             }
             if is_admitted {
                 without_instruction += own.samples();
-                let frame = named.function_frame(first.location);
+                let frame = named.function_frame(first.location, start);
                 add_row(first.sampled, &own, named.lone_frame(frame));
             }
         }

@@ -79,6 +79,8 @@ pub struct LoggedAddress<'a> {
 #[derive(Default)]
 pub struct OperationLog {
     lists: IndexMap<ListKey, Vec<Entry>, RandomState>,
+    /// The list of the last operation. A thread's operations come in batches.
+    last_list: usize,
 }
 
 impl OperationLog {
@@ -91,13 +93,16 @@ impl OperationLog {
         take_bytes: impl FnOnce(usize) -> bool,
     ) -> Option<LogPlace> {
         let key = ListKey::of(sampled, location);
-        let known = self.lists.get_index_of(&key);
+        let known = match self.lists.get_index(self.last_list) {
+            Some((last, _)) if *last == key => Some(self.last_list),
+            _ => self.lists.get_index_of(&key),
+        };
         if !take_bytes(OPERATION_BYTES + known.map_or(LIST_BYTES, |_| 0)) {
             return None;
         }
-        let list = known.unwrap_or_else(|| self.lists.insert_full(key, Vec::new()).0);
+        self.last_list = known.unwrap_or_else(|| self.lists.insert_full(key, Vec::new()).0);
         Some(LogPlace {
-            list: list as u32,
+            list: self.last_list as u32,
             low_offset: location.offset as u32,
         })
     }

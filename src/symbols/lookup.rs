@@ -1,5 +1,6 @@
 //! What a worker is asked of one source, and its answer, which all the modules of that source share.
 
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -157,6 +158,21 @@ impl Findings {
 pub struct ModuleNames {
     pub(super) module: Text,
     pub(super) findings: Arc<Findings>,
+}
+
+/// Two are equal if they are one answer under one path, as for the processes that map one file.
+impl PartialEq for ModuleNames {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.findings, &other.findings) && self.module == other.module
+    }
+}
+
+impl Eq for ModuleNames {}
+
+impl Hash for ModuleNames {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        Arc::as_ptr(&self.findings).hash(state);
+    }
 }
 
 impl ModuleNames {
