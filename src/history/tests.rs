@@ -191,6 +191,80 @@ fn a_run_comes_back_with_its_threads_files_and_own_frames() {
     );
 }
 
+/// One sample of one Python function at line 7 of a source file, which waited 100 cycles for memory.
+fn run_in_source_file(file: &str, instruction: Option<&str>) -> FinishedRun {
+    let mut run = run(0, &["/web"], 1);
+    let frame = Frame {
+        kind: FrameKind::Runtime,
+        address: 7,
+        lines: vec![Line {
+            file: Some(file.into()),
+            ..Line::default()
+        }],
+        instruction: instruction.map(Text::from),
+        ..Frame::default()
+    };
+    let mut waits = LevelWaits::default();
+    waits.record(Level::Dram, 100);
+    run.frames = [frame].into();
+    run.stacks[0] = StackSamples {
+        stack: [0].into(),
+        own: 0,
+        weights: [1, 0, 0, 0, 0, 0],
+        levels: waits.to_sparse(),
+        ..run.stacks[0].clone()
+    };
+    run
+}
+
+#[test]
+fn a_merge_adds_up_equal_frames_with_their_waits_and_keeps_source_files_apart() {
+    let mut merge = BoundedMerge::default();
+    for (file, instruction) in [("a.py", None), ("b.py", None), ("a.py", Some("nop"))] {
+        merge.add(
+            &run_in_source_file(file, instruction),
+            &Filter::of_cgroup("/"),
+        );
+    }
+    let whole = merge.finish().unwrap();
+    let rows = whole.stacks.iter().map(|one| {
+        let frame = &whole.frames[one.own as usize];
+        let mut waits = LevelWaits::default();
+        waits.add(one.levels.as_ref().unwrap());
+        (
+            frame.lines[0].file.as_deref().unwrap(),
+            frame.instruction.as_deref(),
+            one.weights[SAMPLES],
+            waits.0[Level::Dram as usize].cycles,
+        )
+    });
+    assert_eq!(
+        Vec::from_iter(rows),
+        [("a.py", Some("nop"), 2, 200), ("b.py", None, 1, 100)]
+    );
+    assert_eq!(whole.functions.len(), 1);
+}
+
+#[test]
+fn a_merge_turns_coarse_only_if_its_distinct_stacks_do_not_fit() {
+    const LIMIT: usize = 2 << 20;
+    let merged = |seed: fn(u64) -> u64| {
+        let mut merge = BoundedMerge::within(LIMIT);
+        let mut samples = 0;
+        for number in 0..40 {
+            let run = run(seed(number), &["/web"], 500);
+            samples += run.samples;
+            merge.add(&run, &Filter::of_cgroup("/"));
+        }
+        let whole = merge.finish().unwrap();
+        assert_eq!(samples_of(&whole, "/web"), samples);
+        assert!(whole.bytes() <= LIMIT);
+        whole.detail
+    };
+    assert_eq!(merged(|_| 0), Detail::Whole);
+    assert_eq!(merged(|number| number), Detail::Coarse);
+}
+
 #[test]
 fn runs_go_after_keep_and_no_memory_keeps_none() {
     let mut brief = history("history: {keep: 1m}");
