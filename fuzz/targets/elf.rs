@@ -39,6 +39,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         depth: SymbolDepth::Dwarf,
         deadline: None,
         kernel_changed: false,
+        kernel_unchanged_since: None,
         recorded_kernel: None,
     });
     for offset in offsets {

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::cachelines::CacheLines;
 use super::named_locations::{ModuleAnswers, NamedLocations};
@@ -46,6 +46,8 @@ pub struct UnnamedRun {
     pub time_off: Duration,
     /// Kernel code came or went.
     pub kernel_changed: bool,
+    /// Since when events of the whole node have been open, and have reported no such change.
+    pub kernel_unchanged_since: Option<Instant>,
     /// `None` for this kernel's own samples.
     pub recorded_kernel: Option<RecordedKernel>,
     /// The modules that were opened while it ran, each with its alternatives.
@@ -92,6 +94,7 @@ impl UnnamedRun {
             stack_resolver: None,
             time_off: Duration::ZERO,
             kernel_changed: false,
+            kernel_unchanged_since: None,
             recorded_kernel: None,
             opened: Map::default(),
             assumed_files: Map::default(),
@@ -173,6 +176,7 @@ impl UnnamedRun {
             depth,
             deadline,
             kernel_changed: self.kernel_changed,
+            kernel_unchanged_since: self.kernel_unchanged_since,
             recorded_kernel: self.recorded_kernel.clone(),
         });
         let mut locations = Vec::from_iter(self.stacks.locations().iter().copied());

@@ -6,30 +6,35 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use super::budget::Reservation;
+use super::packed_functions::PackedFunctions;
 use super::table::Table;
 use super::{RecordedKernel, elf, locate};
 use crate::host::Host;
-use crate::model::Problem;
+use crate::model::{Problem, Text};
 
 /// kallsyms gives no sizes. Outside the kernel's own text and its modules, nothing is taken to be longer than this.
 const MAX_DYNAMIC_FUNCTION: u64 = 256 << 10;
 /// So many bytes of it are read at a time.
 const PIECE: u64 = 64 << 10;
 const SYSTEM_CALL_PREFIXES: [&str; 2] = ["__x64_sys_", "__arm64_sys_"];
-/// How long kallsyms is trusted for BPF programs, when no change was reported.
-const DYNAMIC_CODE_AGE: Duration = Duration::from_secs(10);
+/// How long kallsyms is trusted for BPF programs, when no change was reported: if one may have gone unseen, and if
+/// events have been open to report it. Reading the file takes about 0.1 s.
+const TRUSTED_UNWATCHED: Duration = Duration::from_secs(10);
+const TRUSTED_WATCHED: Duration = Duration::from_secs(600);
 
 #[derive(Debug)]
 pub struct Kallsyms {
+    /// The functions of the kernel's own text, which are most, and come first and in order.
+    own: PackedFunctions,
     /// A name is followed by a tab and its module, as in the file.
-    pub table: Table,
+    others: Table,
     /// From `_stext` to `_etext`.
     pub text: Range<u64>,
     /// The address of `_text`.
     image_start: u64,
     modules: Vec<Range<u64>>,
-    /// Until when dynamic code, such as BPF programs, is taken to lie where it lay.
-    trusted_until: Instant,
+    /// When the reading began. `None` once dynamic code, such as a BPF program, is known to have come or gone.
+    read_at: Option<Instant>,
 }
 
 /// Where the loaded modules lie.
@@ -102,6 +107,23 @@ impl<'a> Row<'a> {
     }
 }
 
+/// The function that was read last. An alias may still replace its name.
+struct LastFunction {
+    address: u64,
+    obscurity: Obscurity,
+    name: Vec<u8>,
+}
+
+/// What is known while the file is read.
+#[derive(Default)]
+struct Progress {
+    last_function: Option<LastFunction>,
+    last_address: u64,
+    /// Once the kernel's own text has ended, the addresses of all further symbols, functions or not.
+    other_addresses: Option<Vec<u64>>,
+    shows_addresses: bool,
+}
+
 fn hidden(cause: &str) -> Problem {
     Problem::degraded(
         format!("kernel functions show as [unknown]: {cause}"),
@@ -131,30 +153,31 @@ impl Kallsyms {
         let file = File::open(host.proc.join("kallsyms"))
             .map_err(|error| hidden(&format!("kallsyms: {error}")))?;
         let mut kallsyms = Self {
-            table: Table::default(),
+            own: PackedFunctions::default(),
+            others: Table::default(),
             text: 0..0,
             image_start: 0,
             modules: modules(host),
-            trusted_until: Instant::now() + DYNAMIC_CODE_AGE,
+            read_at: Some(Instant::now()),
         };
-        let Some(mut addresses) = kallsyms.add_rows(file, memory) else {
+        let Some(progress) = kallsyms.add_rows(file, memory) else {
             return Ok(None);
         };
-        if addresses.iter().all(|address| *address == 0) {
+        if !progress.shows_addresses {
             return Err(hidden("kallsyms hides their addresses"));
         }
+        let mut addresses = progress.other_addresses.unwrap_or_default();
         // Only modules are out of order, and the stable sort is quick on what is nearly sorted.
         addresses.sort();
         kallsyms.set_sizes(&addresses);
         drop(addresses);
-        kallsyms.table.finish();
+        kallsyms.own.finish();
+        kallsyms.others.finish();
         Ok(Some(kallsyms))
     }
 
-    /// Returns the addresses of all symbols, functions or not.
-    fn add_rows(&mut self, file: File, memory: &Reservation) -> Option<Vec<u64>> {
-        let mut addresses = Vec::new();
-        let mut last_function = None;
+    fn add_rows(&mut self, file: File, memory: &Reservation) -> Option<Progress> {
+        let mut progress = Progress::default();
         // The rows that have been read and not yet added, of which the last may be cut short.
         let mut rows = Vec::new();
         while (&file)
@@ -165,37 +188,55 @@ impl Kallsyms {
             let mut start = 0;
             for end in memchr::memchr_iter(b'\n', &rows) {
                 if let Some(row) = Row::parse(&rows[start..end]) {
-                    memory.take(size_of_val(&row.address))?;
-                    addresses.push(row.address);
-                    self.add_row(row, &mut last_function, memory)?;
+                    self.add_row(row, &mut progress, memory)?;
                 }
                 start = end + 1;
             }
             rows.drain(..start);
         }
-        Some(addresses)
+        if let Some(last) = progress.last_function.take() {
+            self.others.add(last.address, 0, &last.name, memory)?;
+        }
+        Some(progress)
     }
 
-    fn add_row(
-        &mut self,
-        row: Row,
-        last_function: &mut Option<(u64, Obscurity)>,
-        memory: &Reservation,
-    ) -> Option<()> {
+    fn add_row(&mut self, row: Row, progress: &mut Progress, memory: &Reservation) -> Option<()> {
+        progress.shows_addresses |= row.address != 0;
+        let is_past_own_text = self.text.end != 0 || row.address < progress.last_address;
+        if is_past_own_text {
+            progress.other_addresses.get_or_insert_default();
+        }
+        progress.last_address = row.address;
+        // Aliases follow one another.
+        let ended = progress
+            .last_function
+            .take_if(|last| last.address != row.address);
+        match (&mut progress.other_addresses, ended) {
+            (None, None) => {}
+            (None, Some(last)) => self
+                .own
+                .add((last.address, row.address), &last.name, memory)?,
+            (Some(addresses), ended) => {
+                memory.take(size_of_val(&row.address))?;
+                addresses.push(row.address);
+                if let Some(last) = ended {
+                    self.others.add(last.address, 0, &last.name, memory)?;
+                }
+            }
+        }
         match row.name {
             b"_text" => self.image_start = row.address,
             b"_stext" => self.text.start = row.address,
             b"_etext" => self.text.end = row.address,
             name if row.is_function() => {
-                // Aliases follow one another.
-                let this = (row.address, row.obscurity());
-                let alias = last_function.filter(|(address, _)| *address == row.address);
-                if alias.is_none_or(|alias| this < alias) {
-                    if alias.is_some() {
-                        self.table.entries.pop();
-                    }
-                    *last_function = Some(this);
-                    self.table.add(row.address, 0, name, memory)?;
+                let obscurity = row.obscurity();
+                let alias = progress.last_function.as_ref();
+                if alias.is_none_or(|alias| obscurity < alias.obscurity) {
+                    progress.last_function = Some(LastFunction {
+                        address: row.address,
+                        obscurity,
+                        name: name.to_vec(),
+                    });
                 }
             }
             _ => {}
@@ -205,9 +246,9 @@ impl Kallsyms {
 
     /// A function ends at the next symbol, or with the text or module that it lies in.
     fn set_sizes(&mut self, addresses: &[u64]) {
-        self.table.entries.sort_by_key(|entry| entry.start);
+        self.others.entries.sort_by_key(|entry| entry.start);
         let mut later = addresses.iter().copied().peekable();
-        for entry in &mut self.table.entries {
+        for entry in &mut self.others.entries {
             while later.next_if(|address| *address <= entry.start).is_some() {}
             let next = later.peek().copied().unwrap_or(u64::MAX);
             let mut regions = std::iter::once(&self.text).chain(&self.modules);
@@ -219,9 +260,21 @@ impl Kallsyms {
         }
     }
 
+    pub fn bytes(&self) -> usize {
+        self.own.bytes() + self.others.bytes()
+    }
+
+    /// The name and the bounds of the function at an address. A module's name follows after a tab.
+    pub fn find(&self, address: u64) -> Option<(Text, (u64, u64))> {
+        self.own.find(address).or_else(|| {
+            let entry = self.others.entry(address)?;
+            Some((self.others.name(entry, None)?, (entry.start, entry.end())))
+        })
+    }
+
     /// Dynamic code came or went.
     pub fn note_change(&mut self) {
-        self.trusted_until = Instant::now();
+        self.read_at = None;
     }
 
     /// Whether code at this address may have come or gone with no trace in the list of modules.
@@ -229,9 +282,26 @@ impl Kallsyms {
         !self.text.contains(address) && !self.modules.iter().any(|module| module.contains(address))
     }
 
-    /// Whether it still holds for these addresses.
-    pub fn is_current(&self, host: &Host, addresses: &[u64]) -> bool {
-        let is_trusted = Instant::now() < self.trusted_until;
+    fn is_trusted(&self, unchanged_since: Option<Instant>, now: Instant) -> bool {
+        self.read_at.is_some_and(|read_at| {
+            let is_watched = unchanged_since.is_some_and(|since| since <= read_at);
+            now - read_at
+                < if is_watched {
+                    TRUSTED_WATCHED
+                } else {
+                    TRUSTED_UNWATCHED
+                }
+        })
+    }
+
+    /// Whether it still holds for these addresses. No dynamic code came or went after `unchanged_since`.
+    pub fn is_current(
+        &self,
+        host: &Host,
+        addresses: &[u64],
+        unchanged_since: Option<Instant>,
+    ) -> bool {
+        let is_trusted = self.is_trusted(unchanged_since, Instant::now());
         self.modules == modules(host)
             && (is_trusted || !addresses.iter().any(|address| self.is_dynamic(address)))
     }
@@ -262,11 +332,29 @@ mod tests {
         Kallsyms::load(&Host::under(root.path()), &Reservation::of(1 << 20))
     }
 
+    fn name_at(kallsyms: &Kallsyms, address: u64) -> Option<Text> {
+        kallsyms.find(address).map(|(name, _)| name)
+    }
+
+    #[test]
+    fn dynamic_code_is_trusted_for_longer_while_events_report_its_changes() {
+        let before = Instant::now();
+        let mut kallsyms = load("1000 T _stext\n1000 T first\n").unwrap().unwrap();
+        let later = Instant::now() + Duration::from_secs(60);
+        assert!(kallsyms.is_trusted(None, kallsyms.read_at.unwrap()));
+        assert!(!kallsyms.is_trusted(None, later));
+        assert!(!kallsyms.is_trusted(Some(later), later));
+        assert!(kallsyms.is_trusted(Some(before), later));
+        assert!(!kallsyms.is_trusted(Some(before), later + TRUSTED_WATCHED));
+        kallsyms.note_change();
+        assert!(!kallsyms.is_trusted(Some(before), later));
+    }
+
     #[test]
     fn a_function_ends_with_its_text_or_module() {
         let rows = "1000 T _stext\n1000 T first\n1100 t last\n1200 T _etext\n\
                     9000 t read_dir\t[ext4]\n800000 t bpf_prog_1_x\t[bpf]\n";
-        let table = load(rows).unwrap().unwrap().table;
+        let kallsyms = load(rows).unwrap().unwrap();
         for (address, expected) in [
             (0x1000, Some("first")),
             (0x11ff, Some("last")),
@@ -276,10 +364,7 @@ mod tests {
             (0x80_0010, Some("bpf_prog_1_x\t[bpf]")),
             (0x90_0000, None),
         ] {
-            let name = table
-                .entry(address)
-                .and_then(|entry| table.name(entry, None));
-            assert_eq!(name.as_deref(), expected);
+            assert_eq!(name_at(&kallsyms, address).as_deref(), expected);
         }
     }
 
@@ -301,10 +386,12 @@ mod tests {
             ),
         ] {
             let rows = aliases.map(|alias| format!("1000 {alias}\n")).concat();
-            let table = load(&format!("1000 T _stext\n{rows}1200 T _etext\n"));
-            let table = table.unwrap().unwrap().table;
-            let name = table.name(table.entry(0x1000).unwrap(), None);
-            assert_eq!(name.as_deref(), Some(known));
+            let in_text = format!("1000 T _stext\n{rows}1200 T _etext\n");
+            let after_text = format!("100 T _stext\n200 T _etext\n{rows}");
+            for file in [in_text, after_text] {
+                let name = name_at(&load(&file).unwrap().unwrap(), 0x1000);
+                assert_eq!(name.as_deref(), Some(known));
+            }
         }
     }
 
@@ -314,9 +401,9 @@ mod tests {
         let row = |index| format!("{:016x} t function_{index}\n", address(index));
         let rows: String = (0..5000).map(row).collect();
         assert!(rows.len() as u64 > 2 * PIECE);
-        let table = load(&rows).unwrap().unwrap().table;
+        let kallsyms = load(&rows).unwrap().unwrap();
         for index in 0..5000 {
-            let name = table.name(table.entry(address(index)).unwrap(), None);
+            let name = name_at(&kallsyms, address(index));
             assert_eq!(name.as_deref(), Some(&*format!("function_{index}")));
         }
     }

@@ -33,6 +33,7 @@ pub struct Lookup {
     pub offsets: Vec<u64>,
     pub disassemble: Vec<u64>,
     pub detail: Detail,
+    pub kernel_unchanged_since: Option<Instant>,
     pub recorded_kernel: Option<RecordedKernel>,
     /// When to stop, so that what was found by then still comes in time.
     pub until: Instant,

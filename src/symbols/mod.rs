@@ -18,6 +18,7 @@ mod locate;
 mod lookup;
 mod module;
 mod open;
+mod packed_functions;
 mod perf_map;
 mod plt;
 mod probe_file;

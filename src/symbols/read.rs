@@ -49,7 +49,7 @@ pub enum Tables {
 impl Tables {
     pub fn bytes(&self) -> usize {
         match self {
-            Self::Kernel(kallsyms) => kallsyms.table.bytes(),
+            Self::Kernel(kallsyms) => kallsyms.bytes(),
             Self::Elf(tables) => tables.functions.as_ref().map_or(0, Functions::bytes),
             Self::PerfMap(index) => index.bytes(),
             Self::JitDump(index) => index.bytes(),
@@ -264,7 +264,8 @@ impl Reading<'_> {
             if self.job.kernel_changed {
                 kallsyms.note_change();
             }
-            if kallsyms.is_current(host, &self.result.findings.offsets) {
+            let addresses = &self.result.findings.offsets;
+            if kallsyms.is_current(host, addresses, self.lookup.kernel_unchanged_since) {
                 return Ok(Some(kallsyms));
             }
         }
@@ -278,9 +279,8 @@ impl Reading<'_> {
             // Modules and BPF programs may have lain elsewhere when a recording was made.
             (is_live || kallsyms.text.contains(&address)).then_some(address)
         };
-        let describe = |entry: &Entry| {
-            let row = kallsyms.table.name(entry, None)?;
-            let range = (entry.start, entry.end());
+        let describe = |address: u64| {
+            let (row, range) = kallsyms.find(address)?;
             let Some((name, module)) = row.split_once('\t') else {
                 return self.allowance.function(&row, range);
             };
@@ -290,8 +290,18 @@ impl Reading<'_> {
             })
         };
         let findings = &mut self.result.findings;
-        let addresses = findings.offsets.iter().map(running_address);
-        findings.functions = functions_at(&kallsyms.table, addresses, describe);
+        // Neighbours in one function share it.
+        let mut last: Option<Arc<Function>> = None;
+        let functions = findings.offsets.iter().map(|recorded| {
+            let address = running_address(recorded)?;
+            let holds_it = |last: &Arc<Function>| (last.range.0..last.range.1).contains(&address);
+            last = last
+                .take()
+                .filter(holds_it)
+                .or_else(|| describe(address).map(Arc::new));
+            last.clone()
+        });
+        findings.functions = functions.collect();
         for (address, function) in findings.addresses.iter_mut().zip(&findings.functions) {
             if function.is_some() {
                 *address = address.wrapping_add(shift);

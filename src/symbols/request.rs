@@ -1,6 +1,6 @@
 //! What the store is asked, and what it answers.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::{Instruction, Module, ModuleNames};
 use crate::config::SymbolDepth;
@@ -14,6 +14,8 @@ pub struct NameRequest {
     pub deadline: Option<Duration>,
     /// Kernel code, such as a BPF program, came or went since the last request.
     pub kernel_changed: bool,
+    /// Since when the sender knows that none did.
+    pub kernel_unchanged_since: Option<Instant>,
     /// `None` when the samples are this kernel's own.
     pub recorded_kernel: Option<RecordedKernel>,
 }

@@ -134,6 +134,11 @@ fn a_bpf_program_is_named() {
         Rig::new(),
         build("filter", "filter.c", r#"cc -o "$out" "$in""#),
     );
+    // The agent has read kallsyms before the program is loaded.
+    rig.agent.scrape_until("a kernel function", |metrics| {
+        let in_kernel = metrics.all("hot_function_samples", &[("module", "[kernel]")]);
+        !in_kernel.is_empty()
+    });
     rig.check("bpf", &format!("exec {filter}"), "bpf_prog_", "[bpf]");
 }
 

@@ -82,6 +82,8 @@ pub struct LiveEvents {
     aux_pace: Option<AuxPace>,
     /// The time in this run in which some buffer had no room.
     lost: Duration,
+    /// Since when they have been enabled, and have told of no kernel code that came or went.
+    kernel_unchanged_since: Instant,
     /// When the events were disabled, by the monotonic clock.
     stopped: Option<u64>,
     rests: Rests,
@@ -160,6 +162,7 @@ impl LiveEvents {
             sample_wakeups,
             aux_pace: has_aux.then(|| AuxPace::new(Instant::now())),
             lost: Duration::ZERO,
+            kernel_unchanged_since: Instant::now(),
             stopped: None,
             rests: Rests::Never,
         };
@@ -220,6 +223,7 @@ impl LiveEvents {
             table.sole_sampling_event = table.first_sampling_event();
         }
         live.control(Control::Enable);
+        live.kernel_unchanged_since = Instant::now();
         Ok(live)
     }
 
@@ -328,6 +332,13 @@ impl SampleSource for LiveEvents {
         }
         // The pipeline was made with one sampler.
         let mut run = dispatcher.end_runs(end, run_memory, tasks).swap_remove(0);
+        if run.kernel_changed {
+            self.kernel_unchanged_since = Instant::now();
+        }
+        // A thread's events hear only of what that thread loads.
+        if self.reach == Reach::Node {
+            run.kernel_unchanged_since = Some(self.kernel_unchanged_since);
+        }
         run.finished.time.lost = std::mem::take(&mut self.lost);
         run.finished.problems.extend(self.problems());
         if let Some(times) = self

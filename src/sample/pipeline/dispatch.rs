@@ -298,6 +298,7 @@ impl Dispatcher {
             Record::Lost(count) => {
                 self.count_drop(readers, "lost_records", count);
                 tasks.records_lost();
+                self.kernel_changed = true;
             }
             Record::LostSamples(count) => self.count_drop(readers, "lost_samples", count),
             Record::Throttle { .. } => self.count_drop(readers, "throttled", 1),

@@ -185,6 +185,7 @@ impl ModuleStore {
             depth: SymbolDepth::Dwarf,
             deadline: None,
             kernel_changed: false,
+            kernel_unchanged_since: None,
             recorded_kernel: None,
         });
         let mut answer = self.ask(&request, Detail::Whole);

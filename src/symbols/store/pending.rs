@@ -224,6 +224,7 @@ impl PendingRequest {
             offsets: Vec::new(),
             disassemble: Vec::new(),
             detail: self.detail,
+            kernel_unchanged_since: request.kernel_unchanged_since,
             recorded_kernel: request.recorded_kernel.clone(),
             until: match request.deadline {
                 Some(deadline) => self.received + deadline.mul_f64(LOOKUP_END),

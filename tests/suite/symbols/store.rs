@@ -81,6 +81,7 @@ pub fn request(modules: Vec<ModuleRequest>, deadline: Duration) -> NameRequest {
         depth: SymbolDepth::Elf,
         deadline: Some(deadline),
         kernel_changed: false,
+        kernel_unchanged_since: None,
         recorded_kernel: None,
     }
 }
