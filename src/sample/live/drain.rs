@@ -66,8 +66,10 @@ impl LiveEvents {
                 self.drain_ring(index, tasks, &mut overflow);
             }
         }
+        // While switches are recorded a CPU may begin or end a rest after any poll, which needs its buffer drained.
         if let Some(pace) = &self.aux_pace
             && collect == Collect::WhenDue
+            && self.cpus.iter().all(|cpu| cpu.switches.is_none())
             && !pace.is_due(Instant::now())
         {
             return self.released;
