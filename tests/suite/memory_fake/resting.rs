@@ -28,7 +28,8 @@ fn spe_rests_where_switches_cost_too_much_and_its_counts_stay_near_the_truth() {
             while now() < time {
                 std::thread::yield_now();
             }
-            if switches.is_enabled() {
+            // A slice is timed from its first record, and the fake is slow to enable the second of the two events.
+            if switches.is_enabled() && busy_cpu.is_enabled() {
                 let record = switches.fields().switch_to(&switches.attr, 10, 10);
                 switches.write(&record);
                 switches.write(&record);
