@@ -19,7 +19,7 @@ pub struct CodeFile {
     pub module: Text,
     pub path: Option<Text>,
     pub build_id: Option<Text>,
-    /// A runtime's functions have no file that is mapped, and those of two source files may have one name.
+    /// See [`Frame::runtime_source`].
     pub source: Option<Text>,
 }
 
@@ -101,13 +101,6 @@ pub struct Tables {
     pub threads: Vec<Arc<Thread>>,
 }
 
-fn source_of(frame: &Frame) -> Option<&Text> {
-    match (frame.kind, frame.lines.first()) {
-        (FrameKind::Runtime, Some(line)) => line.file.as_ref(),
-        _ => None,
-    }
-}
-
 /// `==` would read both texts even where they are one allocation.
 fn is_same(one: Option<&Text>, other: Option<&Text>) -> bool {
     match (one, other) {
@@ -120,7 +113,7 @@ impl CodeFile {
     fn holds(&self, frame: &Frame) -> bool {
         is_same(self.path.as_ref(), frame.path.as_ref())
             && is_same(self.build_id.as_ref(), frame.build_id.as_ref())
-            && is_same(self.source.as_ref(), source_of(frame))
+            && is_same(self.source.as_ref(), frame.runtime_source())
     }
 }
 
@@ -141,7 +134,7 @@ impl Tables {
                 module: function.module.clone(),
                 path: frame.path.clone(),
                 build_id: frame.build_id.clone(),
-                source: source_of(frame).cloned(),
+                source: frame.runtime_source().cloned(),
             });
         }
         self.symbols.push(Symbol {

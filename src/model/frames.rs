@@ -5,14 +5,14 @@ use std::sync::Arc;
 use foldhash::fast::RandomState;
 use indexmap::IndexSet;
 
-use super::{FinishedRun, Frame, FrameKind, Function, Map, Text};
+use super::{FinishedRun, Frame, Function, Map, Text};
 
 /// Where a frame's code is from.
 #[derive(PartialEq, Eq, Hash)]
 struct CodeFile {
     path: Option<Text>,
     build_id: Option<Text>,
-    /// A runtime's functions have no file that is mapped, and those of two source files may have one name.
+    /// See [`Frame::runtime_source`].
     source: Option<Text>,
 }
 
@@ -48,10 +48,7 @@ impl FrameTable {
     }
 
     fn add_file(&mut self, frame: &Frame) -> u32 {
-        let source = match (frame.kind, frame.lines.first()) {
-            (FrameKind::Runtime, Some(line)) => line.file.as_ref(),
-            _ => None,
-        };
+        let source = frame.runtime_source();
         // The frames of a file often follow each other.
         let is_last = self.files.get_index(self.last_file).is_some_and(|last| {
             last.path == frame.path

@@ -105,7 +105,7 @@ pub struct Line {
 }
 
 /// One distinct code address.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default)]
 pub struct Frame {
     pub kind: FrameKind,
     /// An index into [`Profile::functions`].
@@ -133,6 +133,15 @@ impl Frame {
             path: self.path.clone(),
             build_id: self.build_id.clone(),
             ..Self::default()
+        }
+    }
+
+    /// A runtime's functions have no file that is mapped, and those of two source files may have one name. This
+    /// file tells them apart.
+    pub fn runtime_source(&self) -> Option<&Text> {
+        match (self.kind, self.lines.first()) {
+            (FrameKind::Runtime, Some(line)) => line.file.as_ref(),
+            _ => None,
         }
     }
 

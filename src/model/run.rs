@@ -151,7 +151,7 @@ pub struct SampleOwner {
 }
 
 /// The samples that share an owner, a thread and a stack.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct StackSamples {
     pub owner: OwnerId,
     pub thread: Option<Arc<Thread>>,

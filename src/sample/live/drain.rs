@@ -119,12 +119,13 @@ impl LiveEvents {
         // The samples are those taken until now, however long it takes to decode them.
         let now = Instant::now();
         let was_full = cpu.ring.drain(|bytes| {
+            let header = record::header(bytes);
             if let Some(pace) = &mut self.aux_pace
-                && let Some((kind, _)) = record::header(bytes)
+                && let Some((kind, _)) = header
             {
                 pace.note_record(kind);
             }
-            match record::header(bytes) {
+            match header {
                 Some((PERF_RECORD_SAMPLE, _)) => samples += 1,
                 Some((PERF_RECORD_SWITCH_CPU_WIDE, _)) => switches += 1,
                 Some((PERF_RECORD_LOST, _)) => {
@@ -138,7 +139,7 @@ impl LiveEvents {
                 cpu.last_record = time;
             }
             if let Some(aux) = &cpu.aux
-                && let Some((PERF_RECORD_AUX, _)) = record::header(bytes)
+                && let Some((PERF_RECORD_AUX, _)) = header
                 && let Some(Record::Aux {
                     offset,
                     size,
