@@ -7,6 +7,7 @@ mod group;
 mod hints;
 mod history;
 mod invalid;
+mod key_path;
 mod kubernetes;
 mod languages;
 mod limits;

@@ -6,9 +6,9 @@ use std::path::Path;
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde_path_to_error::Track;
 
 use super::hints::hint;
+use super::key_path::key_path_at;
 
 const MAX_BYTES: u64 = 1 << 20;
 
@@ -63,18 +63,19 @@ fn without_empty_documents(text: &str) -> String {
     kept
 }
 
-fn explain(error: &serde_saphyr::Error, track: Track, text: &str) -> String {
+fn explain(error: &serde_saphyr::Error, text: &str) -> String {
     let mut reason = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
     for (jargon, plain) in PLAIN_WORDS {
         reason = reason.replace(jargon, plain);
     }
     let line = error.location().map_or(0, |location| location.line());
     let hint = hint(text, line as usize);
-    // `value` is the field through which a setting learns its line, and `?` a key that could not be read.
-    let path = track.path().to_string();
-    let key = path.replace(".value", "").replace(".?", "");
-    if key != "." {
-        reason = format!("{key}: {reason}");
+    if let Some(span) = error.location().map(|location| location.span()) {
+        let start = span.offset() as usize;
+        let key = key_path_at(text, start..start + span.len() as usize);
+        if !key.is_empty() {
+            reason = format!("{key}: {reason}");
+        }
     }
     match hint {
         Some(hint) => format!("{hint} ({reason})"),
@@ -90,12 +91,11 @@ pub fn parse_yaml<T: DeserializeOwned + Default>(text: &str) -> Result<T, String
         with_snippet: false,
         budget: serde_saphyr::budget! { enforce_alias_anchor_ratio: false },
     };
-    let mut track = Track::new();
     let parsed = serde_saphyr::with_deserializer_from_str_with_options(&text, options, |yaml| {
-        Option::<T>::deserialize(serde_path_to_error::Deserializer::new(yaml, &mut track))
+        Option::<T>::deserialize(yaml)
     });
     match parsed {
         Ok(settings) => Ok(settings.unwrap_or_default()),
-        Err(error) => Err(explain(&error, track, &text)),
+        Err(error) => Err(explain(&error, &text)),
     }
 }
