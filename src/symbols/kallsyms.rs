@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use super::budget::Reservation;
-use super::packed_functions::PackedFunctions;
+use super::packed_functions::{PackedFunctions, Packer, Unpacker};
 use super::table::Table;
 use super::{RecordedKernel, elf, locate};
 use crate::host::Host;
@@ -171,13 +171,13 @@ impl Kallsyms {
         addresses.sort();
         kallsyms.set_sizes(&addresses);
         drop(addresses);
-        kallsyms.own.finish();
         kallsyms.others.finish();
         Ok(Some(kallsyms))
     }
 
     fn add_rows(&mut self, file: File, memory: &Reservation) -> Option<Progress> {
         let mut progress = Progress::default();
+        let mut own = Packer::new()?;
         // The rows that have been read and not yet added, of which the last may be cut short.
         let mut rows = Vec::new();
         while (&file)
@@ -188,7 +188,7 @@ impl Kallsyms {
             let mut start = 0;
             for end in memchr::memchr_iter(b'\n', &rows) {
                 if let Some(row) = Row::parse(&rows[start..end]) {
-                    self.add_row(row, &mut progress, memory)?;
+                    self.add_row(row, &mut own, &mut progress, memory)?;
                 }
                 start = end + 1;
             }
@@ -197,10 +197,17 @@ impl Kallsyms {
         if let Some(last) = progress.last_function.take() {
             self.others.add(last.address, 0, &last.name, memory)?;
         }
+        self.own = own.finish(memory)?;
         Some(progress)
     }
 
-    fn add_row(&mut self, row: Row, progress: &mut Progress, memory: &Reservation) -> Option<()> {
+    fn add_row(
+        &mut self,
+        row: Row,
+        own: &mut Packer,
+        progress: &mut Progress,
+        memory: &Reservation,
+    ) -> Option<()> {
         progress.shows_addresses |= row.address != 0;
         let is_past_own_text = self.text.end != 0 || row.address < progress.last_address;
         if is_past_own_text {
@@ -213,9 +220,7 @@ impl Kallsyms {
             .take_if(|last| last.address != row.address);
         match (&mut progress.other_addresses, ended) {
             (None, None) => {}
-            (None, Some(last)) => self
-                .own
-                .add((last.address, row.address), &last.name, memory)?,
+            (None, Some(last)) => own.add((last.address, row.address), &last.name, memory)?,
             (Some(addresses), ended) => {
                 memory.take(size_of_val(&row.address))?;
                 addresses.push(row.address);
@@ -264,12 +269,11 @@ impl Kallsyms {
         self.own.bytes() + self.others.bytes()
     }
 
-    /// The name and the bounds of the function at an address. A module's name follows after a tab.
-    pub fn find(&self, address: u64) -> Option<(Text, (u64, u64))> {
-        self.own.find(address).or_else(|| {
-            let entry = self.others.entry(address)?;
-            Some((self.others.name(entry, None)?, (entry.start, entry.end())))
-        })
+    pub fn finder(&self) -> Finder<'_> {
+        Finder {
+            own: self.own.unpacker(),
+            others: &self.others,
+        }
     }
 
     /// Dynamic code came or went.
@@ -320,6 +324,22 @@ impl Kallsyms {
     }
 }
 
+/// Looks up the kernel's functions, most quickly in the order of their addresses.
+pub struct Finder<'a> {
+    own: Unpacker<'a>,
+    others: &'a Table,
+}
+
+impl Finder<'_> {
+    /// The name and the bounds of the function at an address. A module's name follows after a tab.
+    pub fn find(&mut self, address: u64) -> Option<(Text, (u64, u64))> {
+        if let Some(entry) = self.others.entry(address) {
+            return Some((self.others.name(entry, None)?, (entry.start, entry.end())));
+        }
+        self.own.find(address)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -333,7 +353,7 @@ mod tests {
     }
 
     fn name_at(kallsyms: &Kallsyms, address: u64) -> Option<Text> {
-        kallsyms.find(address).map(|(name, _)| name)
+        kallsyms.finder().find(address).map(|(name, _)| name)
     }
 
     #[test]

@@ -1,42 +1,60 @@
-//! Functions that come in the order of their addresses, in half the memory of a [`Table`](super::table::Table).
-//!
-//! Neighbours are mostly of one source file, so each name is kept without the start that it shares with the one before.
+//! Functions that come in the order of their addresses, compressed in blocks. Neighbours are mostly of one source
+//! file and have like names, so they take a quarter of the memory of a [`Table`](super::table::Table).
 
 use serde::{Deserialize, Serialize};
+use zstd::bulk::{Compressor, Decompressor};
 
 use super::budget::Reservation;
 use crate::model::{Text, text};
 
-/// A lookup decodes at most this many functions.
-const BLOCK_LEN: usize = 32;
+/// A block ends once its functions take so many bytes. A lookup unpacks a whole block.
+const BLOCK_BYTES: usize = 8 << 10;
+/// It finds repeats and leaves the other bytes as they are, which takes half the time of level 1.
+const LEVEL: i32 = -1;
 
+/// Its name follows it.
 #[derive(Serialize, Deserialize)]
-struct Packed<'a> {
+struct Function {
     /// From the end of the function before, or from the start of the block.
     gap: u64,
     size: u64,
-    shared_len: usize,
-    rest_of_name: &'a [u8],
+    name_len: usize,
 }
 
 #[derive(Debug)]
 struct Block {
     address: u64,
-    /// Into [`PackedFunctions::bytes`].
-    offset: usize,
+    unpacked_len: usize,
+    packed: Box<[u8]>,
 }
 
 #[derive(Debug, Default)]
 pub struct PackedFunctions {
     blocks: Vec<Block>,
-    bytes: Vec<u8>,
-    len: usize,
-    last_end: u64,
-    last_name: Vec<u8>,
 }
 
-impl PackedFunctions {
-    /// The function must not start before the end of the last. `None` if there is no memory for it.
+/// Makes [`PackedFunctions`]. Its methods give `None` once there is no memory.
+pub struct Packer {
+    blocks: Vec<Block>,
+    compressor: Compressor<'static>,
+    /// The block that is being filled.
+    address: u64,
+    unpacked: Vec<u8>,
+    last_end: u64,
+}
+
+impl Packer {
+    pub fn new() -> Option<Self> {
+        Some(Self {
+            blocks: Vec::new(),
+            compressor: Compressor::new(LEVEL).ok()?,
+            address: 0,
+            unpacked: Vec::new(),
+            last_end: 0,
+        })
+    }
+
+    /// The function must not start before the end of the last.
     #[must_use]
     pub fn add(
         &mut self,
@@ -44,61 +62,98 @@ impl PackedFunctions {
         name: &[u8],
         memory: &Reservation,
     ) -> Option<()> {
-        let offset = self.bytes.len();
-        if self.len.is_multiple_of(BLOCK_LEN) {
-            memory.take(size_of::<Block>())?;
-            self.blocks.push(Block {
-                address: start,
-                offset,
-            });
-            self.last_end = start;
-            self.last_name.clear();
+        if self.unpacked.len() >= BLOCK_BYTES {
+            self.end_block(memory)?;
         }
-        let pairs = name.iter().zip(&self.last_name);
-        let shared_len = pairs.take_while(|(own, last)| own == last).count();
-        let packed = Packed {
+        if self.unpacked.is_empty() {
+            self.address = start;
+            self.last_end = start;
+        }
+        let function = Function {
             gap: start - self.last_end,
             size: end - start,
-            shared_len,
-            rest_of_name: &name[shared_len..],
+            name_len: name.len(),
         };
-        self.bytes = postcard::to_extend(&packed, std::mem::take(&mut self.bytes)).ok()?;
-        self.len += 1;
         self.last_end = end;
-        name.clone_into(&mut self.last_name);
-        memory.take(self.bytes.len() - offset)
+        self.unpacked = postcard::to_extend(&function, std::mem::take(&mut self.unpacked)).ok()?;
+        self.unpacked.extend_from_slice(name);
+        Some(())
     }
 
-    pub fn finish(&mut self) {
-        self.blocks.shrink_to_fit();
-        self.bytes.shrink_to_fit();
+    fn end_block(&mut self, memory: &Reservation) -> Option<()> {
+        let packed = self.compressor.compress(&self.unpacked).ok()?;
+        memory.take(size_of::<Block>() + packed.len())?;
+        self.blocks.push(Block {
+            address: self.address,
+            unpacked_len: self.unpacked.len(),
+            packed: packed.into(),
+        });
+        self.unpacked.clear();
+        Some(())
     }
 
+    pub fn finish(mut self, memory: &Reservation) -> Option<PackedFunctions> {
+        if !self.unpacked.is_empty() {
+            self.end_block(memory)?;
+        }
+        Some(PackedFunctions {
+            blocks: self.blocks,
+        })
+    }
+}
+
+impl PackedFunctions {
     pub fn bytes(&self) -> usize {
-        self.blocks.capacity() * size_of::<Block>() + self.bytes.capacity()
+        let packed: usize = self.blocks.iter().map(|block| block.packed.len()).sum();
+        self.blocks.capacity() * size_of::<Block>() + packed
     }
 
+    pub fn unpacker(&self) -> Unpacker<'_> {
+        Unpacker {
+            blocks: &self.blocks,
+            decompressor: Decompressor::default(),
+            block: None,
+            unpacked: Vec::new(),
+        }
+    }
+}
+
+/// Looks functions up. If the addresses come in order, it unpacks each block once.
+pub struct Unpacker<'a> {
+    blocks: &'a [Block],
+    decompressor: Decompressor<'static>,
+    /// The index of the block that is unpacked.
+    block: Option<usize>,
+    unpacked: Vec<u8>,
+}
+
+impl Unpacker<'_> {
     /// The name and the bounds of the function at an address.
-    pub fn find(&self, address: u64) -> Option<(Text, (u64, u64))> {
+    pub fn find(&mut self, address: u64) -> Option<(Text, (u64, u64))> {
         let after = self
             .blocks
             .partition_point(|block| block.address <= address);
-        let block = self.blocks[..after].last()?;
-        let mut rest = &self.bytes[block.offset..];
+        let index = after.checked_sub(1)?;
+        let block = &self.blocks[index];
+        if self.block != Some(index) {
+            let unpacked = self
+                .decompressor
+                .decompress(&block.packed, block.unpacked_len);
+            self.unpacked = unpacked.ok()?;
+            self.block = Some(index);
+        }
+        let mut rest = &self.unpacked[..];
         let mut end = block.address;
-        let mut name = Vec::new();
-        for _ in 0..BLOCK_LEN {
-            let packed: Packed;
-            (packed, rest) = postcard::take_from_bytes(rest).ok()?;
-            let start = end + packed.gap;
-            end = start + packed.size;
-            name.truncate(packed.shared_len);
-            name.extend_from_slice(packed.rest_of_name);
+        loop {
+            let (function, from_name): (Function, _) = postcard::take_from_bytes(rest).ok()?;
+            let (name, next) = from_name.split_at_checked(function.name_len)?;
+            rest = next;
+            let start = end + function.gap;
+            end = start + function.size;
             if address < end {
-                return (start <= address).then(|| (text(&name), (start, end)));
+                return (start <= address).then(|| (text(name), (start, end)));
             }
         }
-        None
     }
 }
 
@@ -107,23 +162,27 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_address_finds_its_function_or_none() {
+    fn every_address_finds_its_function_or_none_in_any_order() {
         let mut rng = fastrand::Rng::with_seed(1);
-        let mut packed = PackedFunctions::default();
+        let memory = Reservation::of(1 << 20);
+        let mut packer = Packer::new().unwrap();
         let mut functions = Vec::new();
         let mut end = 100;
-        for _ in 0..10 * BLOCK_LEN + 5 {
+        for _ in 0..400 {
             let start = end + rng.u64(..3);
-            end = start + rng.u64(1..20);
-            let name = String::from_iter((0..rng.usize(1..6)).map(|_| rng.char('a'..='b')));
-            let memory = Reservation::of(100);
-            packed.add((start, end), name.as_bytes(), &memory).unwrap();
+            end = start + rng.u64(1..8);
+            let name = String::from_iter((0..rng.usize(1..200)).map(|_| rng.char('a'..='b')));
+            packer.add((start, end), name.as_bytes(), &memory).unwrap();
             functions.push((Text::from(name), (start, end)));
         }
-        for address in 0..end + 100 {
+        let packed = packer.finish(&memory).unwrap();
+        assert!(packed.blocks.len() > 3);
+        let mut unpacker = packed.unpacker();
+        let at_random = (0..500).map(|_| rng.u64(..end));
+        for address in (0..end + 100).chain(at_random) {
             let mut all = functions.iter();
             let expected = all.find(|(_, (start, end))| (*start..*end).contains(&address));
-            assert_eq!(packed.find(address).as_ref(), expected);
+            assert_eq!(unpacker.find(address).as_ref(), expected);
         }
     }
 }

@@ -279,8 +279,9 @@ impl Reading<'_> {
             // Modules and BPF programs may have lain elsewhere when a recording was made.
             (is_live || kallsyms.text.contains(&address)).then_some(address)
         };
-        let describe = |address: u64| {
-            let (row, range) = kallsyms.find(address)?;
+        let mut finder = kallsyms.finder();
+        let mut describe = |address: u64| {
+            let (row, range) = finder.find(address)?;
             let Some((name, module)) = row.split_once('\t') else {
                 return self.allowance.function(&row, range);
             };
