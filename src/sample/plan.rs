@@ -50,7 +50,7 @@ pub struct RestPlan {
     pub followed_by: Option<FollowedBy>,
     /// Their number matters, and not only their time. The plan's first event then gives their rate.
     pub are_counted: bool,
-    /// Events of like cost to measure, if passing a byte through a pipe does not hit the plan's own.
+    /// The events whose cost is measured, if passing a byte through a pipe would not give that of the plan's own.
     pub stand_ins: Option<Vec<PlannedEvent>>,
 }
 

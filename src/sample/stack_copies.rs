@@ -37,7 +37,7 @@ impl CopyGovernor {
         }
     }
 
-    /// Takes in one drain of the ring. Returns the size to change to, if any.
+    /// Takes in the samples with copies from one drain of the ring. Returns the size to change to, if any.
     pub fn note(&mut self, samples: u64, was_full: bool, now: Instant) -> Option<CopySize> {
         self.samples += samples;
         let elapsed = now - self.counted_since;

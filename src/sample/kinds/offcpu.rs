@@ -1,4 +1,6 @@
 //! `offcpu`: where threads block, weighted by the time until they run again.
+//!
+//! Only a thread that blocks needs its stack, so the other switches have an event of their own, with small records.
 
 mod blocked;
 mod reasons;
@@ -6,7 +8,7 @@ mod reasons;
 use perf_event_open_sys::bindings::*;
 
 use super::false_sleeps::FalseSleeps;
-use super::sched_switch::{BYTES_PER_SECOND, Leaving, SwitchFields};
+use super::sched_switch::{BLOCKS, BYTES_PER_SECOND, DOES_NOT_BLOCK, Leaving, SwitchFields};
 use super::{Kind, Needs};
 use crate::config::SessionKind;
 use crate::decode::record::Sample;
@@ -26,7 +28,7 @@ use crate::sample::tally::{Tally, WEIGHT};
 use crate::tasks::{Location, Tasks};
 use crate::unwind::UnwindReport;
 
-/// The switches a second on one CPU for which the rings have room with whole copies of the stack.
+/// The sleeps a second on one CPU for which the rings have room with whole copies of the stack.
 const COPIES_PER_SECOND: u64 = 1000;
 /// What a sleep takes beside its stack, in a hash table that is half full.
 const SLEEP_BYTES: usize = 2 * size_of::<(Pid, Sleep)>();
@@ -49,18 +51,24 @@ impl Kind for OffCpu {
     }
 
     fn plan(&self, setup: &Setup) -> Result<Plan, Problem> {
-        let (mut switch, format) = setup.tracepoint("sched", "sched_switch")?;
-        let attr = switch.attr.sampling(PERF_SAMPLE_IP | PERF_SAMPLE_CALLCHAIN);
-        switch.attr = stacks::with_stack_copies(attr, setup);
-        let callers = Callers::live(&switch.attr, setup);
-        let with_copies = COPIES_PER_SECOND * stacks::sample_bytes(&switch.attr);
-        let mut events = vec![switch];
+        let (mut other_switches, format) = setup.tracepoint("sched", "sched_switch")?;
+        let mut sleeps = other_switches.clone();
+        let attr = sleeps.attr.sampling(PERF_SAMPLE_IP | PERF_SAMPLE_CALLCHAIN);
+        sleeps.attr = stacks::with_stack_copies(attr, setup);
+        sleeps.filter = Some(BLOCKS.into());
+        other_switches.filter = Some(DOES_NOT_BLOCK.into());
+        let callers = Callers::live(&sleeps.attr, setup);
+        let with_copies = COPIES_PER_SECOND * stacks::sample_bytes(&sleeps.attr);
+        let mut events = vec![sleeps];
         let mut wakeups = None;
         if let Some(false_sleeps) = FalseSleeps::on(setup.node.host.kernel_version()) {
             let (wakeup, wakeup_format) = setup.tracepoint("sched", "sched_wakeup")?;
             events.push(wakeup);
             wakeups = Some(Wakeups::new(&wakeup_format, false_sleeps)?);
         }
+        // Any switch may be a sleep, so each is charged as one.
+        let stand_ins = Some(events.clone());
+        events.push(other_switches);
         let plan = EventPlan {
             sampler: sampler(&format, callers, wakeups, setup.run_memory)?,
             events,
@@ -69,7 +77,7 @@ impl Kind for OffCpu {
             rests: Some(RestPlan {
                 followed_by: Some(FollowedBy::SwitchIn),
                 are_counted: false,
-                stand_ins: None,
+                stand_ins,
             }),
         };
         Ok(plan.into())
@@ -241,10 +249,8 @@ impl OffCpuDecoder {
 
 impl Decoder for OffCpuDecoder {
     fn sample(&mut self, role: usize, sample: &Sample, sink: &mut Sink) -> Result<(), Postponed> {
-        if role > 0 {
-            if let Some(wakeups) = &mut self.wakeups
-                && let Some(tid) = wakeups.thread.read(sample.raw)
-            {
+        if let (1, Some(wakeups)) = (role, &mut self.wakeups) {
+            if let Some(tid) = wakeups.thread.read(sample.raw) {
                 wakeups.false_sleeps.wakeup(tid as Pid);
             }
             return Ok(());

@@ -1,5 +1,7 @@
 //! The `sched_switch` tracepoint, which `runqueue` and `offcpu` both read.
 
+use std::ffi::CStr;
+
 use crate::decode::tracepoint::{Field, Format};
 use crate::model::{Pid, Problem};
 use crate::sample::plan::required_field;
@@ -7,6 +9,9 @@ use crate::sample::plan::required_field;
 /// What one busy CPU is expected to write.
 pub const BYTES_PER_SECOND: u64 = 2 << 20;
 pub const IDLE_TASK: Pid = 0;
+/// The kernel's filters for the states of [`Leaving::Blocked`] and [`Leaving::Uninterruptible`], and for all others.
+pub const BLOCKS: &CStr = c"prev_state & 15";
+pub const DOES_NOT_BLOCK: &CStr = c"!(prev_state & 15)";
 
 /// Why a thread leaves its CPU.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -14,7 +14,7 @@ use crate::kernel::{Control, monotonic_nanoseconds};
 use crate::model::Attr;
 use crate::sample::aux_stream::Chunk;
 use crate::sample::cpu_events::RecordClock;
-use crate::sample::stack_copies::CopySize;
+use crate::sample::stack_copies::{CopySize, SHORT_COPY};
 use crate::sample::wakeups::SampleWakeups;
 use crate::tasks::Tasks;
 
@@ -114,6 +114,7 @@ impl LiveEvents {
     fn drain_ring(&mut self, index: usize, tasks: &mut Tasks, overflow: &mut Overflow) {
         let cpu = &mut self.cpus[index];
         let mut samples = 0;
+        let mut with_copies = 0;
         let mut switches = 0;
         let mut lost = 0;
         // The samples are those taken until now, however long it takes to decode them.
@@ -126,7 +127,10 @@ impl LiveEvents {
                 pace.note_record(kind);
             }
             match header {
-                Some((PERF_RECORD_SAMPLE, _)) => samples += 1,
+                Some((PERF_RECORD_SAMPLE, size)) => {
+                    samples += 1;
+                    with_copies += u64::from(size > SHORT_COPY as usize);
+                }
                 Some((PERF_RECORD_SWITCH_CPU_WIDE, _)) => switches += 1,
                 Some((PERF_RECORD_LOST, _)) => {
                     if let Some(Record::Lost(count)) = record::parse(&Attr::default(), bytes) {
@@ -167,10 +171,10 @@ impl LiveEvents {
         if copies.governor.size == CopySize::Short {
             self.pipeline
                 .dispatcher
-                .count_drop(&[], "short_stack_copies", samples);
+                .count_drop(&[], "short_stack_copies", with_copies);
         }
         let is_busy = was_full || cpu.is_resting;
-        let change = copies.governor.note(samples, is_busy, now);
+        let change = copies.governor.note(with_copies, is_busy, now);
         if let Some(size) = change.filter(|_| self.stopped.is_none()) {
             cpu.copy_stacks(size);
         }
