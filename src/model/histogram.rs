@@ -25,11 +25,14 @@ const OCTAVE: [u64; 8] = [
 const fn exponential(value: f64) -> i32 {
     let exponent = (value.to_bits() >> FRACTION_BITS) as i32 - EXPONENT_BIAS;
     let fraction = value.to_bits() & ((1 << FRACTION_BITS) - 1);
-    let mut step = 0;
-    while step < OCTAVE.len() && OCTAVE[step] < fraction {
-        step += 1;
+    // Latencies vary at random, so a search that stopped early would be mispredicted.
+    let mut bounds_below = 0;
+    let mut index = 0;
+    while index < OCTAVE.len() {
+        bounds_below += (OCTAVE[index] < fraction) as i32;
+        index += 1;
     }
-    exponent * OCTAVE.len() as i32 + step as i32
+    exponent * OCTAVE.len() as i32 + bounds_below
 }
 
 /// The same for the latencies that most hardware can count.
