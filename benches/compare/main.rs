@@ -7,6 +7,7 @@ mod support;
 
 mod counting;
 mod fleet;
+mod hostile;
 mod overhead;
 mod runtimes;
 mod sampling;
@@ -17,7 +18,7 @@ use std::time::Instant;
 
 use support::{Agent, Cgroup, pause};
 
-const BENCHMARKS: [(&str, fn()); 16] = [
+const BENCHMARKS: [(&str, fn()); 17] = [
     ("default", fleet::default_config),
     ("overhead", overhead::overhead),
     ("estimates", overhead::estimates),
@@ -32,6 +33,7 @@ const BENCHMARKS: [(&str, fn()); 16] = [
     ("unwinding", unwinding::unwinding),
     ("runtimes", runtimes::runtimes),
     ("binaries", sampling::many_binaries),
+    ("hostile", hostile::hostile),
     ("events", sampling::cost_of_each_kind),
     ("soak", soak::soak),
 ];

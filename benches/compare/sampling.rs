@@ -164,7 +164,7 @@ pub fn cost_of_each_kind() {
     for (kind, event) in [
         ("runqueue", "wait"),
         ("syscall", "call"),
-        ("offcpu, unwind: frame-pointers", "sleep"),
+        ("offcpu, symbols: none", "sleep"),
         ("offcpu", "sleep"),
     ] {
         let traced = Cell::new(0.0);

@@ -171,6 +171,18 @@ pub fn build(name: &str, source: &str, command: &str) -> String {
     out.display().to_string()
 }
 
+/// The program of `fixtures/greedy.c`.
+pub fn greedy() -> String {
+    let command = r#"cc -O1 -fno-omit-frame-pointer -pthread -o "$out" "$in""#;
+    build("greedy", "greedy.c", command)
+}
+
+/// A program of `fixtures/big-tables.sh`.
+pub fn big_tables(shape: &str) -> String {
+    let command = format!(r#"bash "$in" {shape} "$out""#);
+    build(shape, "big-tables.sh", &command)
+}
+
 /// The program of `fixtures/work.c`.
 pub fn work() -> String {
     std::env::var("PMUSCOPE_WORK").unwrap_or_else(|_| {

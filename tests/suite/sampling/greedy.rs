@@ -14,11 +14,7 @@ fn run_beside_neighbour(
     neighbour_mode: &str,
     expected: &str,
 ) -> Metrics {
-    let greedy = build(
-        "greedy",
-        "greedy.c",
-        r#"cc -O1 -fno-omit-frame-pointer -pthread -o "$out" "$in""#,
-    );
+    let greedy = greedy();
     let _alone = alone();
     let top = Cgroup::new();
     let hostile = top.child("hostile");

@@ -6,14 +6,6 @@ use pmuscope::symbols::{ModuleStore, NameRequest, UnwindAnswer};
 use super::store::*;
 use crate::support::*;
 
-fn big_tables(shape: &str) -> String {
-    build(
-        shape,
-        "big-tables.sh",
-        &format!(r#"bash "$in" {shape} "$out""#),
-    )
-}
-
 #[test]
 fn dwarf_of_countless_units_costs_only_its_lines() {
     need!("perl", "objcopy");
