@@ -89,12 +89,12 @@ fn preemptions_take_no_copies_of_stacks_and_still_end_sleeps() {
     let (job, busy) = (top.child("job"), top.child("busy"));
     let session = "{kind: offcpu, duration: 1h, every: 1h, cpu_budget: 100%}";
     let agent = Agent::traced(&config(&top, "", session));
-    let _yielders = [(); 2].map(|()| busy.start(&["taskset", "-c", "0", &work(), "yields", "60"]));
+    let _yielders = [(); 2].map(|()| busy.start(&["taskset", "-c", "0", &work(), "yields", "1e5"]));
     let naps = job.run(&["taskset", "-c", "0", &work(), "naps", "300"]);
     agent.process.signal(Signal::USR1);
     let metrics = agent.scrape_until("the run", |metrics| metrics.runs("offcpu") == 1.0);
     assert_eq!(metrics.dropped("short_stack_copies"), 0.0);
-    let blocked = metrics.get("offcpu_seconds_total", &[job.label(), ("reason", "sleep")]);
+    let blocked = metrics.sum("offcpu_seconds_total", &[job.label()]);
     assert_near("the sleeps", blocked, figure(&naps, "slept"), 0.1);
 }
 
