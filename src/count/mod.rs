@@ -23,6 +23,7 @@ mod rests;
 mod retry;
 mod scaler;
 mod shared_engine;
+mod switch_records;
 mod switch_sampler;
 mod switches;
 mod task_records;

@@ -10,7 +10,8 @@ use super::fit::Part;
 use super::meter::{Context, Descriptors, EngineSettings, Meter};
 use super::rests;
 use super::scaler::Scaler;
-use super::switch_sampler::{Drained, MAX_OWN_DESCRIPTORS, SwitchSampler};
+use super::switch_records::Drained;
+use super::switch_sampler::{MAX_OWN_DESCRIPTORS, SwitchSampler};
 use super::switches::{Attribution, OWN_EVENTS};
 use super::totals::{GroupTotals, Subject};
 use crate::identity::Directory;
@@ -209,7 +210,8 @@ impl SharedEngine {
 
     fn add_estimates(&mut self, totals: &mut GroupTotals) {
         let cpus = self.cpus.values_mut();
-        let estimates = Vec::from_iter(cpus.flat_map(|events| events.sampler.rests.estimate()));
+        let estimates =
+            Vec::from_iter(cpus.flat_map(|events| events.sampler.records.rests.estimate()));
         for (id, estimate) in estimates {
             self.find_owners(id);
             if let Some(owners) = &self.leaves[&id].owners {

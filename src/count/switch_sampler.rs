@@ -12,10 +12,9 @@ use perf_event_open_sys::bindings::*;
 
 use super::fit::{Part, starved, within_trial};
 use super::perf_group::{PerfGroup, READ_FORMAT};
-use super::rests::{Rests, activity};
 use super::scaler::Delta;
-use super::switches::{Attribution, FLUSH, OWN_EVENTS, Switches, Trigger};
-use crate::decode::record::{self, Record};
+use super::switch_records::{Drained, Layouts, Mode, SwitchRecords};
+use super::switches::{Attribution, FLUSH, OWN_EVENTS};
 use crate::host::{Chip, Tree};
 use crate::kernel::{Control, Event, NEVER, Node, Ring, Target, Trial};
 use crate::model::{Attr, CpuId, Flag, Problem};
@@ -24,8 +23,6 @@ use crate::model::{Attr, CpuId, Flag, Problem};
 pub const MAX_OWN_DESCRIPTORS: usize = 2 * OWN_EVENTS;
 /// The timer's period in a slice.
 const SLICE_TICK: Duration = Duration::from_micros(500);
-/// The size of a tracker's sample: a header, an id, a time and a cgroup.
-const TRACKER_SAMPLE_SIZE: usize = 32;
 /// The timer's place in its perf group.
 const TIMER: usize = 1;
 /// The `config` of Intel's `slots` event.
@@ -33,75 +30,12 @@ const INTEL_SLOTS: u64 = 0x400;
 /// The timer's period in a probe.
 const PROBE_FLUSH: Duration = Duration::from_millis(1);
 
-/// What one drain of the ring found, apart from counts.
-pub struct Drained {
-    pub samples: u64,
-    pub lost_records: u64,
-    /// Whether counts went to no cgroup, because the ring was full.
-    pub has_gap: bool,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Mode {
-    Exact,
-    /// The leaders count switches without sampling them.
-    Resting,
-    /// Only what lies between two of the timer's samples is evidence. The first and the last switch of a slice would
-    /// favour the cgroups that switch most.
-    SliceBeforeTick,
-    SliceAfterTick,
-}
-
-/// When the kernel throttles the timer, Linux 6.16 and later stop its whole group, and say so under the leader's id. The
-/// group's running time goes on, though it counts nothing.
-struct Throttling {
-    leader_id: u64,
-    since: Option<u64>,
-    /// The nanoseconds of it since the group was last read.
-    since_reading: u64,
-}
-
-impl Throttling {
-    fn of_group(leader_id: u64) -> Self {
-        Self {
-            leader_id,
-            since: None,
-            since_reading: 0,
-        }
-    }
-
-    fn begin(&mut self, time: u64, id: u64) {
-        if id == self.leader_id {
-            self.since = Some(time);
-        }
-    }
-
-    /// Returns for how long the group was stopped.
-    fn end(&mut self, time: u64) -> u64 {
-        let stopped = self
-            .since
-            .take()
-            .map_or(0, |since| time.saturating_sub(since));
-        self.since_reading += stopped;
-        stopped
-    }
-}
-
 pub struct SwitchSampler {
     group: PerfGroup,
     tracker: Option<PerfGroup>,
     ring: Ring,
-    /// The attrs by which the samples are laid out.
-    group_layout: Attr,
-    tracker_layout: Attr,
-    timer_id: u64,
-    throttling: Throttling,
     timer_period: Duration,
-    switches: Switches,
-    mode: Mode,
-    /// What a resting CPU has counted since the timer's last sample.
-    since_tick: Attribution,
-    pub rests: Rests,
+    pub records: SwitchRecords,
 }
 
 /// A leader that samples each cgroup switch, and a timer.
@@ -116,28 +50,6 @@ fn leader_and_timer(fields: u32, timer_period: Duration) -> Vec<Attr> {
         ..Attr::software(PERF_COUNT_SW_CPU_CLOCK)
     };
     vec![leader.sampling(fields), timer.sampling(fields)]
-}
-
-/// Passes on what a resting CPU has counted: what has an owner to the totals, and the rest to be shared out.
-fn hand_over(
-    counted: &mut Attribution,
-    is_evidence: bool,
-    rests: &mut Rests,
-    totals: &mut Attribution,
-) {
-    let switches_in_rests = std::mem::take(&mut counted.switches_in_rests);
-    let switches = std::mem::take(&mut counted.switches);
-    let in_rests = std::mem::take(&mut counted.in_rests);
-    rests.unshared.add(&activity(&in_rests, switches_in_rests));
-    if is_evidence {
-        rests.evidence.whole.switches += switches.saturating_sub(switches_in_rests) as f64;
-        for (cgroup, delta) in counted.by_cgroup.iter().filter(|(_, delta)| delta.ran > 0) {
-            let seen = activity(delta, 0);
-            rests.evidence.whole.add(&seen);
-            rests.evidence.add_cgroup(*cgroup, &seen);
-        }
-    }
-    totals.take_from(counted);
 }
 
 /// The attrs of the group, and of the tracker.
@@ -204,19 +116,19 @@ impl SwitchSampler {
             let output = Control::Output(group.leader().fd());
             event.control(output).map_err(explain)?;
         }
-        let sampler = Self {
+        let layouts = Layouts {
+            group: group_attrs[0],
+            tracker: tracker_attrs[0],
+            has_tracker: needs_tracker,
+            leader_id: group.leader().id().map_err(explain)?,
             timer_id: timer.id().map_err(explain)?,
-            throttling: Throttling::of_group(group.leader().id().map_err(explain)?),
+        };
+        let sampler = Self {
             group,
             tracker,
             ring,
-            group_layout: group_attrs[0],
-            tracker_layout: tracker_attrs[0],
             timer_period,
-            switches: Switches::default(),
-            mode: Mode::Exact,
-            since_tick: Attribution::default(),
-            rests: Rests::default(),
+            records: SwitchRecords::new(layouts),
         };
         sampler.control_leaders(Control::Enable).map_err(explain)?;
         Ok(sampler)
@@ -241,89 +153,12 @@ impl SwitchSampler {
     pub fn cpu_delta(&mut self) -> Delta {
         let mut delta = self.group.delta();
         delta.counts.drain(..OWN_EVENTS.min(delta.counts.len()));
-        delta.move_to_missed(std::mem::take(&mut self.throttling.since_reading));
+        delta.move_to_missed(self.records.take_throttled());
         delta
     }
 
     pub fn drain(&mut self, tree: &Tree, attribution: &mut Attribution) -> Drained {
-        let has_tracker = self.tracker.is_some();
-        let mut samples = 0;
-        let mut lost_records = 0;
-        let was_full = self.ring.drain(|bytes| {
-            // Linux 6.12, among others, gives all samples of one software event the id of whoever sampled it first.
-            // So the group's samples are known by their size, and only the timer's by its id.
-            let is_from_group = bytes.len() > TRACKER_SAMPLE_SIZE;
-            let layout = if is_from_group {
-                &self.group_layout
-            } else {
-                &self.tracker_layout
-            };
-            let mut sample = record::Sample::default();
-            if record::is_sample(bytes)
-                && record::read_sample(layout, bytes, &mut sample).is_some()
-                && let Some(cgroup) = sample.cgroup
-            {
-                let record::Sample { id, time, read, .. } = sample;
-                samples += 1;
-                if is_from_group {
-                    let trigger = if id == self.timer_id {
-                        Trigger::Timer
-                    } else {
-                        Trigger::Switch
-                    };
-                    let time = has_tracker.then_some(time);
-                    if self.mode == Mode::Exact && !self.switches.has_rested {
-                        return self.switches.group_sample(
-                            cgroup,
-                            time,
-                            read,
-                            trigger,
-                            attribution,
-                        );
-                    }
-                    self.switches
-                        .group_sample(cgroup, time, read, trigger, &mut self.since_tick);
-                    let is_in_slice =
-                        matches!(self.mode, Mode::SliceBeforeTick | Mode::SliceAfterTick);
-                    if trigger == Trigger::Timer || !is_in_slice {
-                        let is_evidence = self.mode == Mode::SliceAfterTick;
-                        hand_over(
-                            &mut self.since_tick,
-                            is_evidence,
-                            &mut self.rests,
-                            attribution,
-                        );
-                    }
-                    if trigger == Trigger::Timer && is_in_slice {
-                        self.mode = Mode::SliceAfterTick;
-                    }
-                } else {
-                    self.switches.tracker_sample(cgroup, time);
-                }
-            } else {
-                match record::parse(layout, bytes) {
-                    Some(Record::Throttle { time, id }) => self.throttling.begin(time, id),
-                    Some(Record::Unthrottle { time }) => {
-                        self.switches.throttled += self.throttling.end(time)
-                    }
-                    Some(Record::Cgroup { id, path }) => tree.learn(id, path),
-                    Some(Record::Lost(count)) => {
-                        lost_records += count;
-                        self.switches.lose_track();
-                    }
-                    _ => {}
-                }
-            }
-            if self.mode == Mode::Resting {
-                self.switches.lose_track();
-                self.switches.has_rested = true;
-            }
-        });
-        Drained {
-            samples,
-            lost_records,
-            has_gap: was_full || lost_records > 0,
-        }
+        self.records.drain(&mut self.ring, tree, attribution)
     }
 
     fn set_timer(&mut self, period: Duration) {
@@ -334,8 +169,8 @@ impl SwitchSampler {
     }
 
     pub fn adjust_timer(&mut self) {
-        let period = self.switches.next_timer_period(self.timer_period);
-        if self.mode == Mode::Exact {
+        let period = self.records.switches.next_timer_period(self.timer_period);
+        if self.records.mode == Mode::Exact {
             self.set_timer(period);
         }
     }
@@ -345,21 +180,18 @@ impl SwitchSampler {
         let _ = self.control_leaders(Control::Period(NEVER));
         self.set_timer(FLUSH);
         let drained = self.drain(tree, attribution);
-        hand_over(&mut self.since_tick, false, &mut self.rests, attribution);
-        self.mode = Mode::Resting;
-        self.switches.lose_track();
-        self.switches.has_rested = true;
+        self.records.begin_rest(attribution);
         drained
     }
 
     pub fn begin_slice(&mut self) {
-        self.mode = Mode::SliceBeforeTick;
+        self.records.mode = Mode::SliceBeforeTick;
         let _ = self.control_leaders(Control::Period(1));
         self.set_timer(SLICE_TICK);
     }
 
     pub fn resume(&mut self) {
-        self.mode = Mode::Exact;
+        self.records.mode = Mode::Exact;
         let _ = self.control_leaders(Control::Period(1));
     }
 }
