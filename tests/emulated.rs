@@ -250,7 +250,8 @@ fn arm64_has_its_own_system_call_names_stacks_and_module_symbols() {
         ) > 0.5
     );
     let blocked = agent.text("/profiles/offcpu?format=folded");
-    assert!(blocked.contains("do_nanosleep"), "{blocked}");
+    let dropped = metrics.by("reason", "dropped_total", &[("source", "offcpu")]);
+    assert!(blocked.contains("do_nanosleep"), "{dropped:?} {blocked}");
     let line = shell("grep ' [tT] v9fs_mount' /proc/kallsyms | head -n 1");
     assert!(
         pmuscope(&["symbolize", "--kernel", &line[..16]])

@@ -1,5 +1,7 @@
 //! Functions that come in the order of their addresses, compressed in blocks. Neighbours are mostly of one source
-//! file and have like names, so they take a quarter of the memory of a [`Table`](super::table::Table).
+//! file and have like names, so they take under a third of the memory of a [`Table`](super::table::Table).
+
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 use zstd::bulk::{Compressor, Decompressor};
@@ -8,7 +10,7 @@ use super::budget::Reservation;
 use crate::model::{Text, text};
 
 /// A block ends once its functions take so many bytes. A lookup unpacks a whole block.
-const BLOCK_BYTES: usize = 8 << 10;
+const BLOCK_BYTES: usize = 4 << 10;
 /// It finds repeats and leaves the other bytes as they are, which takes half the time of level 1.
 const LEVEL: i32 = -1;
 
@@ -114,6 +116,7 @@ impl PackedFunctions {
             decompressor: Decompressor::default(),
             block: None,
             unpacked: Vec::new(),
+            functions: Vec::new(),
         }
     }
 }
@@ -125,35 +128,49 @@ pub struct Unpacker<'a> {
     /// The index of the block that is unpacked.
     block: Option<usize>,
     unpacked: Vec<u8>,
+    /// The bounds of each of its functions, and where the name lies in `unpacked`.
+    functions: Vec<(Range<u64>, Range<usize>)>,
 }
 
 impl Unpacker<'_> {
+    fn unpack(&mut self, index: usize) -> Option<()> {
+        let block = &self.blocks[index];
+        self.block = None;
+        self.functions.clear();
+        self.unpacked = self
+            .decompressor
+            .decompress(&block.packed, block.unpacked_len)
+            .ok()?;
+        let mut end = block.address;
+        let mut name = 0..0;
+        while name.end < self.unpacked.len() {
+            let (function, from_name): (Function, _) =
+                postcard::take_from_bytes(&self.unpacked[name.end..]).ok()?;
+            let start = end + function.gap;
+            end = start + function.size;
+            name.start = self.unpacked.len() - from_name.len();
+            name.end = name.start + function.name_len;
+            self.functions.push((start..end, name.clone()));
+        }
+        self.block = Some(index);
+        Some(())
+    }
+
     /// The name and the bounds of the function at an address.
     pub fn find(&mut self, address: u64) -> Option<(Text, (u64, u64))> {
         let after = self
             .blocks
             .partition_point(|block| block.address <= address);
         let index = after.checked_sub(1)?;
-        let block = &self.blocks[index];
         if self.block != Some(index) {
-            let unpacked = self
-                .decompressor
-                .decompress(&block.packed, block.unpacked_len);
-            self.unpacked = unpacked.ok()?;
-            self.block = Some(index);
+            self.unpack(index)?;
         }
-        let mut rest = &self.unpacked[..];
-        let mut end = block.address;
-        loop {
-            let (function, from_name): (Function, _) = postcard::take_from_bytes(rest).ok()?;
-            let (name, next) = from_name.split_at_checked(function.name_len)?;
-            rest = next;
-            let start = end + function.gap;
-            end = start + function.size;
-            if address < end {
-                return (start <= address).then(|| (text(name), (start, end)));
-            }
-        }
+        let before = self
+            .functions
+            .partition_point(|(bounds, _)| bounds.end <= address);
+        let (bounds, name) = self.functions.get(before)?;
+        let name = self.unpacked.get(name.clone())?;
+        (bounds.start <= address).then(|| (text(name), (bounds.start, bounds.end)))
     }
 }
 
