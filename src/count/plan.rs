@@ -268,13 +268,13 @@ impl Plan {
         let Err(problem) = probe(node, part, cpu) else {
             return Some(Engine::Shared);
         };
-        if wanted == Engine::Auto {
-            self.notes.push(problem.cause);
-            return Some(Engine::Kernel);
-        }
         if problem.state == State::Failed {
             let part = part.clone();
             self.obstacles.push(Obstacle::SharedEngine { part, cpu });
+        }
+        if wanted == Engine::Auto {
+            self.notes.push(problem.cause);
+            return Some(Engine::Kernel);
         }
         self.problems.push(problem);
         None

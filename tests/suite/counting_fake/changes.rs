@@ -245,6 +245,38 @@ fn a_starved_event_is_tried_now_and_then_and_counts_once_it_gets_a_counter() {
 }
 
 #[test]
+fn auto_moves_to_the_shared_engine_once_its_probe_passes() {
+    let tree = Tree::arm(1, capture::MIDR);
+    let cgroup = tree.cgroup("/system.slice/a.service");
+    let config = config("{name: clock, events: [cpu-clock]}", "");
+    // Nothing switches yet, so the probe gets no sample.
+    let mut rig = Rig::new(tree, Machine::new(6, |_| 1.0), &config);
+    let uses = |reading: &Reading, engine| {
+        let info = reading.find(Family::GroupInfo, "engine", engine);
+        info.is_some()
+    };
+    let before = rig.read();
+    assert!(uses(&before, "kernel"));
+
+    let machine = Arc::downgrade(&rig.machine);
+    std::thread::spawn(move || {
+        while let Some(machine) = machine.upgrade() {
+            for event in machine.events(|event| event.attr.period > 0) {
+                event.switch_from(cgroup);
+            }
+            pause(1);
+        }
+    });
+    let after = rig.read_until("the shared engine", |reading| uses(reading, "shared"));
+    assert!(!uses(&after, "kernel"));
+    let [old, new] = [&before, &after].map(|reading| {
+        let total = reading.find(Family::CgroupEvents, "unit", "a.service");
+        total.unwrap()
+    });
+    assert!(new.start == old.start && new.number() > old.number());
+}
+
+#[test]
 fn a_core_type_that_was_offline_counts_once_it_is_online() {
     // Intel's PMUs list only their online CPUs, and Arm's list all.
     for listed_while_offline in ["", "2-3"] {
