@@ -237,6 +237,9 @@ fn branch_cost() -> f64 {
         );
         pause(u64::from(sample % 10 == 0));
     }
-    let samples = agent.after_run("branch").get("session_samples_total", &[]);
-    (crate::fleet::agent_cpu_seconds() - before) / samples * 1e6
+    // Time for the last run to end and be named. Asking for it again and again would cost more than the samples.
+    pause(2500);
+    let used = crate::fleet::agent_cpu_seconds() - before;
+    let samples = agent.scrape().get("session_samples_total", &[]);
+    used / samples * 1e6
 }
