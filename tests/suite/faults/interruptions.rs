@@ -88,32 +88,34 @@ fn a_stopped_agent_holds_up_no_workload_and_a_killed_one_leaves_no_probe_or_file
 #[test]
 fn a_workload_that_is_stopped_frozen_and_killed_has_only_the_time_that_it_ran_or_waited() {
     need!("root", "unshare", "nice");
-    let (_alone, top) = (alone(), Cgroup::new());
-    let job = top.child("job");
-    let agent = Agent::traced(&every_kind(&top));
-    agent.after_run("cpu");
-    let spinner = job.start(&["nice", "-n", "-20", &work(), "spin", "60"]);
-    let freeze = |state| std::fs::write(job.folder.join("cgroup.freeze"), state).unwrap();
-    pause(700);
-    spinner.signal(Signal::STOP);
-    pause(2000);
-    spinner.signal(Signal::CONT);
-    pause(700);
-    freeze("1");
-    pause(2000);
-    freeze("0");
-    pause(700);
-    drop(spinner);
+    with_every_switch(|| {
+        let (_alone, top) = (alone(), Cgroup::new());
+        let job = top.child("job");
+        let agent = Agent::traced(&every_kind(&top));
+        agent.after_run("cpu");
+        let spinner = job.start(&["nice", "-n", "-20", &work(), "spin", "60"]);
+        let freeze = |state| std::fs::write(job.folder.join("cgroup.freeze"), state).unwrap();
+        pause(700);
+        spinner.signal(Signal::STOP);
+        pause(2000);
+        spinner.signal(Signal::CONT);
+        pause(700);
+        freeze("1");
+        pause(2000);
+        freeze("0");
+        pause(700);
+        drop(spinner);
 
-    agent.after_run("runqueue");
-    let metrics = agent.after_run("cpu");
-    let clock = [job.label(), ("event", "cpu-clock")];
-    let counted = metrics.get("cgroup_events_total", &clock) / 1e9;
-    job.assert_clock_near("counted", counted, 0.05);
-    let sampled = metrics.sum("function_cpu_seconds_total", &[job.label()]);
-    job.assert_clock_near("sampled", sampled, 0.15);
-    let waited = metrics.sum("runqueue_latency_seconds_sum", &[job.label()]);
-    assert!(waited < 1.0, "a stop read as {waited} s on the run queue");
+        agent.after_run("runqueue");
+        let metrics = agent.after_run("cpu");
+        let clock = [job.label(), ("event", "cpu-clock")];
+        let counted = metrics.get("cgroup_events_total", &clock) / 1e9;
+        job.assert_clock_near("counted", counted, 0.05);
+        let sampled = metrics.sum("function_cpu_seconds_total", &[job.label()]);
+        job.assert_clock_near("sampled", sampled, 0.15);
+        let waited = metrics.sum("runqueue_latency_seconds_sum", &[job.label()]);
+        assert!(waited < 1.0, "a stop read as {waited} s on the run queue");
+    });
 }
 
 #[test]
