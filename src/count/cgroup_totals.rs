@@ -289,8 +289,9 @@ fn block(
 ) -> Arc<Block> {
     let node_has_formulas = &*account.owner.path == "/" && publication.has_node_totals;
     let has_formulas = !account.is_gone() && !node_has_formulas;
-    let mut series = Vec::with_capacity(publication.event_labels.len());
-    let labels = publication.event_labels.to_vec();
+    let most = publication.event_labels.len() + publication.formulas.list.len();
+    let mut series = Vec::with_capacity(most);
+    let labels = publication.event_labels.iter().cloned();
     let counts = &mut account.data.counts;
     counts.push_counters(Family::CgroupEvents, labels, &mut series);
     if has_formulas {

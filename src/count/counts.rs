@@ -132,7 +132,12 @@ impl Counts {
     }
 
     /// A counter for each event that has run. `labels` are by the events' places in the group.
-    pub fn push_counters(&self, family: Family, labels: Vec<Labels>, out: &mut Vec<Series>) {
+    pub fn push_counters(
+        &self,
+        family: Family,
+        labels: impl IntoIterator<Item = Labels>,
+        out: &mut Vec<Series>,
+    ) {
         for (labels, total) in labels.into_iter().zip(&self.totals) {
             if let Some(total) = total {
                 out.push(Series::counter(family, labels, total.value, total.start));

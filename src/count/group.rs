@@ -224,7 +224,7 @@ impl Group {
         self.state = State::Planned(Box::new(plan));
     }
 
-    /// When the trial of an event that did not run before is over, if one is under way.
+    /// When the trial of something that failed before is over, if one is under way.
     pub fn trial_end(&self) -> Option<Instant> {
         self.retry.trial_end()
     }

@@ -11,7 +11,7 @@ use super::meter::{EngineSettings, Meter};
 use super::per_cpu::PerCpu;
 use super::retry::Obstacle;
 use super::shared_engine::SharedEngine;
-use super::switch_sampler::{MAX_OWN_DESCRIPTORS, cost_trial, probe};
+use super::switch_sampler::{MAX_OWN_DESCRIPTORS, Probe, cost_trial};
 use crate::config::{self, Config, Engine, Per};
 use crate::events::{Home, Recipe, Resolved, Resolver};
 use crate::kernel::{Bell, Node, Trial};
@@ -265,7 +265,8 @@ impl Plan {
         if wanted == Engine::Kernel {
             return Some(Engine::Kernel);
         }
-        let Err(problem) = probe(node, part, cpu) else {
+        let probed = Probe::start(node, part, cpu).and_then(|probe| probe.wait(node));
+        let Err(problem) = probed else {
             return Some(Engine::Shared);
         };
         if problem.state == State::Failed {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::fit::{Part, TRIAL, trial_target};
 use super::perf_group::PerfGroup;
 use super::plan::Plan;
-use super::switch_sampler::probe;
+use super::switch_sampler::Probe;
 use crate::kernel::Node;
 use crate::model::{Attr, CpuId, State};
 
@@ -28,11 +28,40 @@ pub enum Obstacle {
     },
 }
 
+/// An obstacle that is being tried again.
+enum Trial {
+    Event(PerfGroup),
+    SharedEngine(Box<Probe>),
+}
+
+impl Trial {
+    /// `None` if its events do not open.
+    fn start(node: &Node, obstacle: &Obstacle) -> Option<Self> {
+        match obstacle {
+            Obstacle::Event { attr, cpu } => {
+                let event = PerfGroup::open(&*node.kernel, [*attr], trial_target(*cpu));
+                Some(Self::Event(event.ok()?))
+            }
+            Obstacle::SharedEngine { part, cpu } => {
+                let probe = Probe::start(node, part, *cpu).ok()?;
+                Some(Self::SharedEngine(Box::new(probe)))
+            }
+        }
+    }
+
+    fn has_passed(&mut self, node: &Node) -> bool {
+        match self {
+            Self::Event(event) => event.delta().ran > 0,
+            Self::SharedEngine(probe) => probe.has_passed(node),
+        }
+    }
+}
+
 pub struct Retry {
     delay: Duration,
     due: Instant,
-    /// Events on trial until `due`. The thread does not wait for them, since it has rings to drain.
-    on_trial: Vec<PerfGroup>,
+    /// They last until `due`. The thread does not wait for them, since it has rings to drain.
+    on_trial: Vec<Trial>,
 }
 
 impl Default for Retry {
@@ -65,10 +94,10 @@ impl Retry {
             return false;
         }
         if !self.on_trial.is_empty() {
-            let any_ran = self.on_trial.iter_mut().any(|event| event.delta().ran > 0);
+            let any_passed = self.on_trial.iter_mut().any(|trial| trial.has_passed(node));
             self.end_trial();
             self.wait();
-            return any_ran;
+            return any_passed;
         }
         if plan.obstacles.is_empty() {
             // Planning again disturbs nothing while nothing is counted.
@@ -82,18 +111,9 @@ impl Retry {
         self.back_off();
         let tried = plan.obstacles.len().min(MAX_TRIED);
         for obstacle in &plan.obstacles[..tried] {
-            match obstacle {
-                Obstacle::Event { attr, cpu } => {
-                    if let Ok(event) = PerfGroup::open(&*node.kernel, [*attr], trial_target(*cpu)) {
-                        self.on_trial.push(event);
-                        self.due = Instant::now() + TRIAL;
-                    }
-                }
-                Obstacle::SharedEngine { part, cpu } => {
-                    if probe(node, part, *cpu).is_ok() {
-                        return true;
-                    }
-                }
+            if let Some(trial) = Trial::start(node, obstacle) {
+                self.on_trial.push(trial);
+                self.due = Instant::now() + TRIAL;
             }
         }
         plan.obstacles.rotate_left(tried);

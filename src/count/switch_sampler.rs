@@ -196,27 +196,48 @@ impl SwitchSampler {
     }
 }
 
-/// Shows on one CPU that the shared engine works for this part: a sample must arrive, whole and with a cgroup.
-pub fn probe(node: &Node, part: &Part, cpu: CpuId) -> Result<(), Problem> {
-    let remedy = "use `engine: auto` or `engine: kernel`";
-    let is_slots = |attr: Attr| attr.is_hardware() && attr.config[0] == INTEL_SLOTS;
-    if matches!(node.host.machine.chip, Chip::Intel { .. }) && part.attrs().any(is_slots) {
-        return Err(Problem::unsupported(
-            "top-down events need `slots` to lead their group",
-            remedy,
-        ));
+/// Shows on one CPU that the shared engine works for a part: a sample must arrive, whole and with a cgroup.
+pub struct Probe {
+    sampler: SwitchSampler,
+    counters: usize,
+}
+
+impl Probe {
+    pub fn start(node: &Node, part: &Part, cpu: CpuId) -> Result<Self, Problem> {
+        let remedy = "use `engine: auto` or `engine: kernel`";
+        let is_slots = |attr: Attr| attr.is_hardware() && attr.config[0] == INTEL_SLOTS;
+        if matches!(node.host.machine.chip, Chip::Intel { .. }) && part.attrs().any(is_slots) {
+            return Err(Problem::unsupported(
+                "top-down events need `slots` to lead their group",
+                remedy,
+            ));
+        }
+        let smallest_ring = 0;
+        let opened = SwitchSampler::open_with_timer(node, part, cpu, smallest_ring, PROBE_FLUSH);
+        let sampler = opened.map_err(|problem| Problem {
+            remedy: remedy.into(),
+            ..problem.about("the shared engine needs Linux 5.13")
+        })?;
+        Ok(Self {
+            sampler,
+            counters: part.counters.len(),
+        })
     }
-    let smallest_ring = 0;
-    let opened = SwitchSampler::open_with_timer(node, part, cpu, smallest_ring, PROBE_FLUSH);
-    let mut sampler = opened.map_err(|problem| Problem {
-        remedy: remedy.into(),
-        ..problem.about("the shared engine needs Linux 5.13")
-    })?;
-    let mut attribution = Attribution::default();
-    let counted = within_trial(|| {
-        sampler.drain(&node.directory.tree, &mut attribution);
+
+    /// Whether such a sample has arrived since the last call.
+    pub fn has_passed(&mut self, node: &Node) -> bool {
+        let mut attribution = Attribution::default();
+        self.sampler.drain(&node.directory.tree, &mut attribution);
         let mut deltas = attribution.by_cgroup.values();
-        deltas.any(|delta| delta.counts.len() == part.counters.len())
-    });
-    if counted { Ok(()) } else { Err(starved(node)) }
+        deltas.any(|delta| delta.counts.len() == self.counters)
+    }
+
+    /// Waits for the sample, for at most the time of a trial.
+    pub fn wait(mut self, node: &Node) -> Result<(), Problem> {
+        if within_trial(|| self.has_passed(node)) {
+            Ok(())
+        } else {
+            Err(starved(node))
+        }
+    }
 }

@@ -11,7 +11,7 @@ use super::plan::{Plan, Request};
 use super::scaler::{Delta, Scaler};
 use crate::config::Engine;
 use crate::identity::Directory;
-use crate::model::{Block, CpuId, Family, Labels, Problem, Series, Text, Tier, Totals};
+use crate::model::{Block, CpuId, Family, Labels, Owner, Problem, Series, Text, Tier, Totals};
 use crate::overhead::Activity;
 use crate::syntax::{EventSpec, Formula};
 
@@ -92,6 +92,8 @@ pub struct GroupTotals {
     user_only: Vec<usize>,
     engines: Vec<Engine>,
     node: Counts,
+    /// It is the same in every report, since what is derived from an owner is kept by its address.
+    node_owner: Arc<Owner>,
     cpus: BTreeMap<CpuId, Counts>,
     pub cgroups: CgroupTotals,
     processes: BTreeMap<Text, Counts>,
@@ -116,6 +118,7 @@ impl GroupTotals {
             user_only: Vec::new(),
             engines: Vec::new(),
             node: Counts::default(),
+            node_owner: Arc::new(directory.owner(&"/".into())),
             cpus: BTreeMap::new(),
             cgroups: CgroupTotals::new(directory.clone()),
             directory,
@@ -354,7 +357,7 @@ impl GroupTotals {
                     ("process", process),
                 ])
             };
-            let labels = (0..self.events.len()).map(labels).collect();
+            let labels = (0..self.events.len()).map(labels);
             counts.push_counters(Family::ProcessEvents, labels, &mut series);
             counts.push_derived(&self.formulas, &[("process", process)], now, &mut series);
         }
@@ -367,7 +370,7 @@ impl GroupTotals {
         self.node
             .push_derived(&self.formulas, &[], now, &mut series);
         Block {
-            owner: Some(Arc::new(self.directory.owner(&"/".into()))),
+            owner: Some(self.node_owner.clone()),
             ..Block::unowned(Tier::Counts, series)
         }
     }

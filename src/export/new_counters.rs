@@ -4,8 +4,9 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use crate::model::{Family, Series, Snapshot, Value};
+use crate::model::{Block, Family, Series, Snapshot, Value};
 
+const FAMILY: Family = Family::FunctionCpuSeconds;
 /// A counter of this age is sent as it is, since its first seconds would then show at the wrong time.
 const MAX_AGE: Duration = Duration::from_secs(60);
 
@@ -29,28 +30,35 @@ impl NewCounters {
         let is_new = |series: &Series| {
             // A start that lies ahead of the clock counts as young, or the counter would fall to 0 later.
             let age = || snapshot.time.duration_since(series.start);
-            series.family == Family::FunctionCpuSeconds
+            series.family == FAMILY
                 && series.start > self.newest_sent
                 && age().unwrap_or_default() < MAX_AGE
         };
         let mut shown = snapshot.clone();
         for (index, block) in snapshot.blocks.iter().enumerate() {
-            if !block.series.iter().any(is_new) {
+            if !block.series.has_family(FAMILY) || !block.series.iter().any(is_new) {
                 continue;
             }
-            let own_block = &mut Arc::make_mut(&mut shown).blocks[index];
-            for series in &mut Arc::make_mut(own_block).series {
+            let mut all = block.series.to_vec();
+            for series in &mut all {
                 if is_new(series) {
                     series.value = Value::Number(0.0);
                 }
             }
+            Arc::make_mut(&mut shown).blocks[index] = Arc::new(Block {
+                owner: block.owner.clone(),
+                series: all.into(),
+                ..**block
+            });
         }
         shown
     }
 
     pub fn mark_sent(&mut self, snapshot: &Snapshot) {
-        for (_, series) in snapshot.series() {
-            if series.family == Family::FunctionCpuSeconds {
+        let lists = snapshot.blocks.iter().map(|block| &block.series);
+        let with_counters = lists.filter(|list| list.has_family(FAMILY));
+        for series in with_counters.flat_map(|list| list.iter()) {
+            if series.family == FAMILY {
                 self.newest_sent = self.newest_sent.max(series.start);
             }
         }
@@ -60,7 +68,7 @@ impl NewCounters {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::{Block, Labels, Tier};
+    use crate::model::{Labels, Tier};
 
     fn at(seconds: u64) -> SystemTime {
         SystemTime::UNIX_EPOCH + Duration::from_secs(seconds)

@@ -36,7 +36,7 @@ impl<T> Account<T> {
             owner: Some(self.owner.clone()),
             tier,
             activity,
-            series,
+            series: series.into(),
         })
     }
 }

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
+use std::ops::Deref;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -163,6 +164,47 @@ pub enum Tier {
     Health,
 }
 
+/// Series, with what each scrape asks of them as a whole. That is worked out while they are still in the CPU's cache.
+#[derive(Clone, Debug)]
+pub struct SeriesList {
+    series: Vec<Series>,
+    lines: usize,
+    /// A bit for each family that they have.
+    families: u128,
+}
+
+const _: () = assert!(Family::ALL.len() <= u128::BITS as usize);
+
+impl SeriesList {
+    pub fn has_family(&self, family: Family) -> bool {
+        self.families >> family as u32 & 1 == 1
+    }
+}
+
+impl From<Vec<Series>> for SeriesList {
+    fn from(series: Vec<Series>) -> Self {
+        let mut lines = 0;
+        let mut families = 0;
+        for one in &series {
+            lines += one.value.lines();
+            families |= 1 << one.family as u32;
+        }
+        Self {
+            series,
+            lines,
+            families,
+        }
+    }
+}
+
+impl Deref for SeriesList {
+    type Target = [Series];
+
+    fn deref(&self) -> &[Series] {
+        &self.series
+    }
+}
+
 /// Series that are kept or shed together.
 #[derive(Clone, Debug)]
 pub struct Block {
@@ -170,7 +212,7 @@ pub struct Block {
     pub tier: Tier,
     /// How busy the owner is, as a share of what its source saw.
     pub activity: f64,
-    pub series: Vec<Series>,
+    pub series: SeriesList,
 }
 
 impl Block {
@@ -180,12 +222,13 @@ impl Block {
             owner: None,
             tier,
             activity: 1.0,
-            series,
+            series: series.into(),
         }
     }
 
+    /// The lines that it takes on `/metrics`.
     pub fn lines(&self) -> usize {
-        self.series.iter().map(|series| series.value.lines()).sum()
+        self.series.lines
     }
 }
 

@@ -176,7 +176,7 @@ mod tests {
             owner: Some(Arc::new(owner)),
             tier,
             activity,
-            series: vec![Series::gauge(Family::Derived, Labels::default(), 1.0); 10],
+            series: vec![Series::gauge(Family::Derived, Labels::default(), 1.0); 10].into(),
         };
         Report {
             source: Source::new("group", path.into(), true, String::new(), Vec::new()),

@@ -44,7 +44,7 @@ fn read_total(counting: &mut Counting) -> Result<f64, Problem> {
     {
         return Err(problem.clone());
     }
-    let series = report.blocks.iter().flat_map(|block| &block.series);
+    let series = report.blocks.iter().flat_map(|block| block.series.iter());
     let counts = series.filter(|series| series.family == Family::ProcessEvents);
     Ok(counts.map(|series| series.value.sum()).sum())
 }

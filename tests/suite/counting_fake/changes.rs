@@ -80,7 +80,7 @@ impl Reading {
     fn find(&self, family: Family, key: &str, value: &str) -> Option<&Series> {
         for block in self.0.iter().flat_map(|report| &report.blocks) {
             let of_owner = block.owner.as_ref().and_then(|owner| owner.labels.get(key));
-            for series in &block.series {
+            for series in block.series.iter() {
                 if series.family == family && series.labels.get(key).or(of_owner) == Some(value) {
                     return Some(series);
                 }
@@ -120,6 +120,20 @@ fn a_reload_that_leaves_the_events_as_they_are_opens_none_and_restarts_no_counte
         }
     }
     assert_eq!(rig.openings(), openings);
+}
+
+#[test]
+fn each_reading_has_the_same_owners_so_that_a_scrape_encodes_none_again() {
+    let mut rig = Rig::with_clock("");
+    let mut owners = || {
+        let blocks = rig.read().0.remove(0).blocks;
+        Vec::from_iter(blocks.iter().filter_map(|block| block.owner.clone()))
+    };
+    let (first, second) = (owners(), owners());
+    assert!(first.iter().any(|owner| &*owner.path == "/"));
+    assert!(first.iter().any(|owner| owner.path.ends_with("a.service")));
+    let addresses = |owners: &[_]| Vec::from_iter(owners.iter().map(Arc::as_ptr));
+    assert_eq!(addresses(&first), addresses(&second));
 }
 
 #[test]
@@ -257,6 +271,15 @@ fn auto_moves_to_the_shared_engine_once_its_probe_passes() {
     };
     let before = rig.read();
     assert!(uses(&before, "kernel"));
+    // The group is read while the probe is tried again, and goes on as it was when that fails.
+    let machine = rig.machine.clone();
+    let is_probing = || !machine.events(|event| event.attr.period > 0).is_empty();
+    rig.read_until("another probe", |_| is_probing());
+    assert!(uses(
+        &rig.read_until("its end", |_| !is_probing()),
+        "kernel"
+    ));
+    drop(machine);
 
     let machine = Arc::downgrade(&rig.machine);
     std::thread::spawn(move || {
