@@ -12,12 +12,9 @@ libfuzzer_sys::fuzz_target!(|code: &[u8]| {
         (Arch::Arm64, true),
     ] {
         if let Ok(sites) = find_sites(arch, code, is_go) {
-            assert!(
-                sites
-                    .returns
-                    .iter()
-                    .all(|site| *site != sites.entry && *site < code.len() as u64)
-            );
+            let jumps = sites.jumps_out.iter().map(|jump| jump.offset);
+            let mut exits = jumps.chain(sites.returns);
+            assert!(exits.all(|site| site < code.len() as u64));
         }
     }
 });

@@ -9,6 +9,7 @@ use super::elf::{Elf, offset_of};
 use super::image::Image;
 use super::lookup::Loss;
 use super::open::{self, OpenFile, Opening};
+use super::probe_plan::{Role, plan_probes};
 use super::probe_sites::{Sites, find_sites};
 use super::settings::Context;
 use super::symtab::Functions;
@@ -19,12 +20,20 @@ use crate::syntax::NameGlob;
 
 /// A session times at most so many functions.
 pub const MAX_PROBED_FUNCTIONS: usize = 32;
+const UNREADABLE: &str = "its code is too large, or cannot be read";
 
 pub struct FoundFunction {
     pub name: Text,
+    /// The places of the patterns that match it.
+    pub patterns: Vec<usize>,
     pub is_go: bool,
-    /// As file offsets, or why it cannot be timed.
-    pub sites: Result<Sites, &'static str>,
+    /// In the order in which they are to be opened, or why it cannot be timed.
+    pub probes: Result<Vec<FileProbe>, &'static str>,
+}
+
+pub struct FileProbe {
+    pub offset: u64,
+    pub roles: Vec<Role>,
 }
 
 /// A file with some matching functions.
@@ -42,7 +51,7 @@ pub struct ProbeRequest<'a> {
     pub patterns: Arc<[NameGlob]>,
 }
 
-fn sites_in_file(
+fn sites_of(
     image: &Image,
     functions: &Functions,
     entry: &Entry,
@@ -50,29 +59,46 @@ fn sites_in_file(
 ) -> Result<Sites, &'static str> {
     let start = offset_of(&functions.segments, entry.start);
     let code = start.and_then(|start| image.read(start, entry.size.into()));
-    let (start, code) = start
-        .zip(code)
-        .ok_or("its code is too large, or cannot be read")?;
-    let sites = find_sites(functions.arch, &code, is_go)?;
-    Ok(Sites {
-        entry: start + sites.entry,
-        returns: sites.returns.iter().map(|site| start + site).collect(),
-    })
+    find_sites(functions.arch, &code.ok_or(UNREADABLE)?, is_go)
+}
+
+fn probes_for(
+    image: &Image,
+    functions: &Functions,
+    entry: &Entry,
+    is_go: bool,
+) -> Result<Vec<FileProbe>, &'static str> {
+    let sites_at = |address| {
+        let callee = functions.table.entry(address)?;
+        (callee.start == address).then(|| sites_of(image, functions, callee, is_go))
+    };
+    let sites = sites_of(image, functions, entry, is_go)?;
+    let mut probes = Vec::new();
+    for probe in plan_probes(entry.start, &sites, &sites_at)? {
+        probes.push(FileProbe {
+            offset: offset_of(&functions.segments, probe.address).ok_or(UNREADABLE)?,
+            roles: probe.roles,
+        });
+    }
+    Ok(probes)
 }
 
 impl ProbeRequest<'_> {
     /// A pattern need not spell out a C++ function's parameters. Stubs and the cold parts of functions never match.
-    fn matches(&self, symbol: &str, name: &str) -> bool {
+    fn matching_patterns(&self, symbol: &str, name: &str) -> Vec<usize> {
+        if symbol.ends_with("@plt") || symbol.contains(".cold") {
+            return Vec::new();
+        }
         let spellings = [
             name,
             name.split_once('(').map_or(name, |(bare, _)| bare),
             symbol,
         ];
-        let matches_any =
-            |pattern: &NameGlob| spellings.iter().any(|spelling| pattern.matches(spelling));
-        !symbol.ends_with("@plt")
-            && !symbol.contains(".cold")
-            && self.patterns.iter().any(matches_any)
+        let matches_any = |place: &usize| {
+            let pattern = &self.patterns[*place];
+            spellings.iter().any(|spelling| pattern.matches(spelling))
+        };
+        (0..self.patterns.len()).filter(matches_any).collect()
     }
 
     /// `candidates` are open files, one of which may be the one.
@@ -101,13 +127,15 @@ impl ProbeRequest<'_> {
                 continue;
             };
             let name = demangle(&symbol);
-            if self.matches(&symbol, &name) {
+            let patterns = self.matching_patterns(&symbol, &name);
+            if !patterns.is_empty() {
                 let is_go = has_go && name.contains('.');
-                let sites = sites_in_file(&image, &table, entry, is_go);
+                let probes = probes_for(&image, &table, entry, is_go);
                 functions.push(FoundFunction {
                     name: label(&name),
+                    patterns,
                     is_go,
-                    sites,
+                    probes,
                 });
             }
             if functions.len() > MAX_PROBED_FUNCTIONS {

@@ -1,4 +1,4 @@
-//! Where in a function's code its start and its returns can be probed.
+//! Where in a function's code its start, its returns and its tail calls can be probed.
 //!
 //! The kernel's return probes rewrite the stack, which kills C++ and Go programs. So each return instruction gets a
 //! probe of its own. A probe inside an instruction would corrupt it, so code that does not decode cleanly gets none.
@@ -8,7 +8,6 @@ use yaxpeax_x86::amd64::{InstDecoder, Opcode, Operand};
 
 use crate::model::Arch;
 
-const MAX_RETURNS: usize = 32;
 /// Go's check for room on the stack is among so many first instructions.
 const STACK_CHECK_LENGTH: usize = 6;
 const UNDECODED: &str = "its code does not decode cleanly";
@@ -18,6 +17,14 @@ const UNDECODED: &str = "its code does not decode cleanly";
 pub struct Sites {
     pub entry: u64,
     pub returns: Vec<u64>,
+    pub jumps_out: Vec<JumpOut>,
+}
+
+/// A jump out of the function that is always taken, and whose target is written in it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct JumpOut {
+    pub offset: u64,
+    pub target: i64,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -135,8 +142,8 @@ pub fn find_sites(arch: Arch, code: &[u8], is_go: bool) -> Result<Sites, &'stati
         .then(|| after_stack_check(&decoded))
         .flatten()
         .unwrap_or(0);
-    let targets = decoded.iter().filter_map(Decoded::target);
-    for target in targets.filter(|target| (0..code.len() as i64).contains(target)) {
+    let is_inside = |target: &i64| (0..code.len() as i64).contains(target);
+    for target in decoded.iter().filter_map(Decoded::target).filter(is_inside) {
         if target == entry {
             return Err(
                 "it loops back to its first instruction, so its calls cannot be told from its rounds",
@@ -153,17 +160,22 @@ pub fn find_sites(arch: Arch, code: &[u8], is_go: bool) -> Result<Sites, &'stati
             return Err(UNDECODED);
         }
     }
-    let returns = decoded.iter().filter(|one| one.flow == Flow::Return);
-    let returns = Vec::from_iter(returns.map(|one| one.offset as u64));
-    match returns[..] {
-        [] => Err("it has no return of its own: it never returns, or ends in a tail call"),
-        [first, ..] if first == entry as u64 => Err("it returns at once"),
-        _ if returns.len() > MAX_RETURNS => Err("it has more than 32 returns"),
-        _ => Ok(Sites {
-            entry: entry as u64,
-            returns,
-        }),
+    let mut sites = Sites {
+        entry: entry as u64,
+        returns: Vec::new(),
+        jumps_out: Vec::new(),
+    };
+    for instruction in &decoded {
+        let offset = instruction.offset as u64;
+        match instruction.flow {
+            Flow::Return => sites.returns.push(offset),
+            Flow::Jump(target) if !is_inside(&target) => {
+                sites.jumps_out.push(JumpOut { offset, target });
+            }
+            _ => {}
+        }
     }
+    Ok(sites)
 }
 
 #[cfg(test)]
@@ -182,6 +194,7 @@ mod tests {
         Ok(Sites {
             entry,
             returns: returns.into(),
+            jumps_out: Vec::new(),
         })
     }
 
@@ -196,11 +209,18 @@ mod tests {
                 .unwrap_err()
                 .contains("loops back")
         );
-        assert!(
-            x86("90 e900100000", false)
-                .unwrap_err()
-                .contains("tail call")
-        );
+    }
+
+    #[test]
+    fn only_a_direct_jump_that_is_always_taken_leads_out() {
+        // je out; jmp rax; jmp to the next; jmp out
+        let jumps = x86("7470 ffe0 eb00 e900100000", false).unwrap().jumps_out;
+        let out = |offset, target| JumpOut { offset, target };
+        assert_eq!(jumps, [out(6, 0x100b)]);
+        // nop; b to two instructions before the start
+        let code = [0xd503_201fu32, 0x17ff_fffd].map(u32::to_le_bytes).concat();
+        let jumps = find_sites(Arch::Arm64, &code, false).unwrap().jumps_out;
+        assert_eq!(jumps, [out(4, -8)]);
     }
 
     #[test]
@@ -236,11 +256,11 @@ mod tests {
             let code = Vec::from_iter((0..rng.usize(..24)).map(|_| rng.choice(bytes).unwrap()));
             let arch = rng.choice([Arch::X86_64, Arch::Arm64]).unwrap();
             if let Ok(sites) = find_sites(arch, &code, rng.bool()) {
+                let jumps = sites.jumps_out.iter().map(|jump| jump.offset);
                 assert!(
-                    sites
-                        .returns
-                        .iter()
-                        .all(|site| *site != sites.entry && *site < code.len() as u64)
+                    jumps
+                        .chain(sites.returns)
+                        .all(|site| site < code.len() as u64)
                 );
             }
         }

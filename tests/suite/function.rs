@@ -1,5 +1,7 @@
 //! `function` sessions, on the real kernel.
 
+use std::net::TcpStream;
+
 use crate::support::ping_pong::writes;
 use crate::support::*;
 use crate::{config, session};
@@ -90,6 +92,57 @@ fn recursion_is_timed_at_each_level_and_a_tail_call_is_a_counted_miss() {
 }
 
 #[test]
+fn a_function_without_a_return_is_timed_through_its_tail_calls_and_takes_no_other_callers_time() {
+    need!("root", "c++", "nice");
+    let (_alone, top) = (alone(), Cgroup::new());
+    let job = top.child("job");
+    let _process = job.start(&["nice", "-n", "-20", &shop(), "tails"]);
+    let agent = Agent::start(&timing(
+        &top,
+        "'shop::submit', 'shop::relay', 'shop::charge'",
+    ));
+    let metrics = after_calls(&agent, "shop::submit(int)", 60.0);
+    let (orders, mean) = calls(&metrics, "shop::submit(int)");
+    assert!((5.0..7.0).contains(&mean), "{mean}");
+    for (function, calls_an_order) in [("shop::relay(int)", 1.0), ("shop::charge(int)", 3.0)] {
+        let (count, mean) = calls(&metrics, function);
+        assert!((3.0..5.0).contains(&mean), "{function}: {mean}");
+        assert_near(function, count, calls_an_order * orders, 0.1);
+    }
+    let misses = metrics.dropped("unfinished_pairs");
+    assert_near("the throws, through all three", misses, 3.0 * orders, 0.1);
+}
+
+#[test]
+fn a_command_of_redis_takes_as_long_as_redis_says() {
+    need!("root", "redis-server");
+    let (_alone, top) = (alone(), Cgroup::new());
+    let (job, port) = (top.child("job"), free_port());
+    let server = format!("exec redis-server --bind 127.0.0.1 --port {port} --save '' >/dev/null");
+    let _server = job.start(&["sh", "-c", &server]);
+    until("redis", || TcpStream::connect(("127.0.0.1", port)).is_ok());
+    let ask = |command: &str| shell(&format!("redis-cli -p {port} {command}"));
+    ask("eval 'for key = 1, 50000 do redis.call(\"set\", key, 1) end' 0");
+    // In Debian's build it ends in a chain of tail calls.
+    let agent = Agent::start(&timing(&top, "keysCommand"));
+    agent.scrape_until("the probes", |metrics| {
+        ask("keys absent");
+        calls(metrics, "keysCommand").0 > 0.0
+    });
+    agent.after_run("function");
+    let (count, mean) = calls(&agent.after_run("function"), "keysCommand");
+    ask("config resetstat");
+    ask("-r 50 keys absent");
+    let metrics = after_calls(&agent, "keysCommand", count + 50.0);
+    let (later_count, later_mean) = calls(&metrics, "keysCommand");
+    assert_eq!(later_count, count + 50.0);
+    let stats = ask("info commandstats").replace(',', " ");
+    let microseconds = figure(&stats, "cmdstat_keys:calls=50 usec=");
+    let milliseconds = later_count * later_mean - count * mean;
+    assert_near("their time", 1e3 * milliseconds, microseconds, 0.1);
+}
+
+#[test]
 fn go_and_rust_functions_are_timed_and_so_is_one_in_a_container() {
     need!("root", "go", "rustc", "unshare", "c++");
     let (_alone, top, folder) = (alone(), Cgroup::new(), folder());
@@ -173,6 +226,13 @@ fn no_match_too_many_matches_and_a_missing_capability_each_have_a_state_and_a_re
     expect(&agent, "failed", "narrow `functions`");
     agent.reload(&timing(&top, "'shop::checkout', _start"));
     expect(&agent, "degraded", "_start cannot be timed");
+    agent.reload(&timing(&top, "'shop::checkout', 'shop::chekout'"));
+    expect(&agent, "degraded", "matches shop::chekout");
+    assert!(!agent.problems().contains("matches shop::checkout"));
+    let _forwarding = job.start(&[&shop(), "forwarded"]);
+    agent.reload(&timing(&top, "'shop::checkout', 'shop::dispatch'"));
+    expect(&agent, "degraded", "most calls of shop::dispatch(int)");
+    assert!(!agent.problems().contains("most calls of shop::checkout"));
     let unprivileged = Launch {
         config: &timing(&top, "main"),
         prefix: &["setpriv", "--bounding-set=-sys_admin,-perfmon"],

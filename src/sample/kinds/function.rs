@@ -297,6 +297,7 @@ impl SampleSource for FunctionSource {
         let mut run = UnnamedRun::new(self.method(), tally, &mut tasks.tables);
         run.finished.measures = measures;
         run.finished.problems.extend(self.problems());
+        run.finished.problems.extend(self.calls.take_problems());
         run.time_off = time_off;
         // No open call holds an id.
         tasks.clear_tables();

@@ -1,12 +1,14 @@
 //! Pairs the hits of entry and return probes into calls.
 //!
-//! A call is known by its stack pointer, which is the same at both ends. So recursion is timed right, and a call that
-//! an exception or a tail call ends is replaced by the next one at its depth, and counted as a miss.
+//! A call is known by its stack pointer, which is the same at both ends, and at each tail call between them. So recursion
+//! is timed right. A call whose end goes unseen is replaced by the next one at its depth, and counted as a miss.
+
+use std::collections::BTreeMap;
 
 use indexmap::IndexSet;
 
 use crate::config::{Per, Session};
-use crate::model::{CgroupId, CpuId, Map, OwnerId, Pid, Scale, Text};
+use crate::model::{CgroupId, CpuId, Map, OwnerId, Pid, Problem, Scale, Text};
 use crate::sample::decoder::MAX_OPEN_PAIRS;
 use crate::sample::tally::{Slot, Tally};
 use crate::syntax::CpuList;
@@ -16,6 +18,8 @@ use crate::tasks::Tasks;
 const GO_STACK_ALIGNMENT: u64 = 2048;
 /// Over a session's life, as programs are replaced.
 const MAX_NAMES: usize = 1024;
+/// A function is a problem if more than so many of a run's calls end unseen for each that is timed, and at all.
+const UNSEEN_FOR_EACH_TIMED: u64 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct CallFrame {
@@ -25,12 +29,11 @@ pub struct CallFrame {
     stack_pointer: u64,
 }
 
-/// What both ends of a call have in common, beside their frame.
-#[derive(Clone, Copy, PartialEq)]
-pub struct Callee {
+/// A function and the one that it jumps to have the same frame, and both may be timed.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Call {
     pub function: Slot,
-    /// A later thread may be given the same stack. 0 for a goroutine, which moves among threads.
-    pub tid: Pid,
+    pub frame: CallFrame,
 }
 
 impl CallFrame {
@@ -54,10 +57,15 @@ impl CallFrame {
 
 #[derive(Clone, Copy)]
 pub enum Hit {
-    Entry(CallFrame, Callee),
+    Entry {
+        call: Call,
+        tid: Pid,
+    },
+    TailCall(Call),
+    CalleeEntry(Call),
     Return {
-        frame: CallFrame,
-        callee: Callee,
+        call: Call,
+        tid: Pid,
         cgroup: Option<CgroupId>,
         cpu: Option<CpuId>,
     },
@@ -68,8 +76,18 @@ pub enum Hit {
 }
 
 struct OpenCall {
-    callee: Callee,
+    /// A later thread may be given the same stack. 0 for a goroutine, which moves among threads.
+    tid: Pid,
     since: u64,
+    /// Its last hit was a tail call.
+    is_jumping: bool,
+}
+
+/// How one function's calls have ended in a run.
+#[derive(Default)]
+struct Endings {
+    timed: u64,
+    unseen: u64,
 }
 
 pub struct Calls {
@@ -77,7 +95,8 @@ pub struct Calls {
     names: IndexSet<Text>,
     /// Not yet in time order.
     hits: Vec<(u64, Hit)>,
-    open: Map<CallFrame, OpenCall>,
+    open: Map<Call, OpenCall>,
+    endings: BTreeMap<Slot, Endings>,
     /// For each process, how many reasons it has to be blind.
     blind: Map<Pid, u32>,
     cpus: Option<CpuList>,
@@ -90,6 +109,7 @@ impl Calls {
             names: IndexSet::new(),
             hits: Vec::new(),
             open: Map::default(),
+            endings: BTreeMap::new(),
             blind: Map::default(),
             cpus: settings.scope().cpus,
             per_cpu: settings.per(Per::Cpu),
@@ -124,37 +144,67 @@ impl Calls {
         self.blind.clear();
     }
 
+    fn count_unseen_end(&mut self, call: Call, tally: &mut Tally) {
+        tally.dropped.add("unfinished_pairs", 1);
+        self.endings.entry(call.function).or_default().unseen += 1;
+    }
+
+    /// Ends a run. Gives a problem for each function whose histogram lacks most of its calls.
+    pub fn take_problems(&mut self) -> Vec<Problem> {
+        let mut problems = Vec::new();
+        for (slot, endings) in std::mem::take(&mut self.endings) {
+            if endings.unseen > UNSEEN_FOR_EACH_TIMED * endings.timed.max(1) {
+                let name = &self.names[slot as usize];
+                problems.push(Problem::degraded(
+                    format!("most calls of {name} are not timed: they end in a tail call or an exception"),
+                    "time its caller or its callee",
+                ));
+            }
+        }
+        problems
+    }
+
     fn apply(&mut self, time: u64, hit: Hit, tasks: &mut Tasks, tally: &mut Tally) {
         match hit {
-            Hit::Entry(frame, callee) => {
-                if self.blind.contains_key(&frame.pid) || self.open.len() >= MAX_OPEN_PAIRS {
+            Hit::Entry { call, tid } => {
+                let open = OpenCall {
+                    tid,
+                    since: time,
+                    is_jumping: false,
+                };
+                if self.blind.contains_key(&call.frame.pid) || self.open.len() >= MAX_OPEN_PAIRS {
                     tally.dropped.add("open_pairs", 1);
-                } else if self
-                    .open
-                    .insert(
-                        frame,
-                        OpenCall {
-                            callee,
-                            since: time,
-                        },
-                    )
-                    .is_some()
-                {
-                    tally.dropped.add("unfinished_pairs", 1);
+                } else if self.open.insert(call, open).is_some() {
+                    self.count_unseen_end(call, tally);
                 }
             }
+            Hit::TailCall(call) => {
+                if let Some(open) = self.open.get_mut(&call) {
+                    open.is_jumping = true;
+                }
+            }
+            Hit::CalleeEntry(call) => match self.open.get_mut(&call) {
+                Some(open) if open.is_jumping => open.is_jumping = false,
+                // Another caller has this depth now, so the call ended unseen.
+                Some(_) => {
+                    self.open.remove(&call);
+                    self.count_unseen_end(call, tally);
+                }
+                None => {}
+            },
             Hit::Return {
-                frame,
-                callee,
+                call,
+                tid,
                 cgroup,
                 cpu,
             } => {
-                let Some(call) = self.open.remove(&frame) else {
+                let Some(open) = self.open.remove(&call) else {
                     return;
                 };
-                if call.callee != callee {
-                    return tally.dropped.add("unfinished_pairs", 1);
+                if open.tid != tid {
+                    return self.count_unseen_end(call, tally);
                 }
+                self.endings.entry(call.function).or_default().timed += 1;
                 if self
                     .cpus
                     .as_ref()
@@ -169,12 +219,12 @@ impl Calls {
                     .owner_by_id(cgroup, processor)
                     .unwrap_or(OwnerId::NODE);
                 tally.samples += 1;
-                let histogram = tally.histogram(owner, callee.function, Scale::Nanoseconds);
-                histogram.record(time.saturating_sub(call.since), 1);
+                let histogram = tally.histogram(owner, call.function, Scale::Nanoseconds);
+                histogram.record(time.saturating_sub(open.since), 1);
             }
             Hit::Blind(pid) => {
                 *self.blind.entry(pid).or_default() += 1;
-                let forgotten = self.open.extract_if(|frame, _| frame.pid == pid);
+                let forgotten = self.open.extract_if(|call, _| call.frame.pid == pid);
                 tally
                     .dropped
                     .add("unfinished_pairs", forgotten.count() as u64);

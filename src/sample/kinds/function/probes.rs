@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use perf_event_open_sys::bindings::*;
 
-use super::calls::{CallFrame, Callee, Calls, Hit};
+use super::calls::{Call, CallFrame, Calls, Hit};
 use super::targets::{Target, Targets};
 use super::{Function, Kind};
 use crate::decode::record::{self, Record, Sample, Task};
@@ -20,7 +20,7 @@ use crate::kernel::{self, Control, Event, Node, Ring, monotonic_nanoseconds, ope
 use crate::model::{Arch, Attr, CpuId, Flag, Map, Pid, Problem};
 use crate::sample::cpu_events::COMMON_FIELDS;
 use crate::sample::tally::{Slot, Tally};
-use crate::symbols::ProbeFile;
+use crate::symbols::{FileProbe, ProbeFile, Role};
 
 /// Each takes a descriptor, and tens of milliseconds to close.
 const MAX_EVENTS: usize = 1024;
@@ -57,7 +57,7 @@ struct Probe {
     event: Box<dyn Event>,
     function: Slot,
     is_go: bool,
-    is_return: bool,
+    roles: Vec<Role>,
     /// Its file's descriptor and its offset.
     site: (i32, u64),
     hits: u64,
@@ -97,13 +97,13 @@ fn are_same(one: &[Arc<ProbeFile>], other: &[Arc<ProbeFile>]) -> bool {
 fn events_for(files: &[Arc<ProbeFile>]) -> usize {
     let functions = files.iter().flat_map(|file| &file.functions);
     functions
-        .flat_map(|function| &function.sites)
-        .map(|sites| 1 + sites.returns.len())
+        .flat_map(|function| &function.probes)
+        .map(Vec::len)
         .sum()
 }
 
 impl Probe {
-    fn hit(&self, sample: &Sample, arch: Arch) -> Option<Hit> {
+    fn hit(&self, role: Role, sample: &Sample, arch: Arch) -> Option<Hit> {
         let Task { pid, tid } = sample.task?;
         let (first, second) = (sample.registers.get(0)?, sample.registers.get(1)?);
         let (stack_pointer, goroutine) = if arch == Arch::Arm64 {
@@ -115,15 +115,18 @@ impl Probe {
             true => CallFrame::of_goroutine(pid, goroutine, stack_pointer),
             false => CallFrame::native(pid, stack_pointer),
         };
-        let callee = Callee {
+        let call = Call {
             function: self.function,
-            tid: if self.is_go { 0 } else { tid },
+            frame,
         };
-        Some(match self.is_return {
-            false => Hit::Entry(frame, callee),
-            true => Hit::Return {
-                frame,
-                callee,
+        let tid = if self.is_go { 0 } else { tid };
+        Some(match role {
+            Role::Entry => Hit::Entry { call, tid },
+            Role::TailCall => Hit::TailCall(call),
+            Role::CalleeEntry => Hit::CalleeEntry(call),
+            Role::Return => Hit::Return {
+                call,
+                tid,
                 cgroup: sample.cgroup,
                 cpu: sample.cpu,
             },
@@ -190,7 +193,8 @@ impl Probes {
                         *hits.entry(cpu).or_default() += 1;
                         if let Some(probe) = thread.probes.get_mut(&sample.id) {
                             probe.hits += 1;
-                            if let Some(hit) = probe.hit(&sample, arch) {
+                            let roles = probe.roles.iter();
+                            for hit in roles.filter_map(|role| probe.hit(*role, &sample, arch)) {
                                 calls.push(sample.time, hit);
                             }
                         }
@@ -389,12 +393,11 @@ impl Probes {
             let descriptor = file.file.as_raw_fd();
             let path = CString::new(format!("/proc/self/fd/{descriptor}"))?;
             for function in &file.functions {
-                let (Ok(sites), Some(slot)) = (&function.sites, calls.slot_of(&function.name))
+                let (Ok(probes), Some(slot)) = (&function.probes, calls.slot_of(&function.name))
                 else {
                     continue;
                 };
-                // The entry comes last, so that no call begins whose return would go unseen.
-                for offset in sites.returns.iter().chain([&sites.entry]) {
+                for FileProbe { offset, roles } in probes {
                     let event = open_probe(kernel, self.attr, &path, *offset, waiting.tid)?;
                     event.control(Control::Output(thread.side_band.fd()))?;
                     let id = event.id()?;
@@ -402,7 +405,7 @@ impl Probes {
                         event,
                         function: slot,
                         is_go: function.is_go,
-                        is_return: *offset != sites.entry,
+                        roles: roles.clone(),
                         site: (descriptor, *offset),
                         hits: 0,
                     };

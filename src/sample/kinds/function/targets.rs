@@ -21,8 +21,10 @@ const MAX_FILES: usize = 1024;
 const MAX_ANCESTORS: usize = 32;
 /// A file that has not answered in this time is no longer waited for, though its answer is still taken.
 const PATIENCE: Duration = Duration::from_secs(5);
-/// How many of the functions that cannot be timed are named among the problems.
+/// How many of the functions that cannot be timed, and of the patterns that match none, are named among the problems.
 const MAX_NAMED_REFUSALS: usize = 4;
+const NO_MATCH_REMEDY: &str =
+    "write it as `pmuscope profile` names it; one that is stripped or always inlined has no symbol";
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct FileName(FileId, PathBuf);
@@ -200,14 +202,30 @@ impl Targets {
                 &format!("too many functions match: more than {MAX_PROBED_FUNCTIONS}"),
                 "narrow `functions`",
             )
-        } else if functions().all(|function| function.sites.is_err()) && !self.is_waiting() {
+        } else if functions().all(|function| function.probes.is_err()) && !self.is_waiting() {
             failed(
                 "no function that can be timed matches in the chosen processes",
-                "write it as `pmuscope profile` names it; one that is stripped or always inlined has no symbol",
+                NO_MATCH_REMEDY,
             )
         } else {
             None
         }
+    }
+
+    /// A problem for each pattern that matches no function.
+    fn unmatched_patterns(&self, found: &[&Arc<ProbeFile>]) -> Vec<Problem> {
+        let functions = found.iter().flat_map(|file| &file.functions);
+        let matched = BTreeSet::from_iter(functions.flat_map(|function| &function.patterns));
+        let patterns = self.patterns.iter().enumerate();
+        let unmatched = patterns.filter(|(place, _)| !matched.contains(place));
+        let problem = |(_, pattern): (usize, &NameGlob)| {
+            let cause = format!(
+                "no function in the chosen processes matches {}",
+                pattern.as_str()
+            );
+            Problem::degraded(cause, NO_MATCH_REMEDY)
+        };
+        unmatched.take(MAX_NAMED_REFUSALS).map(problem).collect()
     }
 
     fn list_targets(&mut self) {
@@ -226,12 +244,16 @@ impl Targets {
         }
         let mut refusals = BTreeSet::new();
         for function in found.iter().flat_map(|file| &file.functions) {
-            if let Err(why) = function.sites {
+            if let Err(why) = function.probes {
                 refusals.insert(format!("{} cannot be timed: {why}", function.name));
             }
         }
         let refusals = refusals.into_iter().take(MAX_NAMED_REFUSALS);
-        let mut problems = Vec::from_iter(obstacle);
+        let mut problems = match obstacle {
+            Some(obstacle) => vec![obstacle],
+            None if self.is_waiting() => Vec::new(),
+            None => self.unmatched_patterns(&found),
+        };
         problems.extend(
             refusals.map(|cause| Problem::degraded(cause, "time its caller or its callee")),
         );
