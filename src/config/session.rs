@@ -310,6 +310,12 @@ impl Session {
         }
     }
 
+    /// Leaves out the samples of all but one cgroup, with those below it.
+    pub fn narrow_to_cgroup(&mut self, path: &str) -> Result<(), String> {
+        self.cgroups = Some(OneOrMany(vec![PathGlob::literal(path)?]));
+        Ok(())
+    }
+
     pub fn scope(&self) -> Scope {
         Scope::new(self.cgroups.as_ref(), self.cpus.as_ref(), &self.processes)
     }

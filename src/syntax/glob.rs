@@ -45,6 +45,14 @@ pub struct PathGlob {
 }
 
 impl PathGlob {
+    /// The glob that matches one path alone.
+    pub fn literal(path: &str) -> Result<Self, String> {
+        Ok(Self {
+            matcher: compile(&globset::escape(path))?,
+            is_tree: false,
+        })
+    }
+
     pub fn matches(&self, path: &str) -> bool {
         // The root has no component for a `*` to stand for.
         self.matcher.is_match(path) && (path != "/" || self.as_str() == "/")

@@ -2,6 +2,7 @@
 
 use std::os::unix::fs::PermissionsExt;
 
+use inotify::{Inotify, WatchMask};
 use rustix::process::Signal;
 
 use crate::support::stacks::Stacks;
@@ -49,6 +50,28 @@ fn a_pid_a_cgroup_and_the_node_each_give_their_own_samples() {
     }
     let node = folded(&["--duration", "1s", "--by", "process"]);
     assert!(node.with("delta").share(|stack| stack.frames[0] == "work") > 0.5);
+}
+
+#[test]
+fn no_file_of_another_cgroup_is_opened_whatever_the_targets_name() {
+    need!("root");
+    // Other tests' agents sample the whole node.
+    let (_alone, top, folder) = (alone(), Cgroup::new(), folder());
+    let (target, neighbour) = (top.child("[n]*"), top.child("neighbour"));
+    let program = folder.path().join("other").display().to_string();
+    shell(&format!("cp {} {program}", work()));
+    let _own = target.start(&[&work(), "spin", "60"]);
+    let other = neighbour.start(&[&program, "delta", "60"]);
+    until("its start", || other.proc("maps").contains(&program));
+    let mut openings = Inotify::init().unwrap();
+    openings.watches().add(&program, WatchMask::OPEN).unwrap();
+    let mut is_opened_for = |cgroup: &Cgroup| {
+        let stacks = folded(&["--cgroup", &cgroup.path, "--duration", "1s"]);
+        assert!(stacks.with("alpha").weight() > 0.0, "{stacks:?}");
+        openings.read_events(&mut [0; 1024]).is_ok()
+    };
+    assert!(!is_opened_for(&target));
+    assert!(is_opened_for(&top));
 }
 
 #[test]

@@ -109,7 +109,7 @@ impl Profile {
         let kind = self.kind.word();
         if self.kind.has_required_keys() {
             return Err(Failure::Input(format!(
-                "--kind {kind} needs a config, or `replay`"
+                "--kind {kind} has settings that only a config can give: run the agent with such a session"
             )));
         }
         let has_frequency = self.kind.has_key("frequency");
@@ -139,7 +139,16 @@ impl Profile {
         let config = Arc::new(Config::parse(&config.to_string()).map_err(Failure::Input)?);
         let mut sessions = config.sessions();
         let assignment = sessions.find_map(|one| Assignment::new(&node.host, &config, one));
-        Ok(assignment.ok_or_else(|| anyhow!("--kind {kind} does not apply to this machine"))?)
+        let mut assignment =
+            assignment.ok_or_else(|| anyhow!("--kind {kind} does not apply to this machine"))?;
+        // No other cgroup's files and memory are then read, and none of their problems is reported.
+        if let Target::Cgroup(path) = target
+            && crate::sample::names_functions(self.kind)
+        {
+            let narrowed = assignment.settings.narrow_to_cgroup(path);
+            narrowed.map_err(Failure::Input)?;
+        }
+        Ok(assignment)
     }
 
     fn write_profile(&self, mut profile: model::Profile, title: &str) -> Outcome {

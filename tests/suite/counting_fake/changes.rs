@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use perf_event_open_sys::bindings::PERF_SAMPLE_CGROUP;
 use pmuscope::config::Config;
 use pmuscope::count::Counting;
 use pmuscope::host::Watch;
@@ -10,7 +11,7 @@ use pmuscope::kernel::Node;
 use pmuscope::model::{Family, Report, Series, State};
 
 use super::healthy;
-use crate::support::fake::{FakeKernel, INTEL_CORE, Machine, Tree};
+use crate::support::fake::{FakeEvent, FakeKernel, INTEL_CORE, Machine, Tree};
 use crate::support::*;
 
 /// Every event of a fake CPU counts all the time, so `cpus` is 2 on two CPUs, for the node and for any cgroup.
@@ -273,7 +274,8 @@ fn auto_moves_to_the_shared_engine_once_its_probe_passes() {
     assert!(uses(&before, "kernel"));
     // The group is read while the probe is tried again, and goes on as it was when that fails.
     let machine = rig.machine.clone();
-    let is_probing = || !machine.events(|event| event.attr.period > 0).is_empty();
+    let is_probe = |event: &FakeEvent| event.attr.samples(PERF_SAMPLE_CGROUP);
+    let is_probing = || !machine.events(is_probe).is_empty();
     rig.read_until("another probe", |_| is_probing());
     assert!(uses(
         &rig.read_until("its end", |_| !is_probing()),
