@@ -38,7 +38,11 @@ impl Output {
             Err(_) => tempfile::tempfile_in(folder.unwrap_or(Path::new("."))).map(drop),
         };
         tried.map_err(|error: io::Error| {
-            Failure::Input(format!("--output {}: {}", path.display(), error.kind()))
+            let cause = match error.kind() {
+                io::ErrorKind::NotFound => "its folder does not exist".into(),
+                other => other.to_string(),
+            };
+            Failure::Input(format!("--output {}: {cause}", path.display()))
         })
     }
 

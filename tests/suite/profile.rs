@@ -97,7 +97,11 @@ fn a_commands_status_is_passed_on_and_what_is_missing_is_named() {
             1,
             "there are no cpu samples of sleep",
         ),
-        (&["--output", "/no/such/file"], 2, "--output /no/such/file"),
+        (
+            &["--output", "/no/such/file"],
+            2,
+            "/no/such/file: its folder",
+        ),
         (
             &["--kind", "syscall", "--format", "pprof"],
             2,
@@ -110,6 +114,7 @@ fn a_commands_status_is_passed_on_and_what_is_missing_is_named() {
             status == expected && log.contains(cause),
             "{arguments:?}: {status}, {log}"
         );
+        assert!(log.matches("error:").count() <= 1, "{log}");
     }
 }
 

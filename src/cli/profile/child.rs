@@ -12,8 +12,8 @@ use crate::cli::{Failure, Outcome};
 use crate::model::printable;
 
 /// The statuses that shells give.
-const NOT_FOUND: u8 = 127;
-const NOT_RUNNABLE: u8 = 126;
+pub const NOT_FOUND: u8 = 127;
+pub const NOT_RUNNABLE: u8 = 126;
 const KILLED_BY: i32 = 128;
 /// How long a command has to end after Ctrl-C, and then after SIGTERM.
 const GRACE: Duration = Duration::from_secs(2);

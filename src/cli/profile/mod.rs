@@ -214,8 +214,7 @@ impl Profile {
         for (reason, count) in sampled.dropped.iter() {
             tracing::warn!("dropped, as {reason}: {count}");
         }
-        let has_samples = |run: &FinishedRun| !run.stacks.is_empty() || !run.measures.is_empty();
-        let Some(run) = sampled.run.filter(has_samples) else {
+        let Some(run) = sampled.run else {
             let (kind, name) = (self.kind.word(), target.name());
             return Err(anyhow!(
                 "there are no {kind} samples of {name}: it was idle, or too brief (--kind offcpu shows where threads block)"
@@ -264,7 +263,7 @@ impl Profile {
                 duration: self.duration.map(|span| span.0).or(by_default),
             };
             let sampled = sampling.run(stop.as_mut()).await?;
-            let ending = sampled.ending;
+            let (ending, has_samples) = (sampled.ending, sampled.run.is_some());
             let written = self.write(sampled, &target, &settings);
             let Target::Command(child) = &mut target else {
                 return written;
@@ -276,7 +275,13 @@ impl Profile {
                     () = stop => child.end(),
                 },
             };
-            pass_on(status, written)
+            match status {
+                // It has said why it could not run.
+                Some(failed @ (child::NOT_FOUND | child::NOT_RUNNABLE)) if !has_samples => {
+                    Err(Failure::Status(failed))
+                }
+                _ => pass_on(status, written),
+            }
         })
     }
 }

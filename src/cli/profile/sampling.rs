@@ -38,7 +38,7 @@ pub enum Ending {
 }
 
 pub struct Sampled {
-    /// `None` if it was interrupted before a run began.
+    /// `None` if there are no samples.
     pub run: Option<FinishedRun>,
     pub problems: Vec<Problem>,
     pub dropped: Drops,
@@ -167,8 +167,9 @@ impl Sampling<'_> {
         while let Some(event) = events.recv().await {
             reports.note(event, self.target);
         }
+        let has_samples = |run: &FinishedRun| !run.stacks.is_empty() || !run.measures.is_empty();
         Ok(Sampled {
-            run: reports.merge.finish(),
+            run: reports.merge.finish().filter(has_samples),
             problems: reports.problems,
             dropped: reports.dropped,
             ending,
