@@ -2,6 +2,7 @@
 
 mod failures;
 mod java;
+mod locks;
 mod node;
 mod python;
 

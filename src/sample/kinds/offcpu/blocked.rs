@@ -1,8 +1,10 @@
 //! The stack of a thread that blocks: without the scheduler's frames, and with the frame that its time counts for.
 
 use super::UNINTERRUPTIBLE;
-use super::reasons::reason;
-use crate::model::{Family, Function, Labels, Map, Measure, StackSamples, Value, Weights};
+use super::reasons::{BlockedThread, reason};
+use crate::model::{
+    Family, Function, Labels, Language, Map, Measure, StackSamples, Value, Weights,
+};
 use crate::sample::named_locations::NamedLocations;
 use crate::sample::naming::ResolvedStack;
 use crate::sample::tally::WEIGHT;
@@ -43,13 +45,18 @@ pub fn for_kernel_entry(
             .filter(|location| is_kernel(location) == in_kernel);
         Vec::from_iter(those.filter_map(|location| Some(&*named.function(location)?.name)))
     };
-    let is_uninterruptible = weights[UNINTERRUPTIBLE] > weights[WEIGHT] / 2;
+    let user_code = sampled.iter().filter(|location| !is_kernel(location));
+    let mut functions = user_code.filter_map(|location| named.function(location));
+    let library_caller = functions.find(|function| !is_in_c_library(function));
+    let in_python = library_caller.filter(|function| function.module == Language::Python.module());
+    let thread = BlockedThread {
+        kernel: &names_in(true),
+        user: &names_in(false),
+        python_function: in_python.map(|function| &*function.name),
+        is_uninterruptible: weights[UNINTERRUPTIBLE] > weights[WEIGHT] / 2,
+    };
     ResolvedStack {
-        reason: Some(reason(
-            &names_in(true),
-            &names_in(false),
-            is_uninterruptible,
-        )),
+        reason: Some(reason(&thread)),
         own: *own.or(locations.first()).unwrap_or(&Location::UNKNOWN),
         locations,
     }

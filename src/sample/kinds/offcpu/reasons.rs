@@ -9,14 +9,27 @@ enum Condition {
     /// A signal would not wake the thread.
     Uninterruptible,
     InFutex,
+    /// In a futex, and the interpreter itself waits for a Python function.
+    UnderPython,
+    /// The same, and the name is the whole name of that function.
+    InPythonFunction,
 }
-use Condition::{Always, InFutex, Uninterruptible};
+use Condition::{Always, InFutex, InPythonFunction, UnderPython, Uninterruptible};
+
+pub struct BlockedThread<'a> {
+    /// The names of the functions on its stack.
+    pub kernel: &'a [&'a str],
+    pub user: &'a [&'a str],
+    /// Its innermost Python function, unless that has called native code other than the interpreter and the C library.
+    pub python_function: Option<&'a str>,
+    pub is_uninterruptible: bool,
+}
 
 const FUTEX: [&str; 2] = ["futex_wait", "do_futex"];
 
 /// How the names of functions begin. The first rule that has a function anywhere on the stack gives the reason.
 #[rustfmt::skip]
-const RULES: [(BlockReason, Condition, &[&str]); 11] = [
+const RULES: [(BlockReason, Condition, &[&str]); 13] = [
     (Memory, Always, &[
         "try_to_free_pages", "try_to_free_mem_cgroup_pages", "try_to_compact_pages", "__alloc_pages_slowpath",
         "mem_cgroup_handle_over_high", "__mem_cgroup_handle_over_high", "mem_cgroup_oom", "reclaim_throttle",
@@ -47,12 +60,31 @@ const RULES: [(BlockReason, Condition, &[&str]); 11] = [
         "__do_sys_pause", "__x64_sys_pause", "__arm64_sys_pause",
     ]),
     // These runtimes build their locks on condition variables and semaphores.
-    (Lock, InFutex, &["ObjectMonitor::enter", "ObjectMonitor::Enter", "take_gil"]),
+    (Lock, InFutex, &[
+        "ObjectMonitor::enter", "ObjectMonitor::Enter", "java.util.concurrent.locks.ReentrantLock.",
+        "java.util.concurrent.locks.ReentrantReadWriteLock$", "java.util.concurrent.locks.StampedLock.",
+        "java.util.concurrent.Semaphore.", "take_gil", "PyEval_RestoreThread", "PyGILState_Ensure", "Semaphore.acquire",
+    ]),
+    // The GIL is the interpreter's one use of a condition variable, and `take_gil` is often stripped.
+    (Lock, UnderPython, &["pthread_cond_", "__pthread_cond_", "___pthread_cond_"]),
     (Sleep, InFutex, &["JVM_Sleep"]),
     // A worker that waits to be given work is idle, and no lock holds it up.
     (Other, InFutex, &[
-        "pthread_cond_", "__pthread_cond_", "___pthread_cond_", "pthread_join", "__pthread_clockjoin", "runtime.notesleep",
-        "runtime.notetsleep", "std::thread::park", "std::sys::sync::condvar", "std::sync::poison::condvar",
+        "pthread_cond_", "__pthread_cond_", "___pthread_cond_", "pthread_join", "__pthread_clockjoin",
+        "std::__atomic_futex_unsigned_base::",
+        // Go.
+        "runtime.notesleep", "runtime.notetsleep",
+        // Rust, whose library moves these between versions.
+        "std::thread::park", "std::thread::functions::park", "std::thread::Thread::park",
+        "std::thread::thread::Thread::park", "std::thread::thread::Thread>::park", "std::sync::mpmc",
+        "std::sync::condvar", "std::sync::poison::condvar", "std::sys::sync::condvar",
+        "std::sys::unix::locks::futex_condvar", "parking_lot::condvar",
+        // Python's `SimpleQueue`, stripped or not; HotSpot's collectors; Node.js.
+        "_queue.cpython-", "_queue_SimpleQueue_get", "PosixSemaphore::wait", "uv_sem_wait",
+    ]),
+    // Python builds these on its locks. `_worker` is a thread of a pool, and before 3.11 a name may lack its class.
+    (Other, InPythonFunction, &[
+        "Condition.wait", "wait", "Thread.join", "Thread._wait_for_tstate_lock", "_wait_for_tstate_lock", "_worker",
     ]),
     (Lock, InFutex, &FUTEX),
     (Disk, Uninterruptible, &[
@@ -62,6 +94,8 @@ const RULES: [(BlockReason, Condition, &[&str]); 11] = [
 
 fn has_any(functions: &[&str], beginnings: &[&str]) -> bool {
     let begins = |function: &&str| {
+        // Rust's newer mangling writes a method as `<Type>::method`.
+        let function = function.trim_start_matches('<');
         beginnings
             .iter()
             .any(|beginning| function.starts_with(beginning))
@@ -70,14 +104,17 @@ fn has_any(functions: &[&str], beginnings: &[&str]) -> bool {
 }
 
 /// Only the kernel's functions count, but for the rules on futexes.
-pub fn reason(kernel: &[&str], user: &[&str], is_uninterruptible: bool) -> BlockReason {
+pub fn reason(thread: &BlockedThread) -> BlockReason {
+    let BlockedThread { kernel, user, .. } = *thread;
+    let is_in_futex = has_any(kernel, &FUTEX);
+    let python_function = thread.python_function.filter(|_| is_in_futex);
     let applies = |(_, condition, beginnings): &&(BlockReason, Condition, &[&str])| match condition
     {
         Always => has_any(kernel, beginnings),
-        Uninterruptible => is_uninterruptible && has_any(kernel, beginnings),
-        InFutex => {
-            has_any(kernel, &FUTEX) && (has_any(user, beginnings) || has_any(kernel, beginnings))
-        }
+        Uninterruptible => thread.is_uninterruptible && has_any(kernel, beginnings),
+        InFutex => is_in_futex && (has_any(user, beginnings) || has_any(kernel, beginnings)),
+        UnderPython => python_function.is_some() && has_any(user, beginnings),
+        InPythonFunction => python_function.is_some_and(|name| beginnings.contains(&name)),
     };
     RULES
         .iter()
@@ -125,15 +162,36 @@ mod tests {
                 false,
                 Lock,
             ),
+            (
+                "do_futex",
+                "<parking_lot::condvar::Condvar>::wait_until_internal",
+                false,
+                Other,
+            ),
+            (
+                "do_futex",
+                "parking_lot::condvar::Condvar::wait_until_internal",
+                false,
+                Other,
+            ),
+            (
+                "do_futex",
+                "parking_lot::raw_mutex::RawMutex::lock_slow",
+                false,
+                Lock,
+            ),
+            ("do_futex", "__lll_lock_wait wait _worker", false, Lock),
             ("", "", true, Other),
         ] {
             let [kernel, user] =
                 [kernel, user].map(|names| Vec::from_iter(names.split_whitespace()));
-            assert_eq!(
-                reason(&kernel, &user, is_uninterruptible),
-                expected,
-                "{kernel:?} {user:?}"
-            );
+            let thread = BlockedThread {
+                kernel: &kernel,
+                user: &user,
+                python_function: None,
+                is_uninterruptible,
+            };
+            assert_eq!(reason(&thread), expected, "{kernel:?} {user:?}");
         }
     }
 }
