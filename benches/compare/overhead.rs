@@ -11,6 +11,8 @@ use crate::{at_most, show};
 const ROUNDS: usize = 25;
 /// For the agent to open or close its events, and to begin resting.
 const SETTLING_MILLISECONDS: u64 = 300;
+/// The kernel keeps its hook for events on threads for a second after the last is closed.
+const UNHOOKING_MILLISECONDS: u64 = 1000;
 const ROUND_MILLISECONDS: u64 = 300;
 const DEFAULT_CPU: &str =
     "{kind: cpu, frequency: 19, duration: 10s, every: 10s, window: 1m, stacks: true}";
@@ -24,15 +26,24 @@ fn throughput(done: &dyn Fn() -> f64) -> f64 {
     (done() - before) / start.elapsed().as_secs_f64()
 }
 
+fn undisturbed_throughput(done: &dyn Fn() -> f64) -> f64 {
+    pause(UNHOOKING_MILLISECONDS);
+    throughput(done)
+}
+
 /// Pauses and resumes the agent in turns.
 fn slowdown_under(what: &str, config: &str, done: &dyn Fn() -> f64) -> f64 {
     let agent = Agent::traced(config);
-    let measure = |signal| {
-        agent.process.signal(signal);
+    let running = || {
+        agent.process.signal(Signal::USR2);
         throughput(done)
     };
+    let paused = || {
+        agent.process.signal(Signal::USR1);
+        undisturbed_throughput(done)
+    };
     pause(1000);
-    compare_rounds(what, &|| measure(Signal::USR2), &|| measure(Signal::USR1))
+    compare_rounds(what, &running, &paused)
 }
 
 /// The same, with one more session beside the default counters and `cpu` session.
@@ -44,7 +55,7 @@ fn slowdown(what: &str, top: &Cgroup, session: &str, done: &dyn Fn() -> f64) -> 
     slowdown_under(what, &config, done)
 }
 
-/// What the kernel takes from a workload for events that perf has open, and that count nothing of it.
+/// What the kernel takes from a workload for events that perf has open, and that only count.
 fn slowdown_by_hooks(options: &str, done: &dyn Fn() -> f64) {
     let perf = format!("perf stat -o /dev/null {options}");
     let perf = Vec::from_iter(perf.split(' '));
@@ -53,7 +64,7 @@ fn slowdown_by_hooks(options: &str, done: &dyn Fn() -> f64) {
         throughput(done)
     };
     let what = format!("no agent: perf stat {options}");
-    compare_rounds(&what, &with, &|| throughput(done));
+    compare_rounds(&what, &with, &|| undisturbed_throughput(done));
 }
 
 /// Each round with something is compared with the two around it.
@@ -114,17 +125,27 @@ pub fn overhead() {
     );
     slowdown_under("per: [process] alone", &per_process, &trips);
     slowdown_by_hooks("-C 0 -e cs,cgroup-switches", &trips);
+    slowdown_by_hooks("-a -e cs,cgroup-switches", &trips);
+    slowdown_by_hooks("-C 0 -e sched:sched_switch,sched:sched_wakeup", &trips);
     slowdown_by_hooks("-C 0 -e raw_syscalls:*", &trips);
+    // The sessions above have followed the two, which leaves each with an empty context for events.
+    let bystander = Process::start(&["sleep", "600"]);
+    slowdown_by_hooks(&format!("-e task-clock -p {}", bystander.pid()), &trips);
     slowdown_by_hooks(&format!("-D -1 -e cs -p {ping},{pong}"), &trips);
     drop(ping_pong);
+    beside_redis("redis and its client on one CPU", &top, "1");
+    beside_redis("redis and its client on two CPUs", &top, "0");
+}
 
+/// The client has CPU 1.
+fn beside_redis(name: &str, top: &Cgroup, server_cpu: &str) {
     let port = free_port().to_string();
     let (server_cgroup, client_cgroup) = (top.child("server"), top.child("client"));
     // Left to the scheduler, the two share a CPU in some rounds and not in others, which outweighs the agent.
     let server = server_cgroup.start(&[
         "taskset",
         "-c",
-        "0",
+        server_cpu,
         "redis-server",
         "--bind",
         "127.0.0.1",
@@ -143,7 +164,7 @@ pub fn overhead() {
     );
     let _client = client_cgroup.start(&["sh", "-c", &client]);
     let function = "function, processes: redis-server, functions: zmalloc";
-    beside("redis", &top, 1.02, &[function], &|| writes(&server));
+    beside(name, top, 1.02, &[function], &|| writes(&server));
 }
 
 /// What two sessions and the counting group estimate, as they share the default budget.
