@@ -166,6 +166,18 @@ mod tests {
     }
 
     #[test]
+    fn a_function_that_returns_at_once_or_in_too_many_places_gets_no_probe() {
+        let sites = Sites {
+            entry: 6,
+            returns: vec![6, 9],
+            jumps_out: Vec::new(),
+        };
+        assert_eq!(plan_probes(0, &sites, &|_| None), Err("it returns at once"));
+        assert_eq!(plan(&[function(32, &[])]).unwrap().len(), 33);
+        assert!(plan(&[function(33, &[])]).unwrap_err().contains("32"));
+    }
+
+    #[test]
     fn tail_calls_are_followed_as_far_as_they_lead_to_a_return() {
         let functions = [
             function(0, &[1, 2, 9]),
