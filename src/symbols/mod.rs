@@ -45,7 +45,7 @@ pub use locate::vdso_build_id;
 pub use lookup::ModuleNames;
 pub use module::{Module, ModuleKey, VDSO};
 pub use probe_file::{FileProbe, MAX_PROBED_FUNCTIONS, ProbeAnswer, ProbeFile};
-pub use probe_plan::Role;
+pub use probe_plan::{Role, plan_probes};
 pub use probe_sites::find_sites;
 pub use request::{Inspection, ModuleRequest, NameRequest, Names, RecordedKernel, Symbol};
 pub use root::open_regular;
