@@ -26,10 +26,11 @@ pub struct BlockedThread<'a> {
 }
 
 const FUTEX: [&str; 2] = ["futex_wait", "do_futex"];
+const CONDITION_VARIABLE: [&str; 3] = ["pthread_cond_", "__pthread_cond_", "___pthread_cond_"];
 
 /// How the names of functions begin. The first rule that has a function anywhere on the stack gives the reason.
 #[rustfmt::skip]
-const RULES: [(BlockReason, Condition, &[&str]); 13] = [
+const RULES: [(BlockReason, Condition, &[&str]); 14] = [
     (Memory, Always, &[
         "try_to_free_pages", "try_to_free_mem_cgroup_pages", "try_to_compact_pages", "__alloc_pages_slowpath",
         "mem_cgroup_handle_over_high", "__mem_cgroup_handle_over_high", "mem_cgroup_oom", "reclaim_throttle",
@@ -66,12 +67,12 @@ const RULES: [(BlockReason, Condition, &[&str]); 13] = [
         "java.util.concurrent.Semaphore.", "take_gil", "PyEval_RestoreThread", "PyGILState_Ensure", "Semaphore.acquire",
     ]),
     // The GIL is the interpreter's one use of a condition variable, and `take_gil` is often stripped.
-    (Lock, UnderPython, &["pthread_cond_", "__pthread_cond_", "___pthread_cond_"]),
+    (Lock, UnderPython, &CONDITION_VARIABLE),
     (Sleep, InFutex, &["JVM_Sleep"]),
     // A worker that waits to be given work is idle, and no lock holds it up.
+    (Other, InFutex, &CONDITION_VARIABLE),
     (Other, InFutex, &[
-        "pthread_cond_", "__pthread_cond_", "___pthread_cond_", "pthread_join", "__pthread_clockjoin",
-        "std::__atomic_futex_unsigned_base::",
+        "pthread_join", "__pthread_clockjoin", "std::__atomic_futex_unsigned_base::",
         // Go.
         "runtime.notesleep", "runtime.notetsleep",
         // Rust, whose library moves these between versions.
