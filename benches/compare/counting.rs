@@ -16,7 +16,7 @@ fn counting(top: &Cgroup, engine: &str) -> Agent {
 }
 
 /// The load, the peak memory and the descriptors of an agent that reads cgroups which have all run.
-fn steady(top: &Cgroup) -> [f64; 3] {
+pub fn steady(top: &Cgroup) -> [f64; 3] {
     let agent = counting(top, "shared");
     visit_all(top);
     let meter = meter(&agent.process);
@@ -76,27 +76,6 @@ pub fn thousand_cgroups() {
     show("perf stat --for-each-cgroup", perf, "% of a core");
     at_most("agent / perf", ours / perf, "", 0.05);
     at_most("descriptors", descriptors.get(), "", 99.0);
-}
-
-pub fn ten_thousand_cgroups() {
-    let [few, many] = [1000, 10_000].map(|count| {
-        let top = Cgroup::new();
-        populate(&top, count);
-        let figures = steady(&top);
-        show(
-            &format!("{count} cgroups"),
-            figures[0],
-            &format!(
-                "% of a core, {:.1} MiB, {} descriptors",
-                figures[1], figures[2]
-            ),
-        );
-        figures
-    });
-    [("CPU", 10.0), ("memory", 10.0), ("descriptors", 1.0)]
-        .iter()
-        .enumerate()
-        .for_each(|(index, (what, most))| at_most(what, many[index] / few[index], "times", *most));
 }
 
 pub fn switch_cost() {

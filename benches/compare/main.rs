@@ -6,11 +6,14 @@
 mod support;
 
 mod counting;
+mod default_config;
 mod fleet;
 mod hostile;
 mod overhead;
 mod runtimes;
 mod sampling;
+mod scale;
+mod scrape;
 mod soak;
 mod unwinding;
 
@@ -19,14 +22,14 @@ use std::time::Instant;
 use support::{Agent, Cgroup, pause};
 
 const BENCHMARKS: [(&str, fn()); 17] = [
-    ("default", fleet::default_config),
+    ("default", default_config::default_config),
     ("overhead", overhead::overhead),
     ("estimates", overhead::estimates),
     ("node-exporter", counting::node_exporter),
-    ("scrape", fleet::scrape),
+    ("scrape", scrape::scrape),
     ("cgroups", counting::thousand_cgroups),
     ("switch", counting::switch_cost),
-    ("scale", counting::ten_thousand_cgroups),
+    ("scale", scale::scale),
     ("fleet", fleet::large_node),
     ("spe", sampling::spe_replay),
     ("stacks", sampling::stacks),
@@ -104,10 +107,10 @@ fn populate(top: &Cgroup, count: usize) {
     (0..count).for_each(|index| std::fs::create_dir(top.folder.join(format!("c{index}"))).unwrap());
 }
 
-/// Runs something in each of them, so that all have series.
+/// Runs something in each of them, so that all have series. It sleeps, since counts need a switch to get an owner.
 fn visit_all(top: &Cgroup) {
     support::shell(&format!(
-        "for c in {}/c*/; do echo $$ >\"$c/cgroup.procs\"; sleep 0; done",
+        "for c in {}/c*/; do echo $$ >\"$c/cgroup.procs\"; sleep 0.0001; done",
         top.folder.display()
     ));
 }

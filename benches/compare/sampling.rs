@@ -15,44 +15,53 @@ pub fn cost(script: &str) -> f64 {
     meter.cpu_seconds()
 }
 
-pub fn spe_replay() {
-    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-    let path = folder.path().join("perf.data").display().to_string();
-    let peak = || {
-        figure(
-            &shell(&format!(
-                "env time -f %M {} replay {path} 2>&1 >/dev/null | tail -n 1",
-                binary()
-            )),
-            "",
-        ) / 1024.0
-    };
-    let capture = |records| {
-        Capture {
+/// A generated recording.
+pub struct SpeRecording {
+    path: String,
+    _folder: tempfile::TempDir,
+}
+
+impl SpeRecording {
+    pub fn new(records: usize) -> Self {
+        let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        let path = folder.path().join("perf.data").display().to_string();
+        let capture = Capture {
             records,
             program: work(),
             context_packets: true,
             ..Capture::default()
+        };
+        capture.write(path.as_ref());
+        let replayed = replay(&[&path]).get("session_samples_total", &[]);
+        assert_eq!(replayed, records as f64);
+        Self {
+            path,
+            _folder: folder,
         }
-        .write(path.as_ref())
-    };
-    capture(4_000_000);
-    assert_eq!(replay(&[&path]).get("session_samples_total", &[]), 4e6);
-    let report = format!("perf report -f -i {path} --itrace=M --sort sym --stdio >/dev/null 2>&1");
-    let [ours, perf] = in_turns(
-        5,
-        [
-            &|| cost(&format!("{} replay {path} >/dev/null", binary())),
-            &|| cost(&report),
-        ],
+    }
+
+    pub fn replay_seconds(&self) -> f64 {
+        cost(&format!("{} replay {} >/dev/null", binary(), self.path))
+    }
+
+    pub fn replay_mebibytes(&self) -> f64 {
+        let command = format!("env time -f %M {} replay {}", binary(), self.path);
+        let kibibytes = shell(&format!("{command} 2>&1 >/dev/null | tail -n 1"));
+        figure(&kibibytes, "") / 1024.0
+    }
+}
+
+pub fn spe_replay() {
+    let recording = SpeRecording::new(4_000_000);
+    let report = format!(
+        "perf report -f -i {} --itrace=M --sort sym --stdio >/dev/null 2>&1",
+        recording.path
     );
+    let [ours, perf] = in_turns(5, [&|| recording.replay_seconds(), &|| cost(&report)]);
     show("4 million SPE records: replay", ours, "s of CPU");
     show("perf report --itrace=M --sort sym", perf, "s of CPU");
     at_most("replay / perf", ours / perf, "", 1.0 / 20.0);
-    let small = peak();
-    at_most("peak memory", small, "MiB", 48.0);
-    capture(40_000_000);
-    show("peak memory for 40 million", peak(), "MiB");
+    at_most("peak memory", recording.replay_mebibytes(), "MiB", 48.0);
 }
 
 /// One run, ended by a pause. Returns the agent's CPU seconds from its start, and its last series.
