@@ -218,9 +218,11 @@ fn play_node(times: u32) {
     let mut seen = BTreeSet::new();
     let mut seen_in_two_minutes = 0;
     let mut most_series = 0;
+    let mut played_seconds = 0.0;
     for second in 1..=SECONDS {
         while start.elapsed().as_secs() < second {
             workload.play(&machine, 100);
+            played_seconds += 0.1;
             pause(100 - start.elapsed().as_millis() as u64 % 100);
         }
         if second % 15 == 0 {
@@ -239,6 +241,9 @@ fn play_node(times: u32) {
     let times = f64::from(times);
     let node = format!("{cpus} CPUs with SPE, {containers} cgroups: series");
     at_most(&node, most_series as f64, "", times * 20_000.0);
+    // A fake kernel that falls behind would flatter the agent.
+    let unplayed = 100.0 * (1.0 - played_seconds / SECONDS as f64);
+    at_most("work that the fake kernel left out", unplayed, "%", 5.0);
     at_most(CPU_LINE, cpu, "% of a core", times * 3.0);
     at_most(MEMORY_LINE, memory, "MiB", times * 128.0);
     show(
@@ -246,7 +251,11 @@ fn play_node(times: u32) {
         (seen.len() - seen_in_two_minutes) as f64 * 20.0,
         "",
     );
-    for (reason, count) in agent.scrape().by("reason", "dropped_total", &[]) {
+    let metrics = agent.scrape();
+    for (session, count) in metrics.by("session", "session_samples_total", &[]) {
+        show(&format!("samples: {session}"), count, "");
+    }
+    for (reason, count) in metrics.by("reason", "dropped_total", &[]) {
         show(&format!("dropped: {reason}"), count, "");
     }
 }
