@@ -225,6 +225,8 @@ fn play_node(times: u32) {
             played_seconds += 0.1;
             pause(100 - start.elapsed().as_millis() as u64 % 100);
         }
+        // The fake kernel's log would count as the agent's memory.
+        machine.opened.lock().clear();
         if second % 15 == 0 {
             workload.write_cpu_time(&tree, second);
             let series = scrape_series(&agent);

@@ -1,5 +1,6 @@
 //! A `perf_event_open` for hardware that is not here. Its rings and AUX buffers are real shared memory.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::mem::offset_of;
@@ -27,6 +28,33 @@ pub fn now() -> u64 {
     ))
     .unwrap()
     .as_nanos() as u64
+}
+
+/// The length of the first mapping of each event's memory, by its inode.
+fn read_mapping_lengths() -> BTreeMap<u64, u64> {
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    let hex = |digits| u64::from_str_radix(digits, 16).unwrap();
+    let mut lengths = BTreeMap::new();
+    for line in maps.lines().filter(|line| line.contains("memfd:event")) {
+        let [range, _, offset, _, inode, ..] = Vec::from_iter(line.split(' '))[..] else {
+            panic!("{line}");
+        };
+        let (start, end) = range.split_once('-').unwrap();
+        if hex(offset) == 0 {
+            lengths.insert(inode.parse().unwrap(), hex(end) - hex(start));
+        }
+    }
+    lengths
+}
+
+/// One reading of the mappings serves the rings of all CPUs. Else a large node takes quadratic time.
+fn take_mapping_length(inode: u64) -> Option<u64> {
+    static LENGTHS: Mutex<BTreeMap<u64, u64>> = Mutex::new(BTreeMap::new());
+    let mut lengths = LENGTHS.lock();
+    if !lengths.contains_key(&inode) {
+        *lengths = read_mapping_lengths();
+    }
+    lengths.remove(&inode)
 }
 
 /// The memory behind a descriptor.
@@ -73,23 +101,12 @@ impl Memory {
 
     /// The size with which the agent mapped the ring, or 0 if it has not.
     fn mapped_size(&self, page: u64) -> u64 {
-        let (maps, inode) = (
-            std::fs::read_to_string("/proc/self/maps").unwrap(),
-            self.file.metadata().unwrap().ino().to_string(),
-        );
-        let fields = maps
-            .lines()
-            .filter(|line| line.contains("memfd:event"))
-            .map(|line| line.split(' ').collect::<Vec<_>>())
-            .find(|fields| fields[4] == inode && fields[2] == "00000000");
-        let hex = |digits| u64::from_str_radix(digits, 16).unwrap();
-        let whole = fields
-            .and_then(|fields| fields[0].split_once('-'))
-            .map_or(page, |(start, end)| hex(end) - hex(start));
-        Some(self.get(offset_of!(Page, aux_offset)))
-            .filter(|offset| *offset > 0)
-            .unwrap_or(whole)
-            - page
+        let aux_offset = self.get(offset_of!(Page, aux_offset));
+        if aux_offset > 0 {
+            return aux_offset - page;
+        }
+        let inode = self.file.metadata().unwrap().ino();
+        take_mapping_length(inode).map_or(0, |length| length - page)
     }
 
     fn ring(&self) -> MutexGuard<'_, RingState> {
@@ -368,7 +385,7 @@ impl Event for Descriptor {
                         .get()
                         .is_some_and(|memory| memory.file.as_raw_fd() == ring.as_raw_fd())
                 };
-                event.state.lock().output = event.machine.events(owns).pop();
+                event.state.lock().output = event.machine.newest_event(owns);
             }
             _ => {}
         }
@@ -424,6 +441,13 @@ impl Machine {
         })
     }
 
+    /// A group's leader and a ring's owner are among the newest, so the search for them is short.
+    fn newest_event(&self, test: impl Fn(&FakeEvent) -> bool) -> Option<Arc<FakeEvent>> {
+        let open = self.open.lock();
+        let mut newest_first = open.iter().rev().filter_map(Weak::upgrade);
+        newest_first.find(|event| test(event))
+    }
+
     /// The open events that pass a test.
     pub fn events(&self, test: impl Fn(&FakeEvent) -> bool) -> Vec<Arc<FakeEvent>> {
         let mut open = self.open.lock();
@@ -455,11 +479,8 @@ impl Kernel for FakeKernel {
             Target::Cpu(cpu) | Target::Cgroup(_, cpu) => Some(cpu.0),
             Target::Thread(_, cpu) => cpu.map(|cpu| cpu.0),
         };
-        let leader = leader.and_then(|leader| {
-            machine
-                .events(|event| event.id == leader.id().unwrap())
-                .pop()
-        });
+        let leader_id = leader.map(|leader| leader.id().unwrap());
+        let leader = leader_id.and_then(|id| machine.newest_event(|event| event.id == id));
         if let Some(leader) = &leader {
             leader.state.lock().members.push(*attr);
         }
