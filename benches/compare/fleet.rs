@@ -18,6 +18,9 @@ const CONTAINERS: u32 = 230;
 const SECONDS: u64 = 300;
 /// Set in the process that plays a node: how many times larger than the above it is.
 const TIMES: &str = "PMUSCOPE_FLEET_TIMES";
+/// A fake kernel that leaves out a larger percentage of its work flatters the agent.
+const MAX_UNPLAYED: f64 = 5.0;
+const UNPLAYED_LINE: &str = "work that the fake kernel left out";
 const CPU_LINE: &str = "the agent's time";
 const MEMORY_LINE: &str = "peak memory, with its rings";
 
@@ -240,14 +243,17 @@ fn play_node(times: u32) {
     let cpu = 100.0 * (agent_cpu_seconds() - cpu_before) / SECONDS as f64;
     let memory = own_mebibytes("VmHWM:") - fake_kernel_memory;
 
-    let times = f64::from(times);
+    // Only the smaller node has targets of its own.
+    let report = |what: &str, figure: f64, unit: &str, target: f64| match times {
+        1 => at_most(what, figure, unit, target),
+        _ => show(what, figure, unit),
+    };
     let node = format!("{cpus} CPUs with SPE, {containers} cgroups: series");
-    at_most(&node, most_series as f64, "", times * 20_000.0);
-    // A fake kernel that falls behind would flatter the agent.
+    report(&node, most_series as f64, "", 20_000.0);
     let unplayed = 100.0 * (1.0 - played_seconds / SECONDS as f64);
-    at_most("work that the fake kernel left out", unplayed, "%", 5.0);
-    at_most(CPU_LINE, cpu, "% of a core", times * 3.0);
-    at_most(MEMORY_LINE, memory, "MiB", times * 128.0);
+    at_most(UNPLAYED_LINE, unplayed, "%", MAX_UNPLAYED);
+    report(CPU_LINE, cpu, "% of a core", 3.0);
+    report(MEMORY_LINE, memory, "MiB", 128.0);
     show(
         "new series an hour, at the pace of minutes 3 to 5",
         (seen.len() - seen_in_two_minutes) as f64 * 20.0,
@@ -263,20 +269,24 @@ fn play_node(times: u32) {
 }
 
 /// In a process of its own, so that its memory is the agent's, and what the fake kernel took before.
-fn measure_node(times: u32) -> Cost {
+/// `None` if the fake kernel fell behind.
+fn measure_node(times: u32) -> Option<Cost> {
     let own = std::env::current_exe().unwrap().display().to_string();
     let report = run(&["env", &format!("{TIMES}={times}"), &own, "fleet"]);
     print!("{}", report.trim_start_matches("fleet\n"));
     let shown = |line| figure(&report, &format!("  {line}"));
-    Cost {
+    (shown(UNPLAYED_LINE) <= MAX_UNPLAYED).then(|| Cost {
         cpu: shown(CPU_LINE),
         mebibytes: shown(MEMORY_LINE),
-    }
+    })
 }
 
 pub fn large_node() {
     if let Ok(times) = std::env::var(TIMES) {
         return play_node(times.parse().unwrap());
     }
-    show_growth([1, 10].map(measure_node));
+    match [1, 10].map(measure_node) {
+        [Some(small), Some(large)] => show_growth([small, large]),
+        _ => println!("  growth is not judged, since the fake kernel fell behind"),
+    }
 }
