@@ -1,6 +1,7 @@
 //! Made-up hosts: a tree of `/sys` and `/proc`, a fake kernel, and the whole agent running on both.
 
 mod kernel;
+mod memory;
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
