@@ -2,8 +2,9 @@
 
 use std::cell::Cell;
 
+use crate::scrape::scrape_cost;
 use crate::support::*;
-use crate::{at_most, in_turns, load, meter, populate, scrape_each, show, used, visit_all};
+use crate::{at_most, in_turns, load, meter, populate, scrape_each, show, visit_all};
 
 const EVENTS: &str = "cpu-clock,context-switches,cpu-migrations,page-faults";
 
@@ -144,20 +145,9 @@ pub fn node_exporter() {
             .contains("node_perf_page_faults_total")
     );
     let meters = [meter(&agent.process), meter(&peer)];
-    let cost = |meter, endpoint: &Endpoint| {
-        used(meter, || {
-            (0..10).for_each(|_| {
-                _ = (
-                    pause(300),
-                    endpoint.get("/metrics", &[("accept-encoding", "gzip")]),
-                )
-            })
-        }) * 100.0
-    };
-    let [ours, theirs] = in_turns(
-        3,
-        [&|| cost(&meters[0], &agent), &|| cost(&meters[1], &theirs)],
-    );
+    let ours = || scrape_cost(&agent, &meters[0], "gzip");
+    let peers = || scrape_cost(&theirs, &meters[1], "gzip");
+    let [ours, theirs] = in_turns(3, [&ours, &peers]);
     scrape_each(&agent, 1, 1);
     show(
         "a scrape of node_exporter's perf collector",

@@ -18,11 +18,11 @@ pub fn counting_config(top: &Cgroup, groups: usize) -> String {
 }
 
 /// The milliseconds of CPU for one scrape. They are far enough apart for each to read the counters.
-pub fn scrape_cost(agent: &Agent, meter: &Cgroup, encoding: &str) -> f64 {
+pub fn scrape_cost(endpoint: &Endpoint, meter: &Cgroup, encoding: &str) -> f64 {
     let seconds = used(meter, || {
         for _ in 0..SCRAPES {
             pause(300);
-            agent.get("/metrics", &[("accept-encoding", encoding)]);
+            endpoint.get("/metrics", &[("accept-encoding", encoding)]);
         }
     });
     1000.0 * seconds / f64::from(SCRAPES)
