@@ -347,11 +347,23 @@ impl Tasks {
             }
             _ => self.tables.owner_by_id(cgroup, processor),
         };
-        let owner = owner.unwrap_or_else(|| {
+        let owner = self.or_node(owner);
+        Some(Origin { task, owner })
+    }
+
+    /// Whom something counts for that has a cgroup but no task.
+    pub fn owner(&mut self, cgroup: Option<CgroupId>, processor: Option<u32>) -> OwnerId {
+        let owner = self.tables.owner_by_id(cgroup, processor);
+        self.or_node(owner)
+    }
+
+    /// An owner for which there is no memory is the node.
+    #[inline]
+    fn or_node(&mut self, owner: Option<OwnerId>) -> OwnerId {
+        owner.unwrap_or_else(|| {
             self.shortfall.dropped.add("owner_limit", 1);
             OwnerId::NODE
-        });
-        Some(Origin { task, owner })
+        })
     }
 
     /// Whether the session's `cgroups` leave an owner out, so that nothing of its samples would be published.

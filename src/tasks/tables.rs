@@ -168,7 +168,9 @@ impl Tables {
             .len()
             .max(self.modules.len())
             .max(self.threads.len());
-        longest > CROWDED || self.budget.free() < self.memory / 2
+        // All cgroups together, like one cgroup's threads, never get more than half. They must not stay at that limit.
+        let used = self.memory - self.budget.free();
+        longest > CROWDED || used > self.memory / 5 * 2
     }
 
     pub(super) fn cache<T>(&self, id: T) -> Cached<T> {

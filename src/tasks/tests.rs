@@ -4,7 +4,7 @@ use super::records::KEPT_EXITS;
 use super::*;
 use crate::decode::record::CpuMode;
 use crate::host::{Hierarchy, fake_root};
-use crate::model::Mapping;
+use crate::model::{Drops, Mapping};
 use crate::symbols::ModuleKey;
 
 const MEMORY: TaskMemory = TaskMemory {
@@ -222,4 +222,43 @@ fn endless_cgroups_with_long_paths_count_for_the_node_and_leave_room_for_files()
     assert_eq!(program(&mut tasks, 1).as_deref(), Some("/bin/a"));
     let shed = tasks.end_run().dropped.get("owner_limit");
     assert_eq!(shed as usize, 10_000 - owners.len());
+
+    assert_eq!(tasks.owner(Some(CgroupId(9_999)), None), OwnerId::NODE);
+    assert_eq!(tasks.end_run().dropped.get("owner_limit"), 1);
+}
+
+/// Makes short runs as a continuous session does, and returns what they shed. `sample` is given the run's number.
+fn shed_over_many_runs(mut sample: impl FnMut(&mut Tasks, u32)) -> Drops {
+    let mut tasks = recorded_tasks();
+    let mut shed = Drops::default();
+    for run in 1..10_000 {
+        sample(&mut tasks, run);
+        shed.merge(&tasks.end_run().dropped);
+        if tasks.tables.is_crowded() {
+            tasks.clear_tables();
+        }
+    }
+    shed
+}
+
+#[test]
+fn the_cgroups_of_earlier_runs_never_keep_out_a_new_one() {
+    for path_length in [10, 250, 1000] {
+        let shed = shed_over_many_runs(|tasks, run| {
+            let id = CgroupId(run.into());
+            tasks.tree().learn(id, &vec![b'x'; path_length]);
+            tasks.origin(Some(task(1)), Some(id), None);
+        });
+        assert_eq!(shed, Drops::default(), "paths of {path_length} bytes");
+    }
+}
+
+#[test]
+fn the_threads_of_earlier_runs_never_keep_out_a_new_one() {
+    let shed = shed_over_many_runs(|tasks, run| {
+        let origin = origin(tasks, run);
+        tasks.thread_id(origin);
+        tasks.exit(task(run));
+    });
+    assert_eq!(shed, Drops::default());
 }

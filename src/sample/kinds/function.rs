@@ -298,6 +298,7 @@ impl SampleSource for FunctionSource {
         run.finished.measures = measures;
         run.finished.problems.extend(self.problems());
         run.finished.problems.extend(self.calls.take_problems());
+        run.finished.add_shortfall(tasks.end_run());
         run.time_off = time_off;
         // No open call holds an id.
         tasks.clear_tables();

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use indexmap::IndexSet;
 
 use crate::config::{Per, Session};
-use crate::model::{CgroupId, CpuId, Map, OwnerId, Pid, Problem, Scale, Text};
+use crate::model::{CgroupId, CpuId, Map, Pid, Problem, Scale, Text};
 use crate::sample::decoder::MAX_OPEN_PAIRS;
 use crate::sample::tally::{Slot, Tally};
 use crate::syntax::CpuList;
@@ -214,10 +214,7 @@ impl Calls {
                     return;
                 }
                 let processor = cpu.filter(|_| self.per_cpu).map(|cpu| cpu.0);
-                let owner = tasks
-                    .tables
-                    .owner_by_id(cgroup, processor)
-                    .unwrap_or(OwnerId::NODE);
+                let owner = tasks.owner(cgroup, processor);
                 tally.samples += 1;
                 let histogram = tally.histogram(owner, call.function, Scale::Nanoseconds);
                 histogram.record(time.saturating_sub(open.since), 1);
