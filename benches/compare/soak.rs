@@ -25,6 +25,9 @@ const SESSIONS: [&str; 7] = [
     "memory, every: 20s",
     "branch, every: 20s",
 ];
+/// No reload changes these, so whatever they pile up has the whole hour to show.
+const LASTING_SESSIONS: &str = "{name: lasting_cpu, kind: cpu, frequency: 19, stacks: true, duration: 5s, every: 5s}, \
+    {name: lasting_runqueue, kind: runqueue, duration: 5s, every: 5s}";
 
 struct Receivers {
     metrics: Collector,
@@ -44,14 +47,14 @@ impl Receivers {
     }
 }
 
-/// Each version differs from the one before, so that a reload starts every session anew.
+/// Each version differs from the one before, so that a reload starts each of [`SESSIONS`] anew.
 fn config(top: &Cgroup, receivers: &Receivers, version: usize) -> String {
     let sessions =
         SESSIONS.map(|kind| format!("{{duration: 5s, top: {}, kind: {kind}}}", 9 + version % 2));
     format!(
         "cgroups: {{include: '{}/*', linger: 30s}}
 counters: [{GROUPS}]
-sessions: [{}]
+sessions: [{}, {LASTING_SESSIONS}]
 history: {HISTORY}
 otlp: {{endpoint: '{}', profiles: true, profiles_endpoint: '{}/v1development/profiles'}}
 pyroscope: {{endpoint: '{}'}}",
@@ -97,11 +100,13 @@ struct Reading {
     mebibytes: f64,
     descriptors: f64,
     threads: f64,
+    /// The samples so far that have lost their cgroup or their thread.
+    shed: f64,
 }
 
 /// The scrape fails if a counter has fallen.
 fn read(agent: &Agent) -> Reading {
-    agent.scrape();
+    let metrics = agent.scrape();
     for route in ["/", "/profiles/cpu?from=now-10m", "/profiles/offcpu"] {
         agent.get(route, &[]);
     }
@@ -109,6 +114,7 @@ fn read(agent: &Agent) -> Reading {
         mebibytes: agent.process.mebibytes("VmRSS"),
         descriptors: agent.process.descriptors() as f64,
         threads: figure(&agent.process.proc("status"), "Threads:"),
+        shed: metrics.dropped("owner_limit") + metrics.dropped("thread_limit"),
     }
 }
 
@@ -176,6 +182,9 @@ pub fn soak() {
     show("peak memory", agent.process.mebibytes("VmHWM"), "MiB");
     assert_flat("descriptors", &readings, |one| one.descriptors);
     assert_flat("threads", &readings, |one| one.threads);
+    let late = &readings[readings.len() - 10 * READINGS_A_MINUTE..];
+    let shed = late[late.len() - 1].shed - late[0].shed;
+    at_most("late samples without their cgroup or thread", shed, "", 0.0);
     at_most(
         "minutes with a push missing",
         silent_minutes as f64,
