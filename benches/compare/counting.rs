@@ -16,17 +16,23 @@ fn counting(top: &Cgroup, engine: &str) -> Agent {
     ))
 }
 
-/// The load, the peak memory and the descriptors of an agent that reads cgroups which have all run.
-pub fn steady(top: &Cgroup) -> [f64; 3] {
+pub struct Usage {
+    pub percent_of_core: f64,
+    pub peak_mebibytes: f64,
+    pub descriptors: f64,
+}
+
+/// Of an agent that reads cgroups which have all run.
+pub fn steady_usage(top: &Cgroup) -> Usage {
     let agent = counting(top, "shared");
     visit_all(top);
     let meter = meter(&agent.process);
     pause(1500);
-    let figures = [
-        load(&meter, || pause(6000)),
-        agent.process.mebibytes("VmHWM"),
-        agent.process.descriptors() as f64,
-    ];
+    let usage = Usage {
+        percent_of_core: load(&meter, || pause(6000)),
+        peak_mebibytes: agent.process.mebibytes("VmHWM"),
+        descriptors: agent.process.descriptors() as f64,
+    };
     assert_eq!(
         agent
             .scrape()
@@ -39,16 +45,16 @@ pub fn steady(top: &Cgroup) -> [f64; 3] {
             .filter(|entry| entry.path().is_dir())
             .count()
     );
-    figures
+    usage
 }
 
 pub fn thousand_cgroups() {
     let (top, descriptors) = (Cgroup::new(), Cell::new(0.0));
     populate(&top, 1000);
     let ours = || {
-        let [load, _, held] = steady(&top);
-        descriptors.set(held);
-        load
+        let usage = steady_usage(&top);
+        descriptors.set(usage.descriptors);
+        usage.percent_of_core
     };
     let perf = || {
         let (list, meter): (Vec<_>, _) = (

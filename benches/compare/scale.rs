@@ -1,6 +1,6 @@
 //! How time and memory grow at ten times the work.
 
-use crate::counting::steady;
+use crate::counting::steady_usage;
 use crate::sampling::{SpeRecording, one_run};
 use crate::scrape::{counting_config, scrape_cost};
 use crate::support::*;
@@ -32,9 +32,13 @@ fn read_cgroups() {
     show_growth([1000, 10_000].map(|count| {
         let top = Cgroup::new();
         populate(&top, count);
-        let [cpu, mebibytes, held] = steady(&top);
-        descriptors.push(held);
-        Cost { cpu, mebibytes }.shown(&format!("{count} cgroups"), "% of a core")
+        let usage = steady_usage(&top);
+        descriptors.push(usage.descriptors);
+        let cost = Cost {
+            cpu: usage.percent_of_core,
+            mebibytes: usage.peak_mebibytes,
+        };
+        cost.shown(&format!("{count} cgroups"), "% of a core")
     }));
     let growth = descriptors[1] / descriptors[0];
     at_most("growth of descriptors", growth, "times", 1.0);
