@@ -89,7 +89,7 @@ fn the_time_in_which_the_kernel_throttles_a_group_is_missed() {
         let starting = threads.spawn(|| tree.agent(&machine, config));
         while !starting.is_finished() {
             for event in machine.events(|event| event.is_enabled()) {
-                event.switch_from(cgroup);
+                event.switch_from(&[cgroup]);
             }
             pause(1);
         }

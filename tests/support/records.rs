@@ -47,12 +47,13 @@ pub struct Fields {
 
 impl Fields {
     fn those(attr: &Attr, fields: &[(u32, &[u8])]) -> Vec<u8> {
-        fields
-            .iter()
-            .filter(|field| attr.samples(field.0))
-            .flat_map(|field| field.1)
-            .copied()
-            .collect()
+        let mut written = Vec::with_capacity(256);
+        for (bit, field) in fields {
+            if attr.samples(*bit) {
+                written.extend_from_slice(field);
+            }
+        }
+        written
     }
 
     pub fn sample(&self, attr: &Attr) -> Vec<u8> {

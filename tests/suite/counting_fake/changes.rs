@@ -287,7 +287,7 @@ fn auto_moves_to_the_shared_engine_once_its_probe_passes() {
     std::thread::spawn(move || {
         while let Some(machine) = machine.upgrade() {
             for event in machine.events(|event| event.attr.period > 0) {
-                event.switch_from(cgroup);
+                event.switch_from(&[cgroup]);
             }
             pause(1);
         }

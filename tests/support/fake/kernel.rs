@@ -94,6 +94,10 @@ impl FakeEvent {
     }
 
     pub fn write(&self, record: &[u8]) {
+        self.write_all(&[record.to_vec()]);
+    }
+
+    pub fn write_all(&self, records: &[Vec<u8>]) {
         let output = self.state.lock().output.clone();
         let lost = |count| {
             self.fields()
@@ -103,7 +107,7 @@ impl FakeEvent {
             .as_deref()
             .unwrap_or(self)
             .memory()
-            .append(record, lost);
+            .append(records, lost);
     }
 
     /// What `read()` gives. A hardware event counts at the machine's rate, if its group fits.
@@ -135,19 +139,22 @@ impl FakeEvent {
             .collect()
     }
 
-    /// Reports that a cgroup has left the CPU, if this is an event that samples that.
-    pub fn switch_from(&self, cgroup: u64) {
-        if is_switch(&self.attr) && self.is_enabled() {
-            self.state.lock().switches += 1;
-            self.write(
-                &Fields {
-                    cgroup,
-                    read: self.reading(),
-                    ..self.fields()
-                }
-                .sample(&self.attr),
-            );
+    /// Reports that each of these cgroups has left the CPU, if this is an event that samples that.
+    pub fn switch_from(&self, cgroups: &[u64]) {
+        if !is_switch(&self.attr) || !self.is_enabled() {
+            return;
         }
+        let mut samples = Vec::new();
+        for cgroup in cgroups {
+            self.state.lock().switches += 1;
+            let fields = Fields {
+                cgroup: *cgroup,
+                read: self.reading(),
+                ..self.fields()
+            };
+            samples.push(fields.sample(&self.attr));
+        }
+        self.write_all(&samples);
     }
 
     /// As the driver does when the event stops: only now does the head move.
@@ -156,15 +163,9 @@ impl FakeEvent {
         let Traced { size, flags } = std::mem::take(&mut state.traced);
         let head = memory.get(offset_of!(Page, aux_head));
         memory.set(offset_of!(Page, aux_head), head + size);
-        memory.append(
-            &self.fields().other(
-                &self.attr,
-                PERF_RECORD_AUX,
-                0,
-                &bytes(&[head, size, flags.into()]),
-            ),
-            |_| Vec::new(),
-        );
+        let body = bytes(&[head, size, flags.into()]);
+        let record = self.fields().other(&self.attr, PERF_RECORD_AUX, 0, &body);
+        memory.append(&[record], |_| Vec::new());
     }
 
     /// Writes SPE data, and says whether the event was running. What has no room truncates the stream and stops the event.

@@ -95,21 +95,29 @@ impl Memory {
         ring
     }
 
-    pub fn append(&self, record: &[u8], report: impl Fn(u64) -> Vec<u8>) {
+    /// Each access to the memory is a system call, so the records are written together.
+    pub fn append(&self, records: &[Vec<u8>], report_lost: impl Fn(u64) -> Vec<u8>) {
         let mut ring = self.ring();
         let page = rustix::param::page_size() as u64;
-        let mut data = Vec::new();
-        if ring.lost > 0 {
-            data = report(ring.lost);
-        }
-        data.extend_from_slice(record);
         let head = self.get(offset_of!(Page, data_head));
-        if head + data.len() as u64 - self.get(offset_of!(Page, data_tail)) >= ring.size {
-            ring.lost += 1;
-            return;
+        let filled = head - self.get(offset_of!(Page, data_tail));
+        let mut data = Vec::new();
+        for record in records {
+            let start = data.len();
+            if ring.lost > 0 {
+                data.extend(report_lost(ring.lost));
+            }
+            data.extend(record);
+            if filled + data.len() as u64 >= ring.size {
+                data.truncate(start);
+                ring.lost += 1;
+            } else {
+                ring.lost = 0;
+            }
         }
-        self.write_around(page, ring.size, head, &data);
-        self.set(offset_of!(Page, data_head), head + data.len() as u64);
-        ring.lost = 0;
+        if !data.is_empty() {
+            self.write_around(page, ring.size, head, &data);
+            self.set(offset_of!(Page, data_head), head + data.len() as u64);
+        }
     }
 }
