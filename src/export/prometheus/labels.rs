@@ -2,7 +2,7 @@
 
 use prost::Message;
 
-use crate::model::{Labels, Map};
+use crate::model::{Labels, Map, SeriesSlice};
 
 #[derive(Message)]
 struct LabelPair {
@@ -44,9 +44,17 @@ impl LabelCache {
         protobuf.get_or_insert_with(|| encode_protobuf(labels))
     }
 
+    /// Brings the sets of these cgroups into the CPU's cache. In one short loop, it waits for many of them at once.
+    pub fn prefetch(&self, slices: &[SeriesSlice]) {
+        for owner in slices.iter().filter_map(|slice| slice.owner) {
+            let encoded = self.0.get(&address_of(&owner.labels));
+            let bytes = encoded.and_then(|one| one.text.as_ref().or(one.protobuf.as_ref()));
+            std::hint::black_box(bytes.and_then(|bytes| bytes.first().copied()));
+        }
+    }
+
     fn entry(&mut self, labels: &Labels) -> &mut Encoded {
-        let address = labels.pairs().as_ptr().addr();
-        let encoded = self.0.entry(address).or_insert_with(|| Encoded {
+        let encoded = self.0.entry(address_of(labels)).or_insert_with(|| Encoded {
             _labels: labels.clone(),
             text: None,
             protobuf: None,
@@ -61,6 +69,10 @@ impl LabelCache {
         self.0
             .retain(|_, encoded| std::mem::take(&mut encoded.is_used));
     }
+}
+
+fn address_of(labels: &Labels) -> usize {
+    labels.pairs().as_ptr().addr()
 }
 
 fn encode_text(labels: &Labels) -> Box<[u8]> {

@@ -97,6 +97,7 @@ struct BucketSpan {
 pub fn write(output: &mut Output, snapshot: &Snapshot, labels: &mut LabelCache) -> io::Result<()> {
     for (family, slices) in snapshot.families() {
         let head = family_head(family);
+        labels.prefetch(&slices);
         // The length comes first. Measuring the metrics beforehand spares holding a whole family in memory.
         let mut family_length = head.encoded_len();
         for_each_metric(&slices, &snapshot.labels, labels, |metric| {

@@ -29,6 +29,7 @@ pub fn write(
         write_head(output.piece, family, dialect)?;
         let name = family.name();
         let mut bounds = Vec::new();
+        labels.prefetch(&slices);
         for slice in slices {
             shared_labels.clear();
             if let Some(owner) = slice.owner {
@@ -131,12 +132,15 @@ impl Lines<'_> {
         out.extend_from_slice(self.name.as_bytes());
         out.extend_from_slice(suffix.as_bytes());
         out.push(b'{');
+        let labels_start = out.len();
         out.extend_from_slice(first_label.as_bytes());
         out.extend_from_slice(self.own_labels);
         out.extend_from_slice(self.shared_labels);
         out.extend_from_slice(last_label.as_bytes());
+        let has_labels = out.len() > labels_start;
         // This takes back the last comma or, from a series without labels, the opening brace.
-        if out.pop() == Some(b',') {
+        out.pop();
+        if has_labels {
             out.push(b'}');
         }
         out.push(b' ');
