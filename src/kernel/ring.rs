@@ -133,6 +133,9 @@ impl Ring {
     pub fn drain(&mut self, mut each: impl FnMut(&[u8])) -> bool {
         let head = self.load(offset_of!(Page, data_head));
         let mut tail = self.load(offset_of!(Page, data_tail));
+        if tail == head {
+            return false;
+        }
         let mut freed = tail;
         let mut most_filled = 0;
         let mut largest = LARGEST_RECORD;

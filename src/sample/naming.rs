@@ -11,6 +11,7 @@ use super::operation_log::OperationSums;
 use super::stack_counts::{Sampled, StackCounts};
 use super::tally::Tally;
 use crate::config::SymbolDepth;
+use crate::kernel::release_freed_memory;
 use crate::model::{
     BlockReason, Detail, FinishedRun, Map, Measure, Method, StackSamples, Thread, Weights,
 };
@@ -207,6 +208,11 @@ impl UnnamedRun {
     /// Adds a row for each thread and function that the log has operations of.
     fn add_logged_functions(&mut self, named: &mut NamedLocations) {
         let log = std::mem::take(&mut self.stacks.log);
+        if log.is_empty() {
+            return;
+        }
+        // The rows are a large node's peak of memory, and do not fit the gaps that the lookup has left in the heap.
+        release_freed_memory();
         let mut addresses = log.addresses().peekable();
         let mut unknown = Map::<_, OperationSums>::default();
         let mut add_row = |sampled: Sampled, sums: &OperationSums, stack: Arc<[u32]>| {

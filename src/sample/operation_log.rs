@@ -115,6 +115,10 @@ impl OperationLog {
         });
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.lists.is_empty()
+    }
+
     pub fn modules(&self) -> impl Iterator<Item = ModuleId> {
         self.lists.keys().map(|key| key.module)
     }
@@ -171,6 +175,7 @@ impl OperationLog {
                 }
                 is_kept
             });
+            entries.shrink_to_fit();
         }
     }
 }

@@ -230,7 +230,7 @@ impl HotFunctions {
             if writer.total == 0 {
                 continue;
             }
-            weighed.sort_by_key(|one| (Reverse(one.own[ranking.column]), one.function));
+            weighed.sort_unstable_by_key(|one| (Reverse(one.own[ranking.column]), one.function));
             let candidates: Vec<_> = weighed
                 .iter()
                 .take_while(|one| one.own[ranking.column] > 0)
