@@ -108,9 +108,10 @@ fn populate(top: &Cgroup, count: usize) {
 }
 
 /// Runs something in each of them, so that all have series. It sleeps, since counts need a switch to get an owner.
+/// It does so twice, since the kernel leaves a few switches unsampled.
 fn visit_all(top: &Cgroup) {
     support::shell(&format!(
-        "for c in {}/c*/; do echo $$ >\"$c/cgroup.procs\"; sleep 0.0001; done",
+        "for c in {}/c*/; do echo $$ >\"$c/cgroup.procs\"; sleep 0.0001; sleep 0.0001; done",
         top.folder.display()
     ));
 }
